@@ -1,0 +1,73 @@
+"""From a module to an executable."""
+
+import math
+
+from jax_kiln import protos
+from jax_kiln.codegen.cost.counts import count_module
+from jax_kiln.codegen.cost.model import module_seconds
+from jax_kiln.codegen.cpu import backend as cpu_backend
+from jax_kiln.codegen.cpu.host import ABI_VERSION
+from jax_kiln.codegen.cpu.target import CpuTarget
+from jax_kiln.codegen.dump import Dump
+from jax_kiln.codegen.host_program import HostProgram, build_host_program
+from jax_kiln.codegen.kernel.table import KernelTable
+from jax_kiln.codegen.passes.assign_layouts import signature
+from jax_kiln.codegen.pipeline import optimize
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.formats.proto_fields import write_shape
+from jax_kiln.hlo.ir import Module
+from jax_kiln.protos import Message
+from jax_kiln.support.errors import ResourceExhausted
+from jax_kiln.support.options import Options
+
+_LARGEST_ARRAY = 1 << 60  # Bytes. Offsets within it must fit in 64 bits with room to spare.
+
+
+def compile_module(module: Module, target: Target, options: Options) -> Message:
+    """Returns an `Executable`, and leaves `module` optimised. It needs no device."""
+    _check_sizes(module)
+    kernels, dump = KernelTable(target), Dump(options.dump, module.name)
+    optimize(module, kernels, dump, options.verify)
+    program = build_host_program(module, kernels)
+    executable = protos.Executable(name=module.name, abi_version=ABI_VERSION)
+    _describe_signature(executable, module)
+    _describe_memory(executable, program)
+    counts = count_module(module)
+    executable.costs.update(zip(("flops", "transcendentals", "bytes accessed"), counts, strict=True))
+    executable.estimated_seconds = module_seconds(target, module)
+    if isinstance(target, CpuTarget):
+        cpu_backend.generate(executable, program, kernels, target, dump)
+    else:
+        from jax_kiln.codegen.gpu import backend as gpu_backend
+
+        gpu_backend.generate(executable, program, kernels, dump)
+    return executable
+
+
+def _check_sizes(module: Module) -> None:
+    for computation in module.computations():
+        for each in computation.instructions:
+            if math.prod(each.dims) * 16 > _LARGEST_ARRAY:
+                raise ResourceExhausted(f"Out of memory: no machine can hold {each.shape}, made by {each.source}.")
+
+
+def _describe_signature(executable: Message, module: Module) -> None:
+    parameters, results = signature(module)
+    for number, shape in enumerate(parameters):
+        memory_kind = module.parameter_memories.get(number, "device")
+        write_shape(shape, executable.parameters.add(memory_kind=memory_kind).shape)
+    for number, shape in enumerate(results):
+        memory_kind = module.result_memories.get(number, "device")
+        write_shape(shape, executable.results.add(memory_kind=memory_kind, donor=module.aliases.get(number)).shape)
+
+
+def _describe_memory(executable: Message, program: HostProgram) -> None:
+    executable.constants, executable.arena_bytes = bytes(program.constants), program.arena_bytes
+    for space, number, offset in program.bindings:
+        executable.bindings.add(space=space, number=number, offset=offset)
+    for call in program.custom_calls:
+        proto = executable.custom_calls.add(target=call["target"], attributes=call["config"], origin=str(call.source))
+        for operand in call.operands:
+            write_shape(operand.shape, proto.operands.add())
+        for result in call.shape.leaves():
+            write_shape(result, proto.results.add())

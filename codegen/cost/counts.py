@@ -1,0 +1,60 @@
+"""Flops, transcendentals and bytes."""
+
+from typing import NamedTuple
+
+from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.ops import OPS
+
+_PARTIAL_READS = ("slice", "dynamic-slice", "gather")
+
+
+class Counts(NamedTuple):
+    flops: float = 0
+    transcendentals: float = 0
+    bytes_accessed: float = 0
+
+    def plus(self, other: "Counts", times: float = 1) -> "Counts":
+        return Counts(*(mine + theirs * times for mine, theirs in zip(self, other, strict=True)))
+
+
+def _bytes_accessed(fused: Computation) -> int:
+    """A slice reads only what it keeps, and an update in place writes only what changes."""
+    root, users = fused.root, fused.users()
+    updated = OPS[root.opcode].updated_operands(root)
+    if root.opcode == "scatter":
+        total = 2 * sum(x.shape.nbytes for x in root.operands[-updated:])
+    else:
+        total = root.operands[1].shape.nbytes if updated else root.shape.nbytes
+    for parameter in fused.parameters[updated:]:
+        reads = (
+            user if user.opcode in _PARTIAL_READS and user.operands[0] is parameter else parameter
+            for user in users[parameter]
+        )
+        total += min(parameter.shape.nbytes, sum(read.shape.nbytes for read in reads))
+    return total
+
+
+def count_fusion(fusion: Instruction) -> Counts:
+    (fused,) = fusion.called
+    flops = sum(OPS[each.opcode].flops(each) for each in fused.instructions)
+    functions = sum(each.shape.size for each in fused.instructions if OPS[each.opcode].is_transcendental)
+    return Counts(flops, functions, _bytes_accessed(fused))
+
+
+def count_module(module: Module) -> Counts:
+    """A loop of unknown length counts once, and a conditional as its most expensive branch."""
+    totals: dict[Computation, Counts] = {}
+    for computation in module.host_computations():
+        total = Counts()
+        for each in computation.instructions:
+            if each.opcode == "fusion":
+                total = total.plus(count_fusion(each))
+            elif each.opcode == "while":
+                condition, body = (totals[callee] for callee in each.called)
+                total = total.plus(condition.plus(body), each.attrs.get("trips", 1))
+            elif each.opcode == "conditional":
+                total = total.plus(max(totals[branch] for branch in each.called))
+            elif each.opcode == "custom-call":
+                total = total.plus(Counts(0, 0, sum(x.shape.nbytes for x in (each, *each.operands))))
+        totals[computation] = total
+    return totals[module.entry]

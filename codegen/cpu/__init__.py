@@ -1,0 +1,1 @@
+"""The CPU back end: kernels become LLVM IR that is already vectorised, then object code."""

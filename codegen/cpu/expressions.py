@@ -1,0 +1,170 @@
+"""Emits values, each in the outermost loop that it can live in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax_kiln.codegen.cpu.arithmetic import emit_primitive
+from jax_kiln.codegen.cpu.llvm import Function, literal, scalar_type, vector
+from jax_kiln.codegen.cpu.memory import Lanes, Memory, Register
+from jax_kiln.codegen.kernel.ir import Combiner, reachable
+from jax_kiln.hlo.dtypes import INDEX
+from jax_kiln.hlo.scalar import Value
+
+
+class ExpressionEmitter:
+    """An index becomes `Lanes`, a fold a list of registers, and any other value a `Register`."""
+
+    def __init__(self, f: Function, index_type: str) -> None:
+        self.f = f
+        self.memory = Memory(f, index_type)
+        self.buffers: dict[int, str] = {}
+
+    def buffer(self, number: int) -> str:
+        if number not in self.buffers:
+            with self.f.within(self.f.entry):
+                self.buffers[number] = self.f.emit(f"load ptr, ptr {self.f.advance('%args', 'ptr', number)}")
+        return self.buffers[number]
+
+    def bind(self, axis: Value, lanes: Lanes) -> None:
+        scope = self.f.scope
+        scope.binds |= axis.free
+        scope.values[axis] = lanes
+        scope.homes.clear()
+
+    def value(self, root: Value) -> Any:
+        f, pending = self.f, [root]
+        here = f.scope
+        while pending:
+            value = pending[-1]
+            home = here.home(value.free)
+            if value not in home.values:
+                missing = [x for x in self.needs(value) if x not in here.home(x.free).values]
+                if missing:
+                    pending += reversed(missing)
+                    continue
+                f.scope = home
+                home.values[value] = self.compute(value)
+                f.scope = here
+            pending.pop()
+        return here.home(root.free).values[root]
+
+    def needs(self, value: Value) -> Sequence[Value]:
+        """What must be emitted before `compute` is called."""
+        if value.op == "rarely":
+            return (value.args[0], *value.args[1].args, value.args[2])
+        return value.args
+
+    def spread(self, value: Value, width: int) -> str:
+        """The name of `value` with `width` lanes."""
+        f = self.f
+        here, home = f.scope, f.scope.home(value.free)
+        name, own_width = home.values.get(value) or self.value(value)
+        if own_width != width:
+            f.scope = home
+            name = f.splat(name, scalar_type(value.dtype), width)
+            f.scope = here
+        return str(name)
+
+    def compute(self, value: Value) -> Any:
+        op, scope = value.op, self.f.scope
+        if op == "constant":
+            return Register(literal(value.attr, scalar_type(value.dtype)))
+        if op == "affine":
+            return self._sum(value)
+        args = [scope.home(x.free).values[x] for x in self.needs(value)]
+        if op == "result":
+            return args[0][value.attr]
+        if op == "load":
+            return self.memory.load(self.buffer(value.attr.buffer), value.dtype, *args)
+        if op == "to_index":
+            return self._to_index(value, args[0])
+        if value.args[0].dtype is INDEX:
+            return self._from_index(value, args[0])
+        width = max([arg.width for arg in args])
+        names = [self.spread(x, width) for x in self.needs(value)]
+        return Register(self._primitive(value, names, width), width)
+
+    def _primitive(self, value: Value, names: Sequence[str], width: int) -> str:
+        f = self.f
+        if value.op != "rarely":
+            return emit_primitive(f, value, names, width)
+        condition, *args, usual = names
+        anywhere = condition
+        if width > 1:
+            anywhere = f.emit(f"icmp ne i{width} {f.emit(f'bitcast <{width} x i1> {condition} to i{width}')}, 0")
+        type_name, before = vector(scalar_type(value.dtype), width), f.scope.block
+        with f.when(anywhere):
+            rare = emit_primitive(f, value.args[1], args, width)
+            mixed = f.emit(f"select {vector('i1', width)} {condition}, {type_name} {rare}, {type_name} {usual}")
+            inside = f.scope.block
+        return f.emit(f"phi {type_name} [{usual}, %{before}], [{mixed}, %{inside}]")
+
+    def combine(self, combiner: Combiner, args: Sequence[str], width: int) -> list[str]:
+        names = dict(zip(combiner.formals, args, strict=True))
+        values = reachable(combiner.results)
+        guarded = {value.args[1] for value in values if value.op == "rarely"}
+        for value in values:
+            if value.op == "constant":
+                names[value] = literal(value.attr, scalar_type(value.dtype), width)
+            elif value not in names and value not in guarded:
+                needed = ExpressionEmitter.needs(self, value)
+                names[value] = self._primitive(value, [names[x] for x in needed], width)
+        return [names[result] for result in combiner.results]
+
+    # Indices
+
+    def _sum(self, value: Value) -> Lanes:
+        """Terms are added from the outermost loop inwards, each in the loop that it belongs to."""
+        f, (coefficients, constant) = self.f, value.attr
+        here, index_type = f.scope, self.memory.index_type
+        scopes = [here]
+        while scopes[-1].parent:
+            scopes.append(scopes[-1].parent)
+        base, width, stride, offsets = "0", 1, 0, None
+        for term, factor in sorted(
+            zip(value.args, coefficients, strict=True), key=lambda pair: -scopes.index(here.home(pair[0].free))
+        ):
+            f.scope = here.home(term.free)
+            lanes = f.scope.values[term]
+            width, stride = max(width, lanes.width), stride + lanes.stride * factor
+            if lanes.base[0] != "%":
+                constant += int(lanes.base) * factor
+            else:
+                scaled = lanes.base if factor == 1 else f.pure(f"mul nsw i64 {lanes.base}, {factor}")
+                base = scaled if base == "0" else f.pure(f"add nsw i64 {base}, {scaled}")
+            if lanes.offsets:
+                type_name, scaled = vector(index_type, width), lanes.offsets
+                if factor != 1:
+                    scaled = f.pure(f"mul {type_name} {scaled}, {literal(factor, index_type, width)}")
+                offsets = f.pure(f"add {type_name} {offsets}, {scaled}") if offsets else scaled
+        f.scope = here
+        if constant:
+            base = str(constant) if base == "0" else f.pure(f"add nsw i64 {base}, {constant}")
+        return Lanes(base, width, stride, offsets)
+
+    def _resized(self, name: str, before: str, after: str, width: int, extend: str = "sext") -> str:
+        if before == after:
+            return name
+        instruction = extend if int(after[1:]) > int(before[1:]) else "trunc"
+        return self.f.emit(f"{instruction} {vector(before, width)} {name} to {vector(after, width)}")
+
+    def _to_index(self, value: Value, integer: Register) -> Lanes:
+        name, width = integer
+        scalar = "i64" if width == 1 else self.memory.index_type
+        name = self._resized(name, scalar_type(value.args[0].dtype), scalar, width, "zext")
+        return Lanes(name) if width == 1 else Lanes("0", width, 0, name)
+
+    def _from_index(self, value: Value, index: Lanes) -> Lanes | Register:
+        f, op, width = self.f, value.op, index.width
+        scalar = "i64" if width == 1 else self.memory.index_type
+        name, type_name = index.base if width == 1 else self.memory.as_vector(index), vector(scalar, width)
+        if op == "convert":
+            return Register(self._resized(name, scalar, scalar_type(value.dtype), width), width)
+        limit = literal(value.attr, scalar, width)
+        if op == "within":
+            return Register(f.emit(f"icmp ult {type_name} {name}, {limit}"), width)
+        if op == "cap":
+            name = f.intrinsic(type_name, "smin", [type_name], f"{type_name} {name}", f"{type_name} {limit}")
+        else:
+            name = f.emit(f"{'udiv' if op == 'floordiv' else 'urem'} {type_name} {name}, {limit}")
+        return Lanes(name) if width == 1 else Lanes("0", width, 0, name)

@@ -1,0 +1,141 @@
+"""Emits a tiled matrix product, which also serves convolutions.
+
+A task owns one block of the result. For each block of the depth it packs its rows of `a`, then one
+panel of `b` at a time, and runs the microkernel. Packing is an ordinary nest, so producers and a
+convolution's patches are computed on the way; so is the epilogue.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+from jax_kiln.codegen.cpu.gemm_schedule import GemmSchedule, schedule_gemm
+from jax_kiln.codegen.cpu.llvm import scalar_type
+from jax_kiln.codegen.cpu.memory import Lanes
+from jax_kiln.codegen.cpu.microkernel import Microkernel
+from jax_kiln.codegen.cpu.nests import NestEmitter
+from jax_kiln.codegen.cpu.scratch import Scratch
+from jax_kiln.codegen.kernel.axes import simplify_axes
+from jax_kiln.codegen.kernel.ir import Access, Nest, Store, reachable, stride, volume
+from jax_kiln.codegen.kernel.products import Product
+from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
+from jax_kiln.hlo.scalar import Index, Value
+
+
+class _Matrix(NamedTuple):
+    """Where the microkernel finds a block: in a kernel's buffer, or in scratch memory."""
+
+    buffer: int
+    offset: Value
+    """Of an element, in terms of the block's own axes and those outside it."""
+    filling: Nest | None = None
+
+
+def _padded(length: int, itemsize: int) -> int:
+    """An odd number of cache lines, so that rows fall into different cache sets."""
+    line = 64 // itemsize
+    return (-(-length // line) | 1) * line
+
+
+class _Gemm:
+    def __init__(self, e: NestEmitter, nest: Nest, s: GemmSchedule, scratch: Scratch) -> None:
+        self.e, self.s, self.scratch = e, s, scratch
+        self.builder, self.dtype = builder_of(s.lane), s.product.a.dtype
+        self.width = s.lanes * s.vectors
+        (column,) = substitute([s.column], s.panels.positions)
+        self.positions = s.m.positions | s.panels.positions | s.k.positions | {s.product.n[-1]: column}
+        a, b = substitute([s.product.a, s.product.b], self.positions)
+        self.a, self.b, self.c = self._left(a), self._right(b), self._result(nest)
+
+    def _packed(self, value: Value, grid: Index, offset: Value) -> _Matrix:
+        buffer = self.scratch.buffer((offset.high + 1 + self.width) * self.dtype.itemsize)
+        return _Matrix(buffer, offset, simplify_axes(Nest(grid, [Store(buffer, offset, (value,))])))
+
+    @staticmethod
+    def _is_in_memory(value: Value) -> bool:
+        return value.op == "load" and len(value.args) == 1
+
+    def _left(self, a: Value) -> _Matrix:
+        s, size = self.s, self.dtype.itemsize
+        if self._is_in_memory(a):
+            across, down = s.k.uniform_stride(a.args[0]), s.m.uniform_stride(a.args[0])
+            if across is not None and down is not None:
+                is_cache_friendly = abs(across) * size <= 64 and (down * size) % 4096 != 0
+                if is_cache_friendly or s.panels.size <= 2:
+                    return _Matrix(a.attr.buffer, a.args[0])
+        loads = [x.args[0] for x in reachable([a]) if x.op == "load"]
+        if s.m.inner and any(stride(offset, s.m.inner[-1]) == 1 for offset in loads):
+            if not any(stride(offset, s.k.inner[-1]) == 1 for offset in loads):
+                return self._packed(a, s.k.inner + s.m.inner, s.k.flat() * _padded(s.m.size, size) + s.m.flat())
+        return self._packed(a, s.m.inner + s.k.inner, s.m.flat() * _padded(s.k.size, size) + s.k.flat())
+
+    def _right(self, b: Value) -> _Matrix:
+        s = self.s
+        if self._is_in_memory(b) and s.lane.extent == self.width and stride(b.args[0], s.lane) == 1:
+            down = s.k.uniform_stride(b.args[0])
+            if down is not None and (s.m.size <= 3 * s.rows or 0 <= down <= 2 * self.width):
+                return _Matrix(b.attr.buffer, b.args[0])
+        return self._packed(b, (*s.k.inner, s.lane), s.k.flat() * self.width + s.lane)
+
+    def _result(self, nest: Nest) -> _Matrix:
+        """The output itself, if there is no epilogue and no element would be added to twice."""
+        s, (store, *others) = self.s, nest.stores
+        if not others and store.values == (s.product.result,) and s.lane.extent == self.width:
+            (offset,) = substitute([store.offset], self.positions)
+            overlaps = any(x.op == "cap" for x in reachable([offset]))
+            is_regular = stride(offset, s.lane) == 1 and s.m.uniform_stride(offset) is not None
+            if is_regular and not (overlaps and s.k.outer):
+                return _Matrix(store.buffer, offset)
+        row = _padded(s.panels.size * self.width, self.dtype.itemsize)
+        offset = s.m.flat() * row + s.panels.flat() * self.width + s.lane
+        buffer = self.scratch.buffer(s.m.size * row * self.dtype.itemsize)
+        total = self.builder.load(Access(buffer), self.dtype, offset)
+        stores = substitute_nest(nest, self.positions | {s.product.result: total}).stores
+        return _Matrix(buffer, offset, simplify_axes(Nest((*s.m.inner, *s.panels.inner, s.lane), stores)))
+
+    def _pointer(self, matrix: _Matrix, row: int = 0) -> str:
+        """To the first element of a block that is still to be multiplied, `row` rows down."""
+        s, zero = self.s, self.builder.index(0)
+        (corner,) = substitute([matrix.offset], dict.fromkeys((*s.m.inner, *s.k.inner, s.lane), zero))
+        corner += row * (s.m.uniform_stride(matrix.offset) or 0)
+        corner += s.k.overlap * (s.k.uniform_stride(matrix.offset) or 0)
+        return self.e.f.advance(self.e.buffer(matrix.buffer), scalar_type(self.dtype), self.e.value(corner).base)
+
+    def _multiply_panel(self) -> None:
+        e, s = self.e, self.s
+        a_down, a_across = s.m.uniform_stride(self.a.offset), s.k.uniform_stride(self.a.offset)
+        b_down, c_down = s.k.uniform_stride(self.b.offset), s.m.uniform_stride(self.c.offset)
+        depth = e.value(s.k.size - s.k.overlap).base
+        earlier_blocks = e.value(sum(s.k.outer, self.builder.index(0))).base
+        adds = e.f.emit(f"icmp ne i64 {earlier_blocks}, 0")
+        tiles, rest = divmod(s.m.size, s.rows)
+        for first, rows, count in ((0, s.rows, tiles), (tiles * s.rows, rest, 1)):
+            if rows:
+                kernel = Microkernel(self.dtype, s.lanes, rows, s.vectors, a_down or 0, a_across or 0, b_down or 0)
+                pointers = self._pointer(self.a, first), self._pointer(self.b), self._pointer(self.c, first)
+                kernel.call(e.f, *pointers, c_down or 0, depth, count, adds)
+
+    def emit(self) -> int:
+        e, s = self.e, self.s
+        blocks = (*s.product.batch, *s.m.outer, *s.panels.outer)
+        with contextlib.ExitStack() as block:
+            if s.is_parallel:
+                block.enter_context(e.f.loop(0, 1))
+                for axis, digit in zip(blocks, e.digits("%task", [axis.extent for axis in blocks]), strict=True):
+                    e.bind(axis, Lanes(digit))
+            for axis in () if s.is_parallel else blocks:
+                block.enter_context(e.axis_loop(axis))
+            with contextlib.ExitStack() as loops:
+                for axes, matrix in ((s.k.outer, self.a), (s.panels.inner, self.b)):
+                    for axis in axes:
+                        loops.enter_context(e.axis_loop(axis))
+                    if matrix.filling:
+                        e.emit(matrix.filling)
+                self._multiply_panel()
+            if self.c.filling:
+                e.emit(self.c.filling)
+        return volume(blocks) if s.is_parallel else 1
+
+
+def emit_gemm(e: NestEmitter, nest: Nest, product: Product, scratch: Scratch) -> int:
+    """Returns the number of tasks."""
+    return _Gemm(e, nest, schedule_gemm(nest, product, e.target), scratch).emit()

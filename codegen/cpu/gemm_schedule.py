@@ -1,0 +1,148 @@
+"""How a matrix product is cut into blocks for the caches and tiles for the registers."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from jax_kiln.codegen.cpu.schedule import SECONDS_PER_TASK
+from jax_kiln.codegen.cpu.target import CpuTarget
+from jax_kiln.codegen.kernel.ir import Nest, reachable, stride, volume
+from jax_kiln.codegen.kernel.products import Product
+from jax_kiln.codegen.kernel.substitution import builder_of
+from jax_kiln.hlo.scalar import Index, Value
+
+_ROWS_PER_BLOCK = 192
+_COLUMNS_PER_BLOCK = 256
+_WANTED_TASKS = 8
+
+
+class Blocks(NamedTuple):
+    """Some axes cut into equal boxes. The last box steps back to overlap the one before."""
+
+    positions: dict[Value, Value]
+    """Each old axis that was cut, in terms of the new ones."""
+    outer: Index
+    inner: Index
+    overlap: Value
+    """How many of this box's first elements the box before it has covered."""
+
+    @property
+    def size(self) -> int:
+        return volume(self.inner)
+
+    def flat(self) -> Value:
+        position = self.overlap.like(0)
+        for axis in self.inner:
+            position = position * axis.extent + axis
+        return position
+
+    def uniform_stride(self, offset: Value) -> int | None:
+        """The step of `offset` from each element of a box to the next, if it is always the same."""
+        step = stride(offset, self.inner[-1]) if self.inner else 0
+        if step is None:
+            return None
+        return step if not (offset - self.flat() * step).free & self.flat().free else None
+
+
+def cut(axes: Index, zero: Value, limit: int) -> Blocks:
+    """Boxes of at most `limit` elements: the last axes whole, and a part of the one before them."""
+    b, whole = builder_of(zero), len(axes)
+    while whole and volume(axes[whole - 1 :]) <= limit:
+        whole -= 1
+    room = limit // volume(axes[whole:])
+    if whole == 0 or room == 1:
+        return Blocks({}, axes[:whole], axes[whole:], zero)
+    axis = axes[whole - 1]
+    fewest = -(-axis.extent // room)
+    count = next((n for n in range(fewest, fewest + fewest // 2 + 2) if axis.extent % n == 0), fewest)
+    piece = -(-axis.extent // count)
+    block, within = b.new_axis(-(-axis.extent // piece)), b.new_axis(piece)
+    start = b.cap(block * piece, axis.extent - piece)
+    inner = tuple(each for each in (within, *axes[whole:]) if each.op == "axis")
+    overlap = (block * piece - start) * volume(axes[whole:])
+    return Blocks({axis: start + within}, (*axes[: whole - 1], block), inner, overlap)
+
+
+@dataclasses.dataclass
+class GemmSchedule:
+    product: Product
+    """Oriented so that vectors run along the last of its `n` axes."""
+    lanes: int
+    rows: int
+    vectors: int
+    m: Blocks
+    panels: Blocks
+    """Of the `n` axes, with the last one counted in panels of `vectors` vectors."""
+    k: Blocks
+    lane: Value
+    """The position within a panel."""
+    column: Value
+    """The last `n` axis, in terms of panel and lane."""
+    is_parallel: bool
+
+
+def _moving_cost(value: Value, axis: Value) -> float:
+    """Cycles for each element to read `value` along `axis`."""
+    loads = [x for x in reachable([value]) if x.op == "load" and x.free & axis.free]
+    return 0.1 + sum(0.1 if stride(x.args[0], axis) == 1 else 0.7 for x in loads)
+
+
+def _tile_shape(target: CpuTarget, lanes: int, m: int, columns: int) -> tuple[float, int, int]:
+    """(cycles for each row and step of k, rows, vectors) of the best tile that the registers hold."""
+    shapes = []
+    for vectors in (2, 4, 3, 1) if target.registers == 16 else (4, 3, 2, 1):
+        tiles = -(-m // min((target.registers - vectors - 1) // vectors, 12))
+        rows = -(-m // tiles)
+        # Two multiply-adds and two loads a cycle, and four cycles until a sum can be added to.
+        cycles = max(rows * vectors / 2, (rows + vectors) / 2 + 0.25, 4.5)
+        shapes.append((cycles / rows * -(-columns // (vectors * lanes)), rows, vectors))
+    return min(shapes, key=lambda shape: round(shape[0], 2))
+
+
+def _oriented(nest: Nest, product: Product, target: CpuTarget) -> Product:
+    lanes = target.lanes_of(product.a.dtype)
+
+    def cycles(p: Product) -> float:
+        m, n, k, axis = volume(p.m), volume(p.n), volume(p.k), p.n[-1]
+        multiplying = _tile_shape(target, lanes, m, axis.extent)[0] * m * k * n / axis.extent
+        packing = n * k * _moving_cost(p.b, axis) * -(-m // _ROWS_PER_BLOCK)
+        packing += m * k * (0 if p.a.op == "load" else 0.2) * -(-n // _COLUMNS_PER_BLOCK)
+        storing = m * n * sum(0.1 if stride(store.offset, axis) == 1 else 1 for store in nest.stores)
+        return multiplying + packing + storing
+
+    candidates = [
+        each._replace(n=(*(other for other in each.n if other is not axis), axis))
+        for each in (product, product.swapped())
+        for axis in reversed(each.n)
+    ]
+    return min(candidates, key=cycles)
+
+
+def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedule:
+    p = _oriented(nest, product, target)
+    b, dtype, last = builder_of(p.a), p.a.dtype, p.n[-1]
+    zero, lanes = b.index(0), target.lanes_of(dtype)
+    _, rows, vectors = _tile_shape(target, lanes, volume(p.m), last.extent)
+    width = min(lanes * vectors, last.extent)
+    panel, lane = b.new_axis(-(-last.extent // width)), b.new_axis(width)
+    column = b.cap(panel * width, last.extent - width) + lane
+    panel_axes = tuple(axis for axis in (*p.n[:-1], panel) if axis.op == "axis")
+
+    seconds = 2 * volume((*nest.grid, *p.k)) / target.matrix_flops_per_second
+    wanted = min(_WANTED_TASKS, seconds / (2 * SECONDS_PER_TASK))
+    row_limit, panel_limit = _ROWS_PER_BLOCK, max(1, _COLUMNS_PER_BLOCK // width)
+    while True:
+        m, panels = cut(p.m, zero, row_limit), cut(panel_axes, zero, panel_limit)
+        tasks = volume((*p.batch, *m.outer, *panels.outer))
+        if tasks >= wanted and (tasks % 2 == 0 or tasks > _WANTED_TASKS or wanted < 2):
+            break
+        if panels.size > 1 and (panels.size * width >= m.size or m.size < 4 * rows):
+            panel_limit = math.ceil(panels.size / 2)
+        elif m.size >= 4 * rows:
+            row_limit = math.ceil(m.size / 2)
+        else:
+            break
+    rows = -(-m.size // -(-m.size // rows))
+    # A panel of `b` stays in the first-level cache while the rows of `a` stream past it.
+    depth = min(max(target.l1_bytes * 2 // 3 // (lanes * vectors * dtype.itemsize), 128), 384)
+    return GemmSchedule(p, lanes, rows, vectors, m, panels, cut(p.k, zero, depth), lane, column, wanted >= 2)

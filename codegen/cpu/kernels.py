@@ -1,0 +1,43 @@
+"""Turns a kernel into functions `void (ptr args, i64 task, ptr scratch)`."""
+
+from typing import NamedTuple
+
+from jax_kiln.codegen.cpu.gemm import emit_gemm
+from jax_kiln.codegen.cpu.llvm import Unit
+from jax_kiln.codegen.cpu.nests import NestEmitter, PlannedNest
+from jax_kiln.codegen.cpu.scratch import Scratch
+from jax_kiln.codegen.cpu.sort import emit_sort
+from jax_kiln.codegen.cpu.target import CpuTarget
+from jax_kiln.codegen.kernel.ir import Kernel, Nest, needs_wide_indices
+from jax_kiln.codegen.kernel.products import find_product
+
+KERNEL_PARAMETERS = "ptr %args, i64 %task, ptr %scratch"
+
+
+class Entry(NamedTuple):
+    """A function to call once for each task, in any order and on any threads."""
+
+    name: str
+    tasks: int
+    scratch_bytes: int
+
+
+def _emit_nest(unit: Unit, name: str, nest: Nest, target: CpuTarget) -> Entry:
+    f, values = unit.function(name, "void", KERNEL_PARAMETERS, "hidden"), nest.values()
+    e = NestEmitter(f, "i64" if needs_wide_indices(values) else "i32", target)
+    scratch = Scratch(e)
+    sorts = [x for x in values if x.op == "result" and x.args[0].op == "argsort"]
+    if sorts:
+        tasks = emit_sort(e, nest, sorts[0], scratch)
+    elif product := find_product(nest, values):
+        tasks = emit_gemm(e, nest, product, scratch)
+    else:
+        plan = PlannedNest(nest, target)
+        tasks = plan.divide()
+        e.emit(plan)
+    f.do("ret void")
+    return Entry(name, tasks, scratch.nbytes)
+
+
+def emit_kernel(unit: Unit, name: str, kernel: Kernel, target: CpuTarget) -> list[Entry]:
+    return [_emit_nest(unit, f"{name}_{n}" if n else name, nest, target) for n, nest in enumerate(kernel.nests)]

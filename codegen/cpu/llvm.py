@@ -1,0 +1,235 @@
+"""Writes LLVM IR as text.
+
+No optimiser runs on it, so hoisting is done here. A loop's lines join its parent's only when the
+loop closes: until then, whatever is written to the parent lands in front of the loop.
+"""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax_kiln.hlo.dtypes import F32, F64, PRED, DType
+
+
+def scalar_type(dtype: DType) -> str:
+    """Narrow floats are just their bits."""
+    if dtype is F32 or dtype is F64:
+        return "float" if dtype is F32 else "double"
+    return "i1" if dtype is PRED else f"i{8 * dtype.itemsize}"
+
+
+def vector(scalar: str, width: int) -> str:
+    return scalar if width == 1 else f"<{width} x {scalar}>"
+
+
+def literal(number: Any, scalar: str, width: int = 1) -> str:
+    if scalar in ("float", "double"):
+        text = "0x" + struct.pack(">d", number).hex()
+    else:
+        text = str(int(number))
+    return text if width == 1 else f"splat ({scalar} {text})"
+
+
+def lane_numbers(numbers: Sequence[int], scalar: str = "i32") -> str:
+    return "<" + ", ".join(f"{scalar} {number}" for number in numbers) + ">"
+
+
+def _mangled(type_name: str) -> str:
+    width, _, scalar = type_name.strip("<>").rpartition(" x ")
+    scalar = {"float": "f32", "double": "f64", "ptr": "p0"}.get(scalar, scalar)
+    return f"v{width}{scalar}" if width else scalar
+
+
+class Unit:
+    """An LLVM module."""
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, str] = {}
+        self.functions: dict[str, Function] = {}
+
+    def declare(self, name: str, returns: str, types: str) -> None:
+        if name not in self.functions:
+            self.declarations[name] = f"declare {returns} @{name}({types})"
+
+    def function(self, name: str, returns: str, parameters: str, linkage: str = "internal") -> "Function":
+        self.functions[name] = Function(self, f"define {linkage} {returns} @{name}({parameters})")
+        return self.functions[name]
+
+    def helper(self, name: str, returns: str, parameters: str, body: Callable[["Function"], None]) -> str:
+        """Writes a function the first time that `name` is asked for."""
+        if name not in self.functions:
+            body(self.function(name, returns, parameters))
+        return f"@{name}"
+
+    def text(self) -> str:
+        return "\n".join([*self.declarations.values(), *(each.text() for each in self.functions.values())])
+
+
+class Scope:
+    """The body of a function or loop."""
+
+    __slots__ = ("binds", "block", "homes", "known", "lines", "parent", "values")
+
+    def __init__(self, parent: "Scope | None", block: str) -> None:
+        self.parent = parent
+        self.block = block
+        self.lines: list[str] = []
+        self.known: dict[str, str] = {}
+        self.binds = 0
+        """The axes that get a value here."""
+        self.values: dict[Any, Any] = {}
+        self.homes: dict[int, Scope] = {}
+
+    def home(self, free: int) -> "Scope":
+        """The outermost scope in which all the axes of `free` have their present values."""
+        home = self.homes.get(free)
+        if home is None:
+            home = self
+            while home.parent and not home.binds & free:
+                home = home.parent
+            self.homes[free] = home
+        return home
+
+
+class Loop:
+    def __init__(self, counter: str, carried: list[str]) -> None:
+        self.counter = counter
+        self.carried = carried
+        self.following = list(carried)
+        """Set by the body: what the next iteration starts with, and so the result after the last."""
+
+
+class Function:
+    def __init__(self, unit: Unit, header: str) -> None:
+        self.unit = unit
+        self.header = header
+        self.entry = self.scope = Scope(None, "entry")
+        self._numbers = itertools.count()
+        self._slots: list[str] = []
+
+    def text(self) -> str:
+        lines = (line if line[-1] == ":" else "  " + line for line in self._slots + self.entry.lines)
+        return "\n".join([f"{self.header} nounwind {{", "entry:", *lines, "}"])
+
+    def do(self, instruction: str) -> None:
+        self.scope.lines.append(instruction)
+
+    def emit(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self.scope.lines.append(f"{name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        """Like `emit`, but reuses an equal instruction of this scope."""
+        known = self.scope.known
+        if instruction not in known:
+            known[instruction] = self.emit(instruction)
+        return known[instruction]
+
+    def stack_slot(self, nbytes: int) -> str:
+        name = f"%slot{next(self._numbers)}"
+        self._slots.append(f"{name} = alloca [{nbytes} x i8], align 64")
+        return name
+
+    def call(self, returns: str, name: str, *args: str) -> str:
+        """Calls an external function. Each argument is a type and a value."""
+        if name not in self.unit.declarations:
+            types = ", ".join(arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args)
+            self.unit.declare(name, returns, types)
+        instruction = f"call {returns} @{name}({', '.join(args)})"
+        if returns != "void":
+            return self.emit(instruction)
+        self.do(instruction)
+        return ""
+
+    def intrinsic(self, returns: str, name: str, overloads: Sequence[str], *args: str) -> str:
+        return self.call(returns, ".".join(["llvm", name, *map(_mangled, overloads)]), *args)
+
+    def masked(self, name: str, returns: str, overloads: Sequence[str], align: int, *args: str) -> str:
+        """Older LLVM takes the alignment as an argument after the pointer; newer LLVM upgrades that."""
+        place = 2 if returns == "void" else 1
+        return self.intrinsic(returns, f"masked.{name}", overloads, *args[:place], f"i32 {align}", *args[place:])
+
+    def advance(self, pointer: str, scalar: str, count: str | int) -> str:
+        if count in (0, "0"):
+            return pointer
+        return self.pure(f"getelementptr {scalar}, ptr {pointer}, i64 {count}")
+
+    def smaller(self, x: str | int, y: str | int) -> str:
+        return self.intrinsic("i64", "smin", ["i64"], f"i64 {x}", f"i64 {y}")
+
+    def multiply_add(self, type_name: str, x: str, y: str, total: str) -> str:
+        if "float" in type_name or "double" in type_name:
+            return self.intrinsic(type_name, "fma", [type_name], *(f"{type_name} {v}" for v in (x, y, total)))
+        return self.emit(f"add {type_name} {total}, {self.emit(f'mul {type_name} {x}, {y}')}")
+
+    def splat(self, name: str, scalar: str, width: int) -> str:
+        if width == 1:
+            return name
+        if name[0] != "%":
+            return f"splat ({scalar} {name})"
+        one = self.pure(f"insertelement <1 x {scalar}> poison, {scalar} {name}, i32 0")
+        return self.pure(f"shufflevector <1 x {scalar}> {one}, <1 x {scalar}> poison, <{width} x i32> zeroinitializer")
+
+    def shuffle(self, type_name: str, x: str, y: str, picks: Sequence[int]) -> str:
+        return self.emit(f"shufflevector {type_name} {x}, {type_name} {y}, <{len(picks)} x i32> {lane_numbers(picks)}")
+
+    def label(self, hint: str) -> str:
+        return f"{hint}{next(self._numbers)}"
+
+    def start_block(self, label: str) -> None:
+        self.scope.lines.append(f"{label}:")
+        self.scope.block = label
+
+    @contextlib.contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        inner, self.scope = self.scope, scope
+        yield
+        self.scope = inner
+
+    @contextlib.contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        """Values made inside are not visible after it."""
+        then, after, known = self.label("then"), self.label("after"), self.scope.known
+        self.do(f"br i1 {condition}, label %{then}, label %{after}")
+        self.start_block(then)
+        self.scope.known = {}
+        yield
+        self.scope.known = known
+        self.do(f"br label %{after}")
+        self.start_block(after)
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: str | int, end: str | int, step: str | int = 1, carried: Sequence[tuple[str, str]] = ()
+    ) -> Iterator[Loop]:
+        """A loop that runs at least once. `carried` gives the type and first value of each variable."""
+        outer = self.scope
+        is_single = isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and end - start <= step
+        if is_single:
+            # It has no block of its own to hoist in front of, so start one.
+            head = self.label("once")
+            loop = Loop(str(start), [first for _, first in carried])
+        else:
+            head = self.label("loop")
+            loop = Loop(f"%{head}.i", [f"%{head}.c{n}" for n in range(len(carried))])
+        body = self.scope = Scope(outer, head)
+        yield loop
+        self.scope = outer
+        outer.lines += [f"br label %{head}", f"{head}:"]
+        if is_single:
+            outer.lines += body.lines
+            outer.block = body.block
+            return
+        variables = zip(
+            [loop.counter, *loop.carried], [("i64", start), *carried], [f"%{head}.next", *loop.following], strict=True
+        )
+        for name, (type_name, first), following in variables:
+            outer.lines.append(f"{name} = phi {type_name} [{first}, %{outer.block}], [{following}, %{body.block}]")
+        outer.lines += body.lines
+        outer.lines.append(f"%{head}.next = add nsw i64 {loop.counter}, {step}")
+        again = self.emit(f"icmp slt i64 %{head}.next, {end}")
+        self.do(f"br i1 {again}, label %{head}, label %{head}.end")
+        self.start_block(f"{head}.end")

@@ -1,0 +1,208 @@
+"""Vector loads and stores. How an offset varies across the lanes decides the instructions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_kiln.codegen.cpu.llvm import Function, lane_numbers, literal, scalar_type, vector
+from jax_kiln.hlo.dtypes import PRED, DType
+
+_WIDEST_SHUFFLED_STRIDE = 4
+_LINE = 64
+
+
+class Register(NamedTuple):
+    name: str
+    width: int = 1
+
+
+class Lanes(NamedTuple):
+    """An index in each lane: base + stride * lane + offsets[lane]."""
+
+    base: str
+    width: int = 1
+    stride: int = 0
+    offsets: str | None = None
+
+
+def access_cost(stride: int | None, width: int) -> float:
+    """Instructions to load `width` elements. A stride of None is an irregular one."""
+    if stride is not None and abs(stride) <= 1:
+        return 1 + (stride < 0)
+    return 2 * stride if stride is not None and 0 < stride <= _WIDEST_SHUFFLED_STRIDE else 2 * width
+
+
+def _stored_type(dtype: DType) -> str:
+    return "i8" if dtype is PRED else scalar_type(dtype)
+
+
+class Memory:
+    def __init__(self, f: Function, index_type: str) -> None:
+        self.f = f
+        self.index_type = index_type
+        """For indices held in vectors. Scalar ones are always i64."""
+
+    def varying_part(self, index: Lanes) -> str:
+        type_name = vector(self.index_type, index.width)
+        ramp = lane_numbers([index.stride * lane for lane in range(index.width)], self.index_type)
+        if index.offsets and index.stride:
+            return self.f.pure(f"add {type_name} {index.offsets}, {ramp}")
+        return index.offsets or ramp
+
+    def as_vector(self, index: Lanes) -> str:
+        f, base = self.f, index.base
+        if base == "0":
+            return self.varying_part(index)
+        if self.index_type != "i64":
+            base = f.pure(f"trunc i64 {base} to {self.index_type}")
+        spread = f.splat(base, self.index_type, index.width)
+        return f.pure(f"add {vector(self.index_type, index.width)} {spread}, {self.varying_part(index)}")
+
+    def _pointers(self, scalar: str, start: str, offsets: str, width: int) -> str:
+        return self.f.emit(f"getelementptr {scalar}, ptr {start}, {vector(self.index_type, width)} {offsets}")
+
+    def load(self, buffer: str, dtype: DType, index: Lanes, mask: Register | None = None) -> Register:
+        scalar, width = _stored_type(dtype), max(index.width, mask.width if mask else 1)
+        name = self._load(buffer, scalar, dtype.itemsize, index._replace(width=width), mask)
+        if dtype is PRED:
+            name = self.f.emit(f"icmp ne {vector(scalar, width)} {name}, zeroinitializer")
+        return Register(name, width)
+
+    def _load(self, buffer: str, scalar: str, align: int, index: Lanes, mask: Register | None) -> str:
+        f, width, stride = self.f, index.width, index.stride
+        type_name, masks = vector(scalar, width), vector("i1", width)
+        start = f.advance(buffer, scalar, index.base)
+        if width == 1 or (stride == 1 and not index.offsets):
+            if mask and mask.width > 1:
+                args = f"ptr {start}", f"{masks} {mask.name}", f"{type_name} zeroinitializer"
+                return f.masked("load", type_name, [type_name, "ptr"], align, *args)
+            if mask:
+                f.unit.declarations["zeros"] = "@zeros = private constant [1024 x i8] zeroinitializer, align 64"
+                start = f.emit(f"select i1 {mask.name}, ptr {start}, ptr @zeros")
+            return f.emit(f"load {type_name}, ptr {start}, align {align}")
+        if not mask and not index.offsets:
+            return self._load_strided(start, scalar, align, stride, width)
+        if not mask:
+            pointers = self._pointers(scalar, start, self.varying_part(index), width)
+            return self._gather(pointers, scalar, align, width)
+        # Lanes that are off read element 0, since gathering under a mask takes a branch for each.
+        condition, indices = f"{vector('i1', mask.width)} {mask.name}", vector(self.index_type, width)
+        safe = f.emit(f"select {condition}, {indices} {self.as_vector(index)}, {indices} zeroinitializer")
+        loaded = self._gather(self._pointers(scalar, buffer, safe, width), scalar, align, width)
+        return f.emit(f"select {condition}, {type_name} {loaded}, {type_name} zeroinitializer")
+
+    def _gather(self, pointers: str, scalar: str, align: int, width: int) -> str:
+        type_name, pointer_type = vector(scalar, width), vector("ptr", width)
+        everywhere = f"{vector('i1', width)} {literal(1, 'i1', width)}"
+        args = f"{pointer_type} {pointers}", everywhere, f"{type_name} poison"
+        return self.f.masked("gather", type_name, [type_name, pointer_type], align, *args)
+
+    def _load_strided(self, start: str, scalar: str, align: int, stride: int, width: int) -> str:
+        f, type_name = self.f, vector(scalar, width)
+
+        def at(offset: int, loaded: str = type_name) -> str:
+            return f.emit(f"load {loaded}, ptr {f.advance(start, scalar, offset)}, align {align}")
+
+        if stride == -1:
+            return f.shuffle(type_name, at(1 - width), "poison", range(width - 1, -1, -1))
+        if 1 < stride <= _WIDEST_SHUFFLED_STRIDE and width > 2:
+            # Two overlapping loads cover the span without reading past its last element.
+            span = (width - 1) * stride + 1
+            half = width * (1 if stride == 2 else 2)
+            picks = [n if n < half else n + 2 * half - span for n in range(0, span, stride)]
+            halves = vector(scalar, half)
+            return f.shuffle(halves, at(0, halves), at(span - half, halves), picks)
+        result = "poison"
+        for lane in range(width):
+            result = f.emit(f"insertelement {type_name} {result}, {scalar} {at(lane * stride, scalar)}, i32 {lane}")
+        return result
+
+    def store(
+        self, buffer: str, dtype: DType, index: Lanes, names: Sequence[str], mask: Register | None,
+        fresh: str | None = None,
+    ) -> None:  # fmt: skip
+        """Stores neighbours `names` where `mask` holds. Lanes outside `fresh` keep what this thread wrote."""
+        f, scalar, width = self.f, _stored_type(dtype), index.width
+        if mask and mask.width == 1:
+            with f.when(mask.name):
+                self.store(buffer, dtype, index, names, None, fresh)
+            return
+        type_name, masks, align = vector(scalar, width), vector("i1", width), dtype.itemsize
+        if dtype is PRED:
+            names = [f.emit(f"zext {masks} {name} to {type_name}") for name in names]
+        start = f.advance(buffer, scalar, index.base)
+        if width > 1 and index.stride == len(names) and not index.offsets and not mask:
+            self._store_contiguous(start, scalar, align, names, width, fresh)
+            return
+        conditions = [each for each in (mask and mask.name, fresh) if each]
+        if len(conditions) == 2:
+            conditions = [f.emit(f"and {masks} {conditions[0]}, {conditions[1]}")]
+        for number, name in enumerate(names):
+            first = f.advance(start, scalar, number)
+            if width == 1:
+                f.do(f"store {scalar} {name}, ptr {first}, align {align}")
+            elif conditions or index.offsets:
+                pointer_type = vector("ptr", width)
+                pointers = self._pointers(scalar, first, self.varying_part(index), width)
+                condition = conditions[0] if conditions else literal(1, "i1", width)
+                args = f"{type_name} {name}", f"{pointer_type} {pointers}", f"{masks} {condition}"
+                f.masked("scatter", "void", [type_name, pointer_type], align, *args)
+            else:
+                for lane in range(width):
+                    element = f.emit(f"extractelement {type_name} {name}, i32 {lane}")
+                    f.do(f"store {scalar} {element}, ptr {f.advance(first, scalar, lane * index.stride)}, align {align}")
+
+    def _store_contiguous(
+        self, start: str, scalar: str, align: int, names: Sequence[str], width: int, fresh: str | None
+    ) -> None:
+        f, name = self.f, names[0]
+        if len(names) == 2:
+            zipped = [lane + part * width for lane in range(width) for part in (0, 1)]
+            name = f.shuffle(vector(scalar, width), names[0], names[1], zipped)
+            fresh = fresh and f.shuffle(vector("i1", width), fresh, fresh, zipped)
+            width *= 2
+        type_name = vector(scalar, width)
+        if fresh:
+            old = f.emit(f"load {type_name}, ptr {start}, align {align}")
+            name = f.emit(f"select {vector('i1', width)} {fresh}, {type_name} {name}, {type_name} {old}")
+        f.do(f"store {type_name} {name}, ptr {start}, align {align}")
+
+    def transposed_tile(self, buffer: str, dtype: DType, base: str, stride: int) -> str:
+        """Copies a square of whole cache lines to the stack, transposed. Returns where it is."""
+        f, scalar, side = self.f, f"i{dtype.bits}", tile_side(dtype)
+        tile = f.stack_slot(side * _LINE)
+        helper = f.unit.helper(
+            f"transpose_{scalar}", "void", "ptr %source, i64 %stride, ptr %tile", lambda g: _write_transpose(g, dtype)
+        )
+        f.do(f"call void {helper}(ptr {f.advance(buffer, scalar, base)}, i64 {stride}, ptr {tile})")
+        return tile
+
+
+def tile_side(dtype: DType) -> int:
+    return _LINE // dtype.itemsize
+
+
+def _write_transpose(f: Function, dtype: DType) -> None:
+    """Rows are paired while loading, so that every shuffle stays within a 16-byte half."""
+    scalar, side, count = "float" if dtype.itemsize == 4 else "double", tile_side(dtype), 16 // dtype.itemsize
+    half, whole = vector(scalar, count), vector(scalar, 2 * count)
+    with f.loop(0, side, 2 * count) as rows:
+        first = f.advance("%source", scalar, f.emit(f"mul i64 {rows.counter}, %stride"))
+        starts = [f.advance(first, scalar, f.emit(f"mul i64 {n}, %stride")) for n in range(2 * count)]
+        target = f.advance("%tile", scalar, rows.counter)
+        for column in range(0, side, count):
+            pieces = [f.emit(f"load {half}, ptr {f.advance(start, scalar, column)}, align 1") for start in starts]
+            vectors = [f.shuffle(half, pieces[n], pieces[n + count], range(2 * count)) for n in range(count)]
+            for _ in range(count.bit_length() - 1):
+                vectors = [
+                    f.shuffle(whole, vectors[n], vectors[n + count // 2], _zipped(count, upper))
+                    for n in range(count // 2)
+                    for upper in (0, 1)
+                ]
+            for n, name in enumerate(vectors):
+                f.do(f"store {whole} {name}, ptr {f.advance(target, scalar, (column + n) * side)}, align 32")
+    f.do("ret void")
+
+
+def _zipped(count: int, upper: int) -> list[int]:
+    lanes = range(upper * count // 2, (upper + 1) * count // 2)
+    return [half + lane + side for half in (0, count) for lane in lanes for side in (0, 2 * count)]

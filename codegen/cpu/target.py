@@ -1,0 +1,83 @@
+"""The processors that kiln generates code for."""
+
+import dataclasses
+import functools
+import math
+
+import llvmlite.binding as llvm
+
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.dtypes import F16, DType
+from jax_kiln.hlo.ops.contraction import MatrixSizes
+from jax_kiln.support import machine
+
+CYCLES_PER_SECOND = 3e9
+
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_NAMED = {
+    "avx2": ("x86_64-unknown-linux-gnu", "x86-64-v3", _AVX2),
+    "avx512": ("x86_64-unknown-linux-gnu", "x86-64-v4", _AVX512),
+    "aarch64": ("aarch64-unknown-linux-gnu", "generic", ("neon", "fp-armv8")),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuTarget(Target):
+    triple: str
+    processor: str
+    features: tuple[str, ...]
+    registers: int
+    """How many vector registers there are."""
+    l1_bytes: int
+
+    def lanes_of(self, dtype: DType) -> int:
+        return self.lanes * 4 // dtype.itemsize
+
+    def suits_tiles(self, sizes: MatrixSizes, dtype: DType) -> bool:
+        small, large = sorted((sizes.m, sizes.n))
+        return small >= 2 and large >= 8 and sizes.k > 4 and small * large * sizes.k >= 1024
+
+    def reduction_chunk(self, length: int, outputs: int, is_contiguous: bool) -> int:
+        if is_contiguous:  # Each of a few dozen lanes then adds at most 256 numbers in turn.
+            return 8192
+        return length if length <= 256 else 128
+
+    def contraction_chunk(self, sizes: MatrixSizes, is_tiled: bool, is_contiguous: bool) -> int:
+        if is_tiled:  # It sums in blocks anyway; only too few tiles for the threads is a problem.
+            return 16384 if sizes.batch * sizes.m * sizes.n <= 128 * 128 else sizes.k
+        return 8192 if is_contiguous else 1024
+
+    def scan_chunk(self, length: int, rows: int, is_contiguous: bool) -> int:
+        return length if length <= 16384 else 4096
+
+
+@functools.cache
+def host_features() -> tuple[str, ...]:
+    return tuple(sorted(name for name, present in llvm.get_host_cpu_features().items() if present))
+
+
+@functools.cache
+def cpu_target(name: str = "native") -> CpuTarget:
+    triple, processor, features = _NAMED.get(name) or (
+        llvm.get_process_triple(),
+        llvm.get_host_cpu_name(),
+        host_features(),
+    )
+    is_arm = triple.startswith("aarch64")
+    lanes = 16 if set(_AVX512) <= set(features) else 8 if "avx2" in features else 4
+    l1_bytes, l2_bytes = machine.cache_bytes(1, 32 << 10), machine.cache_bytes(2, 512 << 10)
+    return CpuTarget(
+        is_gpu=False,
+        lanes=lanes,
+        native_floats=(F16,) if is_arm or "f16c" in features else (),
+        operations_per_second=2 * lanes * CYCLES_PER_SECOND,
+        matrix_flops_per_second=4 * lanes * CYCLES_PER_SECOND,
+        bandwidths=((l1_bytes, 100e9), (l2_bytes, 50e9), (math.inf, 20e9)),
+        launch_seconds=30e-9,
+        triple=triple,
+        processor=processor,
+        features=features,
+        registers=32 if is_arm or lanes == 16 else 16,
+        l1_bytes=l1_bytes,
+    )

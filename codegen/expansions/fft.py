@@ -1,0 +1,103 @@
+"""FFTs as Stockham stages on separate real and imaginary planes, and Bluestein for large primes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.literal import Array
+
+_RADICES = (8, 4, 6, 2, 5, 3, 7, 11, 13)
+
+
+class Planes(NamedTuple):
+    real: Instruction
+    imag: Instruction
+
+    def swapped(self) -> "Planes":
+        """Swapping the parts before and after turns a forward transform into an inverse one."""
+        return Planes(self.imag, self.real)
+
+
+def _radices(length: int) -> list[int] | None:
+    radices = []
+    for radix in _RADICES:
+        while length % radix == 0 and (radix, length % 32) != (8, 16):  # 4 * 4 beats 8 * 2.
+            radices.append(radix)
+            length //= radix
+    return radices if length == 1 else None
+
+
+def _table(b: Builder, values: Array, dtype: dtypes.DType) -> Planes:
+    return Planes(*(b.constant(part.astype(dtype.numpy)) for part in (values.real, values.imag)))
+
+
+def _times(b: Builder, z: Planes, factors: Planes, dim: int) -> Planes:
+    real, imag = (b.broadcast(part, z.real.dims, [dim]) for part in factors)
+    return Planes(
+        b.apply("subtract", b.apply("multiply", z.real, real), b.apply("multiply", z.imag, imag)),
+        b.apply("add", b.apply("multiply", z.real, imag), b.apply("multiply", z.imag, real)),
+    )
+
+
+def _forward(b: Builder, z: Planes, dim: int) -> Planes:
+    radices = _radices(z.real.dims[dim])
+    if radices is None:
+        return _bluestein(b, z, dim)
+    span = 1
+    for radix in radices:
+        turns = np.outer(np.arange(radix), np.arange(span)) / (radix * span)
+        twiddles = np.exp(-2j * np.pi * turns).astype(dtypes.complex_of(z.real.dtype).numpy)
+        z = Planes(*b.unpack(b.make("fft-stage", [*z, b.constant(twiddles)], dimension=dim)))
+        span *= radix
+    return z
+
+
+def _inverse(b: Builder, z: Planes, dim: int) -> Planes:
+    """Without the division by the length."""
+    return _forward(b, z.swapped(), dim).swapped()
+
+
+def _bluestein(b: Builder, z: Planes, dim: int) -> Planes:
+    """A transform of any length is a convolution with a chirp, which can be padded to a power of two."""
+    length, dtype = z.real.dims[dim], z.real.dtype
+    padded = 1 << (2 * length - 2).bit_length()
+    chirp = np.exp(-1j * np.pi * (np.arange(length, dtype=np.int64) ** 2 % (2 * length)) / length)
+    kernel = np.zeros(padded, complex)
+    kernel[:length], kernel[-length + 1 :] = chirp.conj() / padded, chirp[:0:-1].conj() / padded
+    z = _times(b, z, _table(b, chirp, dtype), dim)
+    z = _forward(b, Planes(*(b.pad(part, dim, 0, padded - length) for part in z)), dim)
+    z = _inverse(b, _times(b, z, _forward(b, _table(b, kernel, dtype), 0), dim), dim)
+    z = Planes(*(b.slice(part, dim, 0, length) for part in z))
+    return _times(b, z, _table(b, chirp, dtype), dim)
+
+
+def _real_inverse(b: Builder, z: Planes, dim: int, length: int) -> Instruction:
+    """The missing half of the spectrum mirrors the stored one, so count those terms twice."""
+    stored = np.arange(z.real.dims[dim])
+    weights = np.where((stored == 0) | (2 * stored == length), 1, 2).astype(z.real.dtype.numpy)
+    twice = b.broadcast(b.constant(weights), z.real.dims, [dim])
+    # The first and middle terms are real by symmetry, so what their imaginary parts hold is ignored.
+    imag = b.select(b.compare(twice, "EQ", 1), 0, b.apply("multiply", z.imag, 2))
+    parts = b.apply("multiply", z.real, twice), imag
+    return _inverse(b, Planes(*(b.pad(part, dim, 0, length - len(stored)) for part in parts)), dim).real
+
+
+def expand(b: Builder, x: Instruction, target: Target) -> Instruction:
+    (operand,), kind, lengths = x.operands, x["kind"], x["lengths"]
+    z = Planes(b.apply("real", operand), b.apply("imag", operand))
+    *others, last = range(x.shape.rank - len(lengths), x.shape.rank)
+    if kind in ("FFT", "RFFT"):
+        z = Planes(*(b.slice(part, last, 0, x.dims[last]) for part in _forward(b, z, last)))
+        for dim in reversed(others):
+            z = _forward(b, z, dim)
+        return b.apply("complex", *z)
+    for dim in others:
+        z = _inverse(b, z, dim)
+    size = float(np.prod(lengths))
+    if kind == "IRFFT":
+        return b.apply("divide", _real_inverse(b, z, last, lengths[-1]), size)
+    return b.apply("complex", *(b.apply("divide", part, size) for part in _inverse(b, z, last)))

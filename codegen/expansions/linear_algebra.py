@@ -1,0 +1,75 @@
+"""Triangular solves and Cholesky factors as loops over rows, for StableHLO that names them."""
+
+from collections.abc import Sequence
+
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.dtypes import S32
+from jax_kiln.hlo.ir import Instruction
+
+
+def _transposed(b: Builder, x: Instruction) -> Instruction:
+    *batch, rows, columns = range(x.shape.rank)
+    return b.transpose(x, [*batch, columns, rows])
+
+
+def _conjugated(b: Builder, x: Instruction) -> Instruction:
+    if not x.dtype.is_complex:
+        return x
+    return b.apply("complex", b.apply("real", x), b.apply("negate", b.apply("imag", x)))
+
+
+def _line(b: Builder, x: Instruction, dim: int, n: Instruction) -> Instruction:
+    """Row (`dim` -2) or column (-1) number `n`, repeated to fill the matrix."""
+    dim %= x.shape.rank
+    starts = [n if d == dim else b.full(0, S32) for d in range(x.shape.rank)]
+    sizes = (*x.dims[:dim], 1, *x.dims[dim + 1 :])
+    return b.reshape(b.make("dynamic-slice", [x, *starts], sizes=sizes), sizes[:dim] + sizes[dim + 1 :])
+
+
+def _spread(b: Builder, line: Instruction, dims: Sequence[int], along: int) -> Instruction:
+    """A batch of vectors that run along dimension `along` of a batch of matrices."""
+    rank = len(dims)
+    return b.broadcast(line, dims, [*range(rank - 2), along % rank][: line.shape.rank])
+
+
+def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instruction:
+    """Everything is first turned into a lower triangle on the left."""
+    a, rhs = x.operands
+    a = _conjugated(b, a) if x["conjugate"] else a
+    is_flipped = x["transpose"] == x["left_side"]
+    a = _transposed(b, a) if is_flipped else a
+    rhs = rhs if x["left_side"] else _transposed(b, rhs)
+    rows, is_upper = a.shape.rank - 2, x["lower"] == is_flipped
+    if is_upper:
+        a, rhs = b.reverse(a, rows, rows + 1), b.reverse(rhs, rows)
+
+    def eliminate(b: Builder, n: Instruction, a: Instruction, rest: Instruction) -> list[Instruction]:
+        column, solved = _line(b, a, -1, n), _spread(b, _line(b, rest, -2, n), rest.dims, -1)
+        if not x["unit_diagonal"]:
+            solved = b.apply("divide", solved, _spread(b, _line(b, column, -1, n), rest.dims, -1))
+        reduced = b.apply("subtract", rest, b.apply("multiply", _spread(b, column, rest.dims, -2), solved))
+        row = b.iota(rest.dims, rows)
+        return [a, b.select(b.compare(row, "GT", n), reduced, b.select(b.compare(row, "EQ", n), solved, rest))]
+
+    _, result = b.repeat(a.dims[-1], [a, rhs], eliminate)
+    result = b.reverse(result, rows) if is_upper else result
+    return result if x["left_side"] else _transposed(b, result)
+
+
+def expand_cholesky(b: Builder, x: Instruction, target: Target) -> Instruction:
+    """Right-looking. A matrix that is not positive definite gives NaN."""
+    a = x.operands[0] if x["lower"] else _transposed(b, x.operands[0])
+    rows = a.shape.rank - 2
+
+    def eliminate(b: Builder, n: Instruction, a: Instruction) -> list[Instruction]:
+        column = _line(b, a, -1, n)
+        pivot = b.convert(b.apply("sqrt", b.apply("real", _line(b, column, -1, n))), a.dtype)
+        column = b.apply("divide", column, b.broadcast(pivot, column.dims, range(rows)))
+        down, across = _spread(b, column, a.dims, -2), _spread(b, _conjugated(b, column), a.dims, -1)
+        reduced, place = b.apply("subtract", a, b.apply("multiply", down, across)), b.iota(a.dims, rows + 1)
+        return [b.select(b.compare(place, "GT", n), reduced, b.select(b.compare(place, "EQ", n), down, a))]
+
+    (factor,) = b.repeat(a.dims[-1], [a], eliminate)
+    factor = b.select(b.compare(b.iota(a.dims, rows), "GE", b.iota(a.dims, rows + 1)), factor, 0)
+    return factor if x["lower"] else _transposed(b, factor)

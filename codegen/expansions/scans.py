@@ -1,0 +1,66 @@
+"""Cumulative sums and their kin. JAX writes them as windows as long as the array."""
+
+import math
+from collections.abc import Sequence
+
+from jax_kiln.codegen.passes.simplify import splat_value
+from jax_kiln.codegen.passes.split_reductions import in_chunks
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.ir import Computation, Instruction
+from jax_kiln.hlo.ops.reduction import identity, monoid
+from jax_kiln.hlo.ops.window import Window
+
+
+def _applied(b: Builder, reducer: Computation, args: Sequence[Instruction]) -> list[Instruction]:
+    """`reducer` on whole arrays. It must be made of elementwise ops and constants."""
+    values = dict(zip(reducer.parameters, args, strict=True))
+    for each in reducer.instructions:
+        if each.opcode == "constant":
+            values[each] = b.broadcast(b.append(each.clone([])), args[0].dims, ())
+        elif each.opcode not in ("parameter", "tuple"):
+            values[each] = b.make(each.opcode, [values[x] for x in each.operands], each.shape, **each.attrs)
+    return [values[result] for result in reducer.results]
+
+
+def scan(
+    b: Builder, target: Target, reducer: Computation, inputs: Sequence[Instruction],
+    inits: Sequence[Instruction], dim: int,
+) -> list[Instruction]:  # fmt: skip
+    """An inclusive scan. A long one scans chunks, then adds to each the total of those before it."""
+    dims = inputs[0].dims
+    chunk = target.scan_chunk(dims[dim], math.prod(dims) // dims[dim], math.prod(dims[dim + 1 :]) == 1)
+    if dims[dim] <= chunk:
+        return b.unpack(b.make("cumulative", [*inputs, *inits], called=[reducer], dimension=dim))
+    chunks = [in_chunks(b, x, dim, chunk, init) for x, init in zip(inputs, inits, strict=True)]
+    within = b.unpack(b.make("cumulative", [*chunks, *inits], called=[reducer], dimension=dim + 1))
+    split = within[0].dims
+    outer = [d for d in range(len(split)) if d != dim + 1]
+    totals = [b.reshape(b.slice(x, dim + 1, chunk - 1, chunk), [split[d] for d in outer]) for x in within]
+    before = [
+        b.broadcast(b.pad(x, dim, 1, -1, init), split, outer)
+        for x, init in zip(scan(b, target, reducer, totals, inits, dim), inits, strict=True)
+    ]
+    padded = (*dims[:dim], split[dim] * chunk, *dims[dim + 1 :])
+    return [b.slice(b.reshape(x, padded), dim, 0, dims[dim]) for x in _applied(b, reducer, before + within)]
+
+
+def expand_cumulative_window(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    sliding = [(dim, each) for dim, each in enumerate(x["window"]) if each != Window()]
+    if len(sliding) != 1 or len(x.operands) != 2:
+        return None
+    ((dim, window),), (operand, init), (reducer,) = sliding, x.operands, x.called
+    size, opcode = operand.dims[dim], monoid(reducer)
+    is_reversed = window == Window(size, padding_high=size - 1)
+    if not is_reversed and window != Window(size, padding_low=size - 1):
+        return None
+    if opcode is not None:
+        if splat_value(init) != identity(opcode, x.dtype):
+            return None
+        reducer = b.binary_function(opcode, x.dtype.wide)
+        operand, init = b.convert(operand, x.dtype.wide), b.convert(init, x.dtype.wide)
+    elif size <= 128 or any(each.dims or each.called for each in reducer.instructions):
+        return None
+    operand = b.reverse(operand, dim) if is_reversed else operand
+    (result,) = scan(b, target, reducer, [operand], [init], dim)
+    return b.convert(b.reverse(result, dim) if is_reversed else result, x.dtype)

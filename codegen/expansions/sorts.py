@@ -1,0 +1,132 @@
+"""A sort finds a permutation and gathers by it. Comparators that compare one key become that key."""
+
+from collections.abc import Sequence
+
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.dtypes import PRED, S32
+from jax_kiln.hlo.ir import Computation, Instruction, post_order
+from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.indexing import GatherNumbers
+from jax_kiln.hlo.shape import Shape
+
+_LARGEST_K_BY_ROUNDS = 4
+_WAYS = 4
+
+
+def take_along(b: Builder, x: Instruction, places: Instruction, dim: int) -> Instruction:
+    if x.opcode == "iota" and x["dimension"] == dim:
+        return b.convert(places, x.dtype)
+    others = tuple(d for d in range(x.shape.rank) if d != dim)
+    numbers = GatherNumbers((), (dim,), (dim,), x.shape.rank, others, others)
+    return b.make("gather", [x, places], numbers=numbers, sizes=(1,) * x.shape.rank)
+
+
+def _unsigned_key(b: Builder, x: Instruction, is_descending: bool) -> Instruction:
+    """An unsigned integer that sorts as `x` does, with floats in total order."""
+    x = b.convert(x, dtypes.U8 if x.dtype is PRED else x.dtype.wide)
+    bits = x.dtype.bits
+    key, top = b.bitcast(x, dtypes.integer(bits, signed=False)), 1 << (bits - 1)
+    if x.dtype.is_float:
+        key = b.apply("xor", key, b.apply("or", b.apply("shift-right-arithmetic", key, bits - 1), top))
+    elif x.dtype.is_signed:
+        key = b.apply("xor", key, top)
+    return b.apply("not", key) if is_descending else key
+
+
+def _key_of(b: Builder, less: Computation, operands: Sequence[Instruction]) -> Instruction | None:
+    """The key f(x), if the comparator is f(left) < f(right) or f(left) > f(right)."""
+    test = less.root
+    if test.opcode != "compare" or test["direction"] not in ("LT", "GT"):
+        return None
+    dtype = test.operands[0].dtype
+    if dtype.is_complex or (dtype.is_float and not test["total_order"]):
+        return None
+    left, right = (post_order([side], lambda each: each.operands) for side in test.operands)
+    twins = dict(zip(left, right, strict=False))
+    values: dict[Instruction, Instruction] = {}
+    for each in left:
+        twin = twins.get(each)
+        if twin is None or (twin.opcode, twin.shape) != (each.opcode, each.shape) or each.dims:
+            return None
+        if each.opcode == "parameter":
+            if each["number"] % 2 or twin["number"] != each["number"] + 1:
+                return None
+            values[each] = operands[each["number"] // 2]
+        elif twin.attrs != each.attrs or twin.operands != [twins[x] for x in each.operands]:
+            return None
+        elif each.opcode == "constant":
+            values[each] = b.broadcast(b.append(each.clone([])), operands[0].dims, ())
+        elif OPS[each.opcode].family is Family.ELEMENTWISE or each.opcode == "bitcast-convert":
+            values[each] = b.make(each.opcode, [values[x] for x in each.operands], each.shape, **each.attrs)
+        else:
+            return None
+    if len(left) != len(right):
+        return None
+    return _unsigned_key(b, values[test.operands[0]], test["direction"] == "GT")
+
+
+def argsort(
+    b: Builder, target: Target, keys: Sequence[Instruction], dim: int, less: Sequence[Computation] = ()
+) -> Instruction:
+    if not target.is_gpu:
+        return b.make("argsort", keys, called=less, dimension=dim)
+    state, run = [*keys, b.iota(keys[0].dims, dim)], 1
+    while run < keys[0].dims[dim]:
+        ways = 2 if 2 * run >= keys[0].dims[dim] else _WAYS
+        state = b.unpack(b.make("merge-runs", state, called=less, dimension=dim, run=run, ways=ways))
+        run *= ways
+    return state[-1]
+
+
+def expand_sort(b: Builder, x: Instruction, target: Target) -> Instruction:
+    dim, (less,) = x["dimension"], x.called
+    if key := _key_of(b, less, x.operands):
+        order = argsort(b, target, [key], dim)
+    else:
+        users = less.users()
+        used = [n for n in range(len(x.operands)) if any(users[p] for p in less.parameters[2 * n : 2 * n + 2])]
+        used = used or [0]
+
+        def on_keys(inner: Builder, *args: Instruction) -> Instruction:
+            given = dict(zip((2 * n + side for n in used for side in (0, 1)), args, strict=True))
+            return inner.inline(less, [given.get(n) or inner.full(0, p.dtype) for n, p in enumerate(less.parameters)])
+
+        comparator = b.function("less", [Shape(x.operands[n].dtype) for n in used for _ in "lr"], on_keys)
+        order = argsort(b, target, [x.operands[n] for n in used], dim, [comparator])
+    return b.one_or_tuple([take_along(b, operand, order, dim) for operand in x.operands])
+
+
+def expand_top_k(b: Builder, x: Instruction, target: Target) -> Instruction:
+    (operand,), k = x.operands, x["k"]
+    dim, key = operand.shape.rank - 1, _unsigned_key(b, operand, x["largest"])
+    if k <= _LARGEST_K_BY_ROUNDS:
+        places = _smallest_by_rounds(b, key, k)
+    else:
+        places = b.slice(argsort(b, target, [key], dim), dim, 0, k)
+    return b.tuple([take_along(b, operand, places, dim), places])
+
+
+def _smallest_by_rounds(b: Builder, key: Instruction, k: int) -> Instruction:
+    """Each round finds the first (key, place) that comes after the last round's."""
+
+    def precedes(b: Builder, key: Instruction, place: Instruction, *other: Instruction) -> Instruction:
+        is_tied = b.apply("and", b.compare(key, "EQ", other[0]), b.compare(place, "LT", other[1]))
+        return b.apply("or", b.compare(key, "LT", other[0]), is_tied)
+
+    def first(b: Builder, *args: Instruction) -> Instruction:
+        keeps = precedes(b, *args)
+        return b.tuple([b.select(keeps, args[n], args[n + 2]) for n in (0, 1)])
+
+    dim, found = key.shape.rank - 1, []
+    everything = remaining = [key, b.iota(key.dims, dim)]
+    last = [b.full(each.dtype.highest, each.dtype) for each in everything]
+    reducer = b.function("first", [Shape(key.dtype), Shape(S32)] * 2, first)
+    for _ in range(k):
+        best = b.unpack(b.make("reduce", [*remaining, *last], called=[reducer], dimensions=(dim,)))
+        found.append(b.reshape(best[1], (*key.dims[:-1], 1)))
+        is_later = precedes(b, *(b.broadcast(each, key.dims, range(dim)) for each in best), *everything)
+        remaining = [b.select(is_later, each, fill) for each, fill in zip(everything, last, strict=True)]
+    return b.concatenate(found, dim)

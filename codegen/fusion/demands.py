@@ -1,0 +1,116 @@
+"""Where, and how often, a kernel would compute an instruction if it were fused in.
+
+Ops say what they read by expanding under a builder that only takes notes, so fusion and lowering
+cannot disagree.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_kiln.codegen.fusion.groups import Group
+from jax_kiln.codegen.kernel.ir import mask_of, volume
+from jax_kiln.codegen.kernel.lowering import AxisBuilder
+from jax_kiln.hlo.dtypes import DType
+from jax_kiln.hlo.ir import Computation, Instruction
+from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.scalar import Index, Value, Write
+
+_REPACKS = 3  # A tiled product reads each factor about this many times.
+
+
+class Demand(NamedTuple):
+    group: Group
+    position: Index
+    loops: Index
+    """The loops around it, once it has moved out of those that it does not depend on."""
+    fold_depth: int | None = None
+    """If it is inside a reduction's loop, how many loops are outside that one."""
+    depth: int = 0
+    """How many index maps lie between it and the root."""
+    packed: int = 0
+    """If it is a factor of a tiled product, how many of its elements are read."""
+
+    @property
+    def evaluations(self) -> int:
+        return self.packed or volume(self.loops)
+
+
+class Probe(AxisBuilder):
+    """A `KernelBuilder` whose values are placeholders."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._reads: list[tuple[Instruction, Index]] = []
+        self._new_axes: list[Value] = []
+
+    def operand_demands(
+        self, instruction: Instruction, demand: Demand, is_tiled: bool
+    ) -> list[tuple[Instruction, Demand]]:
+        op = OPS[instruction.opcode]
+        if op.family is Family.ELEMENTWISE or instruction.opcode == "get-tuple-element":
+            return [(operand, demand) for operand in instruction.operands]
+        self._reads, self._new_axes = [], []
+        if demand.group.grid is None and instruction is demand.group.results[0]:
+            op.write(self, instruction)
+        else:
+            op.element(self, instruction, demand.position)
+        loops, fold_depth = demand.loops + tuple(dict.fromkeys(self._new_axes)), demand.fold_depth
+        if fold_depth is None and op.family is Family.REDUCTION:
+            fold_depth = len(demand.loops)
+        demands = []
+        for operand, position in self._reads:
+            free, count = mask_of(position), len(loops)
+            while count and not loops[count - 1].free & free:
+                count -= 1
+            if demand.group.grid is None:  # Its loops may be reordered, so assume the best order.
+                kept = tuple(axis for axis in loops if axis.free & free)
+            else:
+                kept = loops[:count]
+            is_inside = fold_depth is not None and count > fold_depth
+            packed = _REPACKS * volume(axis for axis in loops if axis.free & free) if is_tiled or demand.packed else 0
+            inner = Demand(demand.group, position, kept, fold_depth if is_inside else None, demand.depth + 1, packed)
+            demands.append((operand, inner))
+        return demands
+
+    def axes(self, extents: Sequence[int], beside: Sequence[Value] = ()) -> Index:
+        axes = super().axes(extents, beside)
+        self._new_axes += [axis for axis in axes if axis.op == "axis"]
+        return axes
+
+    def _placeholder(self, dtype: DType, args: Sequence[Value], tag: object = None) -> Value:
+        if dtype.is_complex:
+            return self.complex(*(self._placeholder(dtype.part, args, (tag, part)) for part in "ri"))
+        return self.node("placeholder", dtype, tuple(args), tag)
+
+    def read(self, instruction: Instruction, index: Sequence[Value], leaf: int = 0) -> Value:
+        zero = self.index(0)
+        position = tuple([zero if n == 1 else i for n, i in zip(instruction.dims, index, strict=True)])
+        self._reads.append((instruction, position))
+        return self._placeholder(instruction.dtype, position, instruction)
+
+    def call(self, computation: Computation, args: Sequence[Value]) -> list[Value]:
+        return [self._placeholder(leaf.dtype, args) for leaf in computation.root.shape.leaves()]
+
+    def reduce(
+        self, reducer: Computation, axes: Index, values: Sequence[Value], inits: Sequence[Value],
+        ordered: bool = False,
+    ) -> list[Value]:  # fmt: skip
+        return list(values)
+
+    def dot(self, contraction: Instruction, axes: Index, lhs: Value, rhs: Value) -> Value:
+        return self._placeholder(contraction.dtype, ())
+
+    def scan(
+        self, reducer: Computation, axis: Value, values: Sequence[Value], inits: Sequence[Value]
+    ) -> list[Value]:
+        return list(values)
+
+    def argsort(self, less: Computation | None, axis: Value, keys: Sequence[Value]) -> Value:
+        return keys[0]
+
+    def current(self, leaf: int, index: Index, grid: Index) -> Value:
+        return self.index(0)
+
+    def write(self, grid: Index, writes: Sequence[Write], serial: Index = ()) -> None:
+        pass

@@ -1,0 +1,291 @@
+"""Decides which instructions each kernel computes.
+
+It visits users before operands, so when it reaches an instruction it knows every demand for it.
+The instruction is then recomputed wherever it is demanded, or becomes one more result of a kernel
+that computes it anyway, or gets a kernel of its own.
+"""
+
+import collections
+from typing import NamedTuple
+
+from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
+from jax_kiln.codegen.fusion.demands import Demand, Probe
+from jax_kiln.codegen.fusion.groups import Group
+from jax_kiln.codegen.kernel.ir import mask_of, terms, volume
+from jax_kiln.codegen.kernel.lowering import without_reshapes, writes_own_loops
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.ir import Computation, Instruction
+from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.scalar import Index
+
+_CODE_BUDGET = 600  # Instructions in a kernel. LLVM's time grows faster than a block's size.
+_DUPLICATION_BUDGET = 160  # Instructions that recomputing one value may add to the program.
+_DEPTH_BUDGET = 48  # Nested index maps. Lowering recurses on them.
+_MOST_RESULTS = 8
+_MOST_INLINED_PIECES = 4
+_TINY_FOLD = 4  # Steps. A reduction this short is treated as elementwise.
+_SMALL_REDUCTION = 8192  # Elements that are cheap for one thread to fold, and even to fold again.
+_GENERATED = ("broadcast", "iota", "constant")
+_FREE = (*_GENERATED, "reshape", "transpose", "slice", "reverse", "dynamic-slice")
+
+
+class _Weight(NamedTuple):
+    """The cost of computing an instruction from what is likely to be in memory."""
+
+    work: float
+    code_size: float
+    input_bytes: float
+
+
+def _subject(x: Instruction) -> Instruction:
+    """A reduction with several results is fused through each of them."""
+    if x.opcode == "get-tuple-element" and OPS[x.operands[0].opcode].family is Family.REDUCTION:
+        return x.operands[0]
+    return x
+
+
+def _is_fusible(x: Instruction) -> bool:
+    if x.opcode == "constant":
+        return not x.dims
+    return OPS[_subject(x).opcode].family is not Family.HOST
+
+
+def _code_size(x: Instruction) -> float:
+    op = OPS[x.opcode]
+    return 12 if op.family is Family.REDUCTION else op.work(x)
+
+
+class Planner:
+    def __init__(self, computation: Computation, target: Target) -> None:
+        self.target = target
+        self.groups: list[Group] = []
+        self.probe = Probe()
+        self.demands: dict[Instruction, list[Demand]] = collections.defaultdict(list)
+        self.readers: dict[Instruction, list[Group]] = collections.defaultdict(list)
+        """Groups that need an instruction in memory, whatever it costs."""
+        self.pinned = {y for x in computation.instructions if x.after for y in (x, *x.after)}
+        self.root = computation.root
+        self.weights = self._weigh(computation)
+        for instruction in reversed(computation.instructions):
+            self._place(instruction)
+
+    def _is_long_fold(self, x: Instruction) -> bool:
+        op = OPS[x.opcode]
+        if op.family is not Family.REDUCTION:
+            return False
+        steps = x.operands[0].shape.size // x.shape.leaves()[0].size if x.opcode == "reduce" else op.work(x)
+        return steps > _TINY_FOLD or self.target.is_tiled(x)
+
+    def _weigh(self, computation: Computation) -> dict[Instruction, _Weight]:
+        users, weights = computation.users(), dict[Instruction, _Weight]()
+        for x in filter(_is_fusible, computation.instructions):
+            subject = _subject(x)
+            size = x.shape.leaves()[0].size
+            work, code_size, input_bytes = OPS[subject.opcode].work(subject), _code_size(subject), 0.0
+            repeats = work if OPS[subject.opcode].family is Family.REDUCTION else 1
+            for operand in dict.fromkeys(subject.operands):
+                inner = weights.get(operand)
+                share = min(1.0, size * repeats / max(operand.shape.size, 1))
+                if inner is None or self._is_likely_stored(operand, inner, len(users[operand])):
+                    input_bytes += operand.shape.nbytes * share
+                else:
+                    work += inner.work * operand.shape.size * share / size
+                    code_size += inner.code_size
+                    input_bytes += inner.input_bytes * share
+            weights[x] = _Weight(work, code_size, input_bytes)
+        return weights
+
+    def _is_likely_stored(self, x: Instruction, weight: _Weight, user_count: int) -> bool:
+        if x.opcode in _FREE:
+            return False
+        is_shared = user_count > 1 and weight.code_size > 8
+        return is_shared or OPS[x.opcode].family is Family.WHOLE or self._is_long_fold(_subject(x))
+
+    # Deciding
+
+    def _place(self, x: Instruction) -> None:
+        demands = self._current(self.demands.pop(x, []))
+        if x.opcode not in _GENERATED and x not in self.pinned:
+            demands = self._merge_siblings(x, demands)
+        readers = [group.current() for group in self.readers.pop(x, [])]
+        is_stored = bool(readers) or x is self.root or x in self.pinned
+        if not _is_fusible(x):
+            self._start_group(x, [*readers, *(each.group for each in demands)])
+        elif x.opcode in _GENERATED and self._all_admit(x, demands):
+            self._inline(x, demands)
+            if is_stored:
+                self._start_group(x, readers)
+        elif not is_stored and self._should_recompute(x, demands):
+            self._inline(x, demands)
+        elif not self._join_as_result(x, demands, readers):
+            self._start_group(x, [*readers, *(each.group for each in demands)])
+
+    @staticmethod
+    def _current(demands: list[Demand]) -> list[Demand]:
+        unique: dict[tuple[object, ...], Demand] = {}
+        for each in demands:
+            group = each.group.current()
+            key = (group, each.position, each.loops, each.fold_depth, each.packed)
+            if key not in unique:
+                unique[key] = each if group is each.group else each._replace(group=group)
+        return list(unique.values())
+
+    def _merge_siblings(self, x: Instruction, demands: list[Demand]) -> list[Demand]:
+        """Kernels that walk the same grid and read `x` in the same way become one."""
+        if len(demands) < 2:
+            return demands
+        size, latest = x.shape.leaves()[0].size, dict[tuple[object, ...], Group]()
+        for demand in demands:
+            group = demand.group.current()
+            if group.grid is None or group.has_tiled_product or group.results[0] in self.pinned:
+                continue
+            if demand.evaluations != size or volume(group.grid) > size:
+                continue
+            other = latest.setdefault((group.grid, demand.position, demand.fold_depth), group).current()
+            if other is group or other.reaches(group) or group.reaches(other):
+                continue
+            has_room = len(other.results) + len(group.results) <= _MOST_RESULTS
+            if has_room and other.code_size + group.code_size <= _CODE_BUDGET / 2:
+                other.absorb(group)
+        return self._current(demands)
+
+    def _should_recompute(self, x: Instruction, demands: list[Demand]) -> bool:
+        if x.shape.is_tuple:  # Its elements have decided already.
+            return OPS[x.opcode].family is Family.REDUCTION
+        if not self._all_admit(x, demands):
+            return False
+        if self._is_long_fold(_subject(x)):
+            return len(demands) == 1
+        if x.opcode in _FREE:
+            return len(demands) <= 64
+        # One kernel's passes over a row share their values, so they count once.
+        distinct = {(each.group, each.position): each.evaluations for each in demands}
+        weight, size = self.weights[x], x.shape.size
+        if (len(distinct) - 1) * max(weight.code_size, 4) > _DUPLICATION_BUDGET:
+            return False
+        repeats, target = sum(distinct.values()) / size, self.target
+        once = compute_seconds(target, weight.work * size) + memory_seconds(target, weight.input_bytes)
+        stored = (1 + repeats) * memory_seconds(target, x.shape.nbytes) + target.launch_seconds
+        return (repeats - 1) * once <= stored
+
+    def _all_admit(self, x: Instruction, demands: list[Demand]) -> bool:
+        subject = _subject(x)
+        if writes_own_loops(x) and (x.opcode != "concatenate" or len(x.operands) > _MOST_INLINED_PIECES):
+            return False
+        code_size, is_long_fold = _code_size(subject), self._is_long_fold(subject)
+        for demand in demands:
+            if x.operands and demand.depth > _DEPTH_BUDGET:
+                return False
+            if code_size and demand.group.code_size + code_size > _CODE_BUDGET:
+                return False
+            if demand.packed and (OPS[subject.opcode].family is Family.REDUCTION or x.opcode == "concatenate"):
+                return False
+            if is_long_fold and not self._admits_fold(subject, demand):
+                return False
+        return True
+
+    def _admits_fold(self, x: Instruction, demand: Demand) -> bool:
+        group, size = demand.group, x.shape.leaves()[0].size
+        if group.grid is None or group.has_tiled_product or demand.fold_depth is not None:
+            return False
+        if demand.evaluations != size or not all(t.op == "axis" for i in demand.position for t in terms(i)[0]):
+            return False
+        if self.target.is_tiled(x):
+            return not group.has_rows and mask_of(demand.position) == mask_of(group.grid)
+        if len(demand.loops) == len(group.grid):
+            return True
+        # It runs once for each row of the kernel, and a row belongs to one thread.
+        if x.opcode != "reduce":
+            return False
+        operand = x.operands[0].shape
+        if operand.size <= _SMALL_REDUCTION and volume(group.grid) <= _SMALL_REDUCTION:
+            return True
+        is_along_rows = operand.rank - 1 in x["dimensions"]
+        return is_along_rows and size >= 8 and volume(group.grid) <= 4 * operand.size
+
+    def _join_as_result(self, x: Instruction, demands: list[Demand], readers: list[Group]) -> bool:
+        if x in self.pinned or x.opcode == "reshape" or x.shape.is_tuple:
+            return False
+        position = self.probe.axes(x.dims)
+        loops = tuple(axis for axis in position if axis.op == "axis")
+        consumers = dict.fromkeys([*readers, *(each.group for each in demands)])
+        for host in reversed(consumers):
+            if host.grid is None or host.grid[: len(loops)] != loops or host in readers:
+                continue
+            own = [each for each in demands if each.group is host]
+            is_row = len(loops) < len(host.grid)
+            if (is_row and (not loops or host.has_tiled_product)) or len(host.results) >= _MOST_RESULTS:
+                continue
+            if any(each.position != position or each.packed for each in own) or host.results[0] in self.pinned:
+                continue
+            if any(other.reaches(host) for other in consumers):
+                continue
+            stored = self._current([*own, Demand(host, position, loops)])
+            if not self._all_admit(x, stored) or (self._is_long_fold(_subject(x)) and len(stored) > 1):
+                continue
+            host.results.append(x)
+            host.has_rows |= is_row
+            host.feed(other for other in consumers if other is not host)
+            self._inline(x, stored)
+            return True
+        return False
+
+    # Recording
+
+    def _start_group(self, x: Instruction, consumers: list[Group]) -> None:
+        source = without_reshapes(x)
+        position: Index = ()
+        has_grid = _is_fusible(x) and not writes_own_loops(x)
+        if has_grid:
+            position = self.probe.axes(source.shape.leaves()[0].dims)
+        grid = tuple(axis for axis in position if axis.op == "axis")
+        group = Group(len(self.groups), x, grid if has_grid and not x.shape.is_tuple else None)
+        self.groups.append(group)
+        group.feed(consumers)
+        for earlier in x.after:
+            self.readers[earlier].append(group)
+        if not _is_fusible(x):
+            for operand in x.operands:
+                self.readers[operand].append(group)
+        elif source is not x:
+            while x is not source:
+                group.members.append(x)
+                x = x.operands[0]
+            self.demands[source].append(Demand(group, position, grid))
+        else:
+            self._inline(x, [Demand(group, position, grid)])
+            self._protect_updated_operands(x, group)
+
+    def _inline(self, x: Instruction, demands: list[Demand]) -> None:
+        subject = _subject(x)
+        is_long_fold = self._is_long_fold(subject)
+        is_tiled, code_size = is_long_fold and self.target.is_tiled(x), _code_size(x)
+        for demand in demands:
+            group = demand.group
+            group.members.append(x)
+            group.code_size += code_size
+            group.has_tiled_product |= is_tiled
+            group.has_rows |= is_long_fold and not is_tiled
+            for operand, inner in self.probe.operand_demands(x, demand, is_tiled):
+                self.demands[operand].append(inner)
+
+    def _protect_updated_operands(self, x: Instruction, group: Group) -> None:
+        """An update in place must not read what it overwrites, so such operands are stored first."""
+        count = OPS[x.opcode].updated_operands(x)
+        updated = x.operands[:count]
+        for operand in x.operands if count else ():
+            if operand in updated or _may_read(operand, updated):
+                self.readers[operand].append(group)
+
+
+def _may_read(x: Instruction, arrays: list[Instruction], patience: int = 200) -> bool:
+    seen, pending = {x}, [x]
+    while pending and len(seen) < patience:
+        top = pending.pop()
+        if top in arrays:
+            return True
+        if _is_fusible(top) and OPS[top.opcode].family is not Family.WHOLE:
+            pending += [operand for operand in top.operands if operand not in seen]
+            seen.update(top.operands)
+    return False

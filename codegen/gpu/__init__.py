@@ -1,0 +1,1 @@
+"""The GPU back end: kernels become Triton source, then cubins."""

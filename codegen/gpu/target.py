@@ -1,0 +1,69 @@
+"""The GPUs that kiln generates code for."""
+
+import dataclasses
+import math
+
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.dtypes import BF16, F16, DType
+from jax_kiln.hlo.ops.contraction import MatrixSizes
+from jax_kiln.support.errors import Unimplemented
+
+# From NVIDIA's specifications of the A100, H100 and B200: multiprocessors, shared memory for one
+# block, second-level cache, memory bytes a second, and dense TF32 flops a second.
+_SPECIFICATIONS = {
+    80: (108, 163 << 10, 40 << 20, 2.0e12, 156e12),
+    90: (132, 227 << 10, 50 << 20, 3.35e12, 495e12),
+    100: (148, 227 << 10, 126 << 20, 8.0e12, 1100e12),
+}
+_LEAST_SHARED_BYTES = 99 << 10  # What every other GPU since Ampere has.
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuTarget(Target):
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+
+    def suits_tiles(self, sizes: MatrixSizes, dtype: DType) -> bool:
+        small, large = sorted((sizes.m, sizes.n))
+        return dtype.part.is_float and small >= 8 and large >= 16 and sizes.k >= 8
+
+    def reduction_chunk(self, length: int, outputs: int, is_contiguous: bool) -> int:
+        """A second launch pays once a few blocks would have a long way to go."""
+        blocks = outputs if is_contiguous else outputs / 32
+        if blocks >= 2 * self.multiprocessors:
+            return 1 << 16
+        return (length if length <= 16384 else 8192) if is_contiguous else length if length <= 1024 else 256
+
+    def contraction_chunk(self, sizes: MatrixSizes, is_tiled: bool, is_contiguous: bool) -> int:
+        outputs = sizes.batch * sizes.m * sizes.n
+        if not is_tiled:
+            return self.reduction_chunk(sizes.k, outputs, is_contiguous)
+        has_few_tiles = outputs < 32 * 32 * self.multiprocessors / 4
+        return max(256, sizes.k // 128) if has_few_tiles and sizes.k > 1024 else sizes.k
+
+    def scan_chunk(self, length: int, rows: int, is_contiguous: bool) -> int:
+        if is_contiguous:
+            return length if length <= 8192 or rows >= self.multiprocessors else 2048
+        return length if length <= 512 or rows >= 32 * self.multiprocessors else 128
+
+
+def gpu_target(architecture: str) -> GpuTarget:
+    number = architecture.removeprefix("sm_")
+    if not number.isdecimal() or int(number) < 80:
+        raise Unimplemented(f"kiln compiles for sm_80 and newer GPUs, not {architecture}.")
+    capability = int(number)
+    nearest = max(known for known in _SPECIFICATIONS if known <= capability)
+    multiprocessors, shared_bytes, cache_bytes, bandwidth, flops = _SPECIFICATIONS[nearest]
+    return GpuTarget(
+        is_gpu=True,
+        lanes=32,
+        native_floats=(F16, BF16),
+        operations_per_second=multiprocessors * 128 * 1.5e9,
+        matrix_flops_per_second=flops,
+        bandwidths=((cache_bytes, 2 * bandwidth), (math.inf, bandwidth)),
+        launch_seconds=2e-6,
+        capability=capability,
+        multiprocessors=multiprocessors,
+        shared_bytes=shared_bytes if capability == nearest else _LEAST_SHARED_BYTES,
+    )

@@ -1,0 +1,1 @@
+"""The kernel IR that both back ends share: tiles over named axes."""

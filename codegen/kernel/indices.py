@@ -1,0 +1,153 @@
+"""Index arithmetic. Every index knows its bounds, which is what lets most of it cancel."""
+
+import math
+from typing import Any
+
+from jax_kiln.codegen.kernel.ir import terms
+from jax_kiln.hlo.dtypes import INDEX, PRED, DType
+from jax_kiln.hlo.scalar import Number, Value
+
+
+class IndexBuilder:
+    """The part of the builder that makes values unique and keeps indices in their simplest form."""
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[Any, ...], Value] = {}
+        self._axis_count = 0
+
+    def constant(self, number: Number, dtype: DType) -> Value:
+        raise NotImplementedError
+
+    def node(self, op: str, dtype: DType, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
+        """The one value with these parts, exactly as given."""
+        key = (op, dtype, args, attr)
+        value = self._values.get(key)
+        if value is None:
+            value = self._values[key] = Value(self, op, dtype, args, attr)  # type: ignore[arg-type]
+            value.number = len(self._values)
+            for arg in args:
+                value.free |= arg.free
+        return value
+
+    def _bounded(self, op: str, args: tuple[Value, ...], attr: Any, low: int, high: int) -> Value:
+        if low == high and (op != "affine" or args):
+            return self.index(low)
+        value = self.node(op, INDEX, args, attr)
+        value.low, value.high = low, high
+        return value
+
+    def index(self, position: int) -> Value:
+        return self._bounded("affine", (), ((), position), position, position)
+
+    def axis(self, extent: int, tag: int) -> Value:
+        axis = self._bounded("axis", (), (extent, tag), 0, extent - 1)
+        if axis.op == "axis" and not axis.free:
+            axis.free = 1 << self._axis_count
+            self._axis_count += 1
+        return axis
+
+    def new_axis(self, extent: int) -> Value:
+        """An axis that nothing uses yet."""
+        return self.axis(extent, -1 - len(self._values))
+
+    def affine(self, coefficients: dict[Value, int], constant: int) -> Value:
+        """`coefficients` maps indices that are not sums themselves."""
+        while (remainder := self._recombinable(coefficients)) is not None:
+            # q * d * c + r * c is x * c, where q and r are the quotient and remainder of x by d.
+            scale, (whole,), divisor = coefficients.pop(remainder), remainder.args, remainder.attr
+            for index, factor in ((whole, scale), (self.divide_index(whole, divisor), -scale * divisor)):
+                parts, offset = terms(index)
+                constant += offset * factor
+                for part, coefficient in parts.items():
+                    coefficients[part] = coefficients.get(part, 0) + coefficient * factor
+        args = tuple(sorted((x for x, c in coefficients.items() if c), key=lambda x: x.number))
+        factors = tuple([coefficients[x] for x in args])
+        if factors == (1,) and not constant:
+            return args[0]
+        low = high = constant
+        for x, factor in zip(args, factors, strict=True):
+            low += factor * (x.low if factor > 0 else x.high)
+            high += factor * (x.high if factor > 0 else x.low)
+        return self._bounded("affine", args, (factors, constant), low, high)
+
+    def _recombinable(self, coefficients: dict[Value, int]) -> Value | None:
+        for x, coefficient in coefficients.items():
+            if x.op == "mod" and coefficient:
+                quotient, _ = terms(self.divide_index(x.args[0], x.attr))
+                if all(coefficients.get(q) == c * coefficient * x.attr for q, c in quotient.items()):
+                    return x
+        return None
+
+    def combine(self, *parts: tuple[Value | int, int]) -> Value:
+        """The sum of index * factor over `parts`."""
+        coefficients: dict[Value, int] = {}
+        constant = 0
+        for index, factor in parts:
+            if isinstance(index, int):
+                constant += index * factor
+            elif index.op == "affine":
+                constant += index.attr[1] * factor
+                for x, coefficient in zip(index.args, index.attr[0], strict=True):
+                    coefficients[x] = coefficients.get(x, 0) + coefficient * factor
+            else:
+                coefficients[index] = coefficients.get(index, 0) + factor
+        return self.affine(coefficients, constant)
+
+    def _split(self, index: Value, divisor: int) -> tuple[Value, Value]:
+        """(q, r) with index = q * divisor + r, where r starts within [0, divisor)."""
+        coefficients, constant = terms(index)
+        whole = {x: c // divisor for x, c in coefficients.items() if c % divisor == 0}
+        rest = self.affine({x: c for x, c in coefficients.items() if c % divisor}, constant)
+        carry = rest.low // divisor
+        return self.affine(whole, carry), self.combine((rest, 1), (carry, -divisor))
+
+    def _common_step(self, index: Value, divisor: int) -> tuple[int, Value, Value] | None:
+        """(g, q, r) with index = q * g + r and r within [0, g), for a factor g of `divisor`."""
+        for step in sorted({math.gcd(c, divisor) for c in terms(index)[0].values()} - {1}, reverse=True):
+            quotient, rest = self._split(index, step)
+            if rest.high < step:
+                return step, quotient, rest
+        return None
+
+    def divide_index(self, index: Value, divisor: int) -> Value:
+        if divisor == 1:
+            return index
+        whole, rest = self._split(index, divisor)
+        if rest.high < divisor:
+            return whole
+        if rest.op == "floordiv":
+            quotient = self.divide_index(rest.args[0], rest.attr * divisor)
+        elif common := self._common_step(rest, divisor):
+            quotient = self.divide_index(common[1], divisor // common[0])
+        else:
+            quotient = self._bounded("floordiv", (rest,), divisor, 0, rest.high // divisor)
+        return self.combine((whole, 1), (quotient, 1))
+
+    def wrap_index(self, index: Value, divisor: int) -> Value:
+        _, rest = self._split(index, divisor)
+        if rest.high < divisor:
+            return rest
+        if rest.op == "mod" and rest.attr % divisor == 0:
+            return self.wrap_index(rest.args[0], divisor)
+        if common := self._common_step(rest, divisor):
+            step, quotient, small = common
+            return self.combine((self.wrap_index(quotient, divisor // step), step), (small, 1))
+        return self._bounded("mod", (rest,), divisor, 0, divisor - 1)
+
+    def cap(self, index: Value, limit: int) -> Value:
+        """min(index, limit)."""
+        if index.high <= limit:
+            return index
+        return self._bounded("cap", (index,), limit, min(index.low, limit), limit)
+
+    def to_index(self, integer: Value, low: int, high: int) -> Value:
+        if integer.op == "constant":
+            return self.index(integer.attr)
+        return self._bounded("to_index", (integer,), (low, high), low, high)
+
+    def within(self, index: Value, size: int) -> Value:
+        if index.high < 0 or index.low >= size:
+            return self.constant(False, PRED)
+        if index.low >= 0 and index.high < size:
+            return self.constant(True, PRED)
+        return self.node("within", PRED, (index,), size)

@@ -1,0 +1,247 @@
+"""Turns a fusion into a kernel, by asking each op for the element that its user reads."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from jax_kiln.codegen.kernel.axes import simplify_axes
+from jax_kiln.codegen.kernel.builder import ValueBuilder
+from jax_kiln.codegen.kernel.ir import Access, Buffer, Combiner, Fold, Kernel, Nest, Store, mask_of
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.dtypes import PRED, S32, DType
+from jax_kiln.hlo.ir import Computation, Instruction
+from jax_kiln.hlo.op import Family, Op
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.movement import reshape_index
+from jax_kiln.hlo.ops.reduction import identity, monoid
+from jax_kiln.hlo.scalar import Index, Value, Write
+from jax_kiln.hlo.shape import Shape
+from jax_kiln.support.errors import Unimplemented
+
+
+def writes_own_loops(instruction: Instruction) -> bool:
+    return type(OPS[instruction.opcode]).write is not Op.write
+
+
+def without_reshapes(instruction: Instruction) -> Instruction:
+    """What a result is computed as. Its reshapes happen in the store, where they cost nothing."""
+    while instruction.opcode == "reshape":
+        instruction = instruction.operands[0]
+    return instruction
+
+
+def _parts(values: Sequence[Value]) -> list[Value]:
+    return [part for x in values for part in (x.args if x.dtype.is_complex else (x,))]
+
+
+class AxisBuilder(ValueBuilder):
+    def axes(self, extents: Sequence[int], beside: Sequence[Value] = ()) -> Index:
+        """Equal requests get the same axes, so a softmax's three passes over a row share values."""
+        taken, axes = mask_of(beside), []
+        for extent in extents:
+            candidates = (self.axis(extent, tag) for tag in itertools.count())
+            axes.append(next(axis for axis in candidates if not axis.free & taken))
+            taken |= axes[-1].free
+        return tuple(axes)
+
+
+class _Lowering(AxisBuilder):
+    """Implements `KernelBuilder`."""
+
+    def __init__(self, fusion: Instruction, target: Target) -> None:
+        super().__init__(target.native_floats)
+        self.target = target
+        self.shapes = [x.shape for x in fusion.operands] + fusion.shape.leaves()
+        self.first_result = len(fusion.operands)
+        self.nests: list[Nest] = []
+        self._elements: dict[tuple[Instruction, Index], list[Value]] = {}
+
+    # Memory
+
+    def _offset(self, buffer: int, index: Sequence[Value]) -> Value:
+        shape = self.shapes[buffer]
+        scale = 2 if shape.dtype.is_complex else 1
+        return self.combine(*((i, s * scale) for i, s in zip(index, shape.strides, strict=True)))
+
+    def _load(self, access: Access, index: Sequence[Value]) -> Value:
+        shape, offset = self.shapes[access.buffer], self._offset(access.buffer, index)
+        mask = self.constant(True, PRED)
+        for position, size in zip(index, shape.dims, strict=True):
+            if position.low < 0 or position.high >= size:
+                mask &= self.within(position, size)
+        if shape.dtype.is_complex:
+            return self.complex(*(self.load(access, shape.dtype.part, offset + n, mask) for n in (0, 1)))
+        return self.load(access, shape.dtype, offset, mask)
+
+    def current(self, leaf: int, index: Index, grid: Index) -> Value:
+        return self._load(Access(self.first_result + leaf, _varying(grid)), index)
+
+    def write(self, grid: Index, writes: Sequence[Write], serial: Index = ()) -> None:
+        stores = []
+        for leaf, position, value, mask in writes:
+            buffer = self.first_result + leaf
+            if mask is None or mask.op != "constant" or mask.attr:
+                mask = mask if mask and mask.op != "constant" else None
+                stores.append(Store(buffer, self._offset(buffer, position), tuple(_parts([value])), mask))
+        if stores:
+            self.nests.append(simplify_axes(Nest(_varying(grid), stores, _varying(serial))))
+
+    # Instructions
+
+    def read(self, instruction: Instruction, index: Sequence[Value], leaf: int = 0) -> Value:
+        index = tuple(index)
+        if 1 in instruction.dims:
+            index = tuple(self.index(0) if n == 1 else i for n, i in zip(instruction.dims, index, strict=True))
+        # Chains of elementwise ops can be long, so they are walked with a stack of our own.
+        elements, pending = self._elements, [instruction]
+        while pending:
+            top = pending[-1]
+            if (top, index) not in elements:
+                is_elementwise = OPS[top.opcode].family is Family.ELEMENTWISE
+                missing = [x for x in top.operands if is_elementwise and (x, index) not in elements]
+                if missing:
+                    pending += reversed(missing)
+                    continue
+                elements[top, index] = self._element(top, index)
+            pending.pop()
+        return elements[instruction, index][leaf]
+
+    def _element(self, instruction: Instruction, index: Index) -> list[Value]:
+        op = OPS[instruction.opcode]
+        if instruction.opcode == "parameter":
+            return [self._load(Access(instruction["number"]), index)]
+        if type(op).element is Op.element or instruction.opcode == "constant" and instruction.shape.size > 1:
+            raise Unimplemented(
+                f"kiln cannot compile {instruction.opcode} inside a reducer or comparator, "
+                f"used by {instruction.source}."
+            )
+        return op.element(self, instruction, index)
+
+    def call(self, computation: Computation, args: Sequence[Value]) -> list[Value]:
+        outer = self._elements
+        self._elements = {(p, ()): [x] for p, x in zip(computation.parameters, args, strict=True)}
+        root = computation.root
+        if root.shape.is_tuple and root.opcode != "tuple":
+            results = self._element(root, ())
+        else:
+            results = [self.read(result, ()) for result in computation.results]
+        self._elements = outer
+        return results
+
+    # Folds
+
+    def _whole(self, parts: Sequence[Value], types: Sequence[DType]) -> list[Value]:
+        remaining = iter(parts)
+        return [self.complex(next(remaining), next(remaining)) if t.is_complex else next(remaining) for t in types]
+
+    def _combiner(self, types: Sequence[DType], function: Callable[[list[Value]], Sequence[Value]]) -> Combiner:
+        parts = [t.part for t in types for _ in range(1 + t.is_complex)]
+        return self.combiner(parts, lambda formals: _parts(function(self._whole(formals, types))))
+
+    def _monoid_step(self, opcode: str, args: list[Value]) -> list[Value]:
+        like = Instruction(opcode, Shape(args[0].dtype))
+        return [OPS[opcode].expand(like, args)]  # type: ignore[attr-defined]
+
+    def _fold(
+        self, op: str, fold: Fold, step: Callable[[list[Value]], Sequence[Value]],
+        values: Sequence[Value], inits: Sequence[Value],
+    ) -> list[Value]:  # fmt: skip
+        types, parts = [x.dtype for x in values], _parts(values)
+        fold = fold._replace(combiner=self._combiner(types * 2, step))
+        node = self.fold(op, parts + _parts(inits), fold)
+        return self._whole([self.result(node, n, part.dtype) for n, part in enumerate(parts)], types)
+
+    def reduce(
+        self, reducer: Computation, axes: Index, values: Sequence[Value], inits: Sequence[Value],
+        ordered: bool = False,
+    ) -> list[Value]:  # fmt: skip
+        axes, opcode = _varying(axes), monoid(reducer)
+        if not axes:
+            return self.call(reducer, [*inits, *values])
+        if opcode is None:
+            return self._fold("reduce", Fold(axes, None, ordered), functools.partial(self.call, reducer), values, inits)
+        # Lanes start from the true identity, so the initial value counts once. Narrow types are
+        # rounded once, at the end.
+        value, init = values[0].widened(), inits[0].widened()
+        step, start = functools.partial(self._monoid_step, opcode), value.like(identity(opcode, value.dtype))
+        (total,) = self._fold("reduce", Fold(axes, None), step, [value], [start])
+        return [(total if init is start else step([init, total])[0]).to(values[0].dtype)]
+
+    def scan(
+        self, reducer: Computation, axis: Value, values: Sequence[Value], inits: Sequence[Value]
+    ) -> list[Value]:
+        fold, opcode = Fold((axis,), None), monoid(reducer)
+        if axis.op != "axis":
+            return list(values)
+        if opcode is None:
+            return self._fold("scan", fold, functools.partial(self.call, reducer), values, inits)
+        step = functools.partial(self._monoid_step, opcode)
+        return [self._fold("scan", fold, step, [values[0].widened()], [inits[0].widened()])[0].to(values[0].dtype)]
+
+    def dot(self, contraction: Instruction, axes: Index, lhs: Value, rhs: Value) -> Value:
+        dtype, axes = contraction.dtype.wide, _varying(axes)
+        if dtype.is_float and any(x.dtype.bits > dtype.bits and x.dtype.is_float for x in (lhs, rhs)):
+            dtype = max(lhs.dtype, rhs.dtype, key=lambda each: each.bits)
+        if dtype is PRED:
+            return self._sum_of_products(contraction, axes, lhs.to(S32), rhs.to(S32)).ne(0)
+        return self._sum_of_products(contraction, axes, lhs.to(dtype), rhs.to(dtype))
+
+    def _sum_of_products(self, contraction: Instruction, axes: Index, x: Value, y: Value) -> Value:
+        dtype = x.dtype
+        if not axes:
+            return self._monoid_step("multiply", [x, y])[0]
+        is_tiled = self.target.is_tiled(contraction)
+        add = self.combiner([dtype.part] * 2, lambda formals: [formals[0] + formals[1]])
+        fold = Fold(axes, add, tiled=contraction["precision"] if is_tiled else "")
+
+        def total(a: Value, b: Value) -> Value:
+            return self.result(self.fold("dot", (a, b), fold), 0, dtype.part)
+
+        if not dtype.is_complex:
+            return total(x, y)
+        real = total(x.real, y.real) - total(x.imag, y.imag)
+        return self.complex(real, total(x.real, y.imag) + total(x.imag, y.real))
+
+    def argsort(self, less: Computation | None, axis: Value, keys: Sequence[Value]) -> Value:
+        if axis.op != "axis":
+            return self.constant(0, S32)
+
+        def compare(formals: list[Value]) -> list[Value]:
+            assert less is not None
+            pairs = zip(formals[: len(keys)], formals[len(keys) :], strict=True)
+            return self.call(less, [value for pair in pairs for value in pair])
+
+        combiner = less and self._combiner([x.dtype for x in keys] * 2, compare)
+        return self.result(self.fold("argsort", _parts(keys), Fold((axis,), combiner)), 0, S32)
+
+    # The kernel
+
+    def write_results(self, computation: Computation) -> None:
+        """The first result decides the grid. The others have its shape, or leading part of it."""
+        root = computation.root
+        if writes_own_loops(root):
+            OPS[root.opcode].write(self, root)
+            return
+        if root.opcode != "tuple" and root.shape.is_tuple:
+            grid = self.axes(root.shape.elements[0].dims)
+            self.write(grid, [Write(n, grid, x) for n, x in enumerate(self._element(root, grid))])
+            return
+        sources = [without_reshapes(x) for x in computation.results]
+        grid, writes = _varying(self.axes(sources[0].dims)), []
+        for leaf, (result, source) in enumerate(zip(computation.results, sources, strict=True)):
+            remaining = iter(grid)
+            index = tuple(self.index(0) if size == 1 else next(remaining) for size in source.dims)
+            position = reshape_index(self, index, source.dims, result.dims)
+            writes.append(Write(leaf, position, self.read(source, index)))
+        self.write(grid, writes)
+
+
+def _varying(axes: Index) -> Index:
+    return tuple(axis for axis in axes if axis.op == "axis")
+
+
+def lower(fusion: Instruction, target: Target) -> Kernel:
+    lowering = _Lowering(fusion, target)
+    lowering.write_results(fusion.called[0])
+    buffers = [Buffer(s.dtype.part, s.size * (1 + s.dtype.is_complex)) for s in lowering.shapes]
+    return Kernel(buffers, len(fusion.operands), lowering.nests)

@@ -1,0 +1,64 @@
+"""A module's distinct kernels. Equal fusions are lowered, and so compiled, once."""
+
+from typing import Any
+
+from jax_kiln.codegen.kernel.ir import Kernel, Nest, mask_of, reachable
+from jax_kiln.codegen.kernel.lowering import lower
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.ir import Instruction
+
+
+class KernelTable:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.kernels: list[Kernel] = []
+        self.fusions: list[Instruction] = []
+        """For each kernel, the first fusion that needed it."""
+        self._by_structure: dict[tuple[Any, ...], int] = {}
+        self._by_fusion: dict[Instruction, int] = {}
+        self._shareable: dict[int, set[tuple[int, int]]] = {}
+
+    def number(self, fusion: Instruction) -> int:
+        if fusion not in self._by_fusion:
+            structure = fusion.called[0].structure()
+            if structure not in self._by_structure:
+                self._by_structure[structure] = len(self.kernels)
+                self.kernels.append(lower(fusion, self.target))
+                self.fusions.append(fusion)
+            self._by_fusion[fusion] = self._by_structure[structure]
+        return self._by_fusion[fusion]
+
+    def name(self, number: int) -> str:
+        """Made from opcodes alone, so none of the user's text reaches generated code."""
+        return f"k{number}_{self.fusions[number].name.replace('-', '_').removesuffix('_fusion')}"
+
+    def may_share(self, fusion: Instruction, operand: int, result: int) -> bool:
+        number = self.number(fusion)
+        kernel = self.kernels[number]
+        if number not in self._shareable:
+            self._shareable[number] = _shareable(kernel, kernel.nests[0]) if len(kernel.nests) == 1 else set()
+        return (operand, kernel.operand_count + result) in self._shareable[number]
+
+
+def _shareable(kernel: Kernel, nest: Nest) -> set[tuple[int, int]]:
+    """Pairs of buffers where each point of the grid reads only the element that it then writes."""
+    values = nest.values()
+    folds = [value for value in values if value.op in ("reduce", "dot", "scan", "argsort")]
+    if any(fold.attr.tiled for fold in folds):  # Neighbouring tiles overlap at the edges.
+        return set()
+    folded = {value.attr.buffer for value in reachable(folds) if value.op == "load"}
+    offsets: dict[int, set[Any]] = {}
+    for value in values:
+        if value.op == "load":
+            offsets.setdefault(value.attr.buffer, set()).add(value.args[0])
+    stored = [store.buffer for store in nest.stores]
+    return {
+        (operand, store.buffer)
+        for store in nest.stores
+        if store.offset.free == mask_of(nest.grid) and stored.count(store.buffer) == 1
+        for operand, read in offsets.items()
+        if operand not in folded
+        and read <= {store.offset + n for n in range(len(store.values))}
+        and kernel.buffers[operand].size == kernel.buffers[store.buffer].size
+        and kernel.buffers[operand].dtype.itemsize == kernel.buffers[store.buffer].dtype.itemsize
+    }

@@ -1,0 +1,1 @@
+"""Passes over HLO, one a file. Each returns whether it changed the module."""

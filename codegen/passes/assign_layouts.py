@@ -1,0 +1,137 @@
+"""Gives every stored array a layout, and copies where two requirements meet.
+
+Kernels read and write any layout, so only the program's signature, custom calls and updates in
+place require one.
+"""
+
+from jax_kiln.codegen import dataflow
+from jax_kiln.codegen.dataflow import Array, array_of, inputs_of, made_by, overwritten_inputs
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.support.errors import InvalidArgument
+
+
+def _with_minor(shape: Shape, order: list[int]) -> Shape:
+    return shape.with_layout([*order, *(dim for dim in reversed(range(shape.rank)) if dim not in order)])
+
+
+def _preferred(shape: Shape, target: Target) -> Shape:
+    """Row-major, unless rows are too short to fill a vector and an earlier dimension can."""
+    varying = [dim for dim, size in enumerate(shape.dims) if size > 1]
+    long = [dim for dim in varying if shape.dims[dim] >= 16]
+    if target.is_gpu or not long or shape.dims[varying[-1]] >= 8:
+        return shape.without_layout()
+    return _with_minor(shape, long[-1:])
+
+
+def _for_fusion(fusion: Instruction, shape: Shape, target: Target) -> Shape:
+    root = fusion.called[0].root
+    if root.opcode == "fft-stage" and not target.is_gpu:
+        # Vectors then run across independent transforms, where every stage is contiguous.
+        others = [dim for dim in reversed(range(shape.rank)) if dim != root["dimension"]]
+        if shape.size >= 8 * shape.dims[root["dimension"]]:
+            return _with_minor(shape, others)
+    return _preferred(shape, target)
+
+
+class _Assigner:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def _required(self, x: Instruction) -> dict[int, Shape]:
+        """The shapes that `x` needs its inputs to have, as far as they are known beforehand."""
+        inputs = inputs_of(x)
+        if x.opcode == "custom-call":
+            return {n: inputs[n].shape.with_layout(layout) for n, layout in enumerate(x["operand_layouts"])}
+        if x.opcode == "while":
+            return {n: _preferred(inputs[n].shape, self.target) for n in overwritten_inputs(x)}
+        return {}
+
+    def _wishes(self, computation: Computation, results: list[Shape]) -> dict[Array, Shape]:
+        wishes = dict(zip(map(array_of, computation.results), results, strict=True))
+        for each in reversed(computation.instructions):
+            inputs = inputs_of(each)
+            for leaf, number in overwritten_inputs(each).items():
+                if Array(each, leaf) in wishes:
+                    wishes[array_of(inputs[number])] = wishes[Array(each, leaf)]
+            wishes.update((array_of(inputs[n]), shape) for n, shape in self._required(each).items())
+        return wishes
+
+    def assign(self, computation: Computation, results: list[Shape]) -> None:
+        """The parameters have their layouts already."""
+        b, wishes = Builder(), self._wishes(computation, results)
+        for each in computation.instructions:
+            inputs, required = inputs_of(each), self._required(each)
+            if each.opcode == "fusion":
+                overwritten = overwritten_inputs(each).items()
+                required = {n: wishes.get(Array(each, leaf), inputs[n].shape) for leaf, n in overwritten}
+            copies = {n: self._as(b, inputs[n], shape) for n, shape in required.items() if not _fits(inputs[n], shape)}
+            dataflow.replace_inputs(b, each, copies)
+            self._assign_results(each, wishes)
+            b.append(each)
+        finished = [self._as(b, x, shape) for x, shape in zip(computation.results, results, strict=True)]
+        dataflow.replace_results(b, computation, finished)
+
+    @staticmethod
+    def _as(b: Builder, x: Instruction, shape: Shape) -> Instruction:
+        return x if _fits(x, shape) else dataflow.copy(b, x, shape)
+
+    def _assign_results(self, x: Instruction, wishes: dict[Array, Shape]) -> None:
+        if dataflow.is_plumbing(x):
+            x.shape = OPS[x.opcode].infer(x)
+        elif x.opcode == "custom-call":
+            x.shape = x.shape.with_leaves(map(Shape.with_layout, x.shape.leaves(), x["result_layouts"]))
+        elif x.opcode == "fusion":
+            overwritten = overwritten_inputs(x)
+            x.shape = x.shape.with_leaves(
+                x.operands[array.leaf].shape
+                if array.leaf in overwritten
+                else wishes.get(array) or _for_fusion(x, array.shape, self.target)
+                for array in made_by(x)
+            )
+            (fused,) = x.called
+            fused.root.shape = x.shape
+            for parameter, operand in zip(fused.parameters, x.operands, strict=True):
+                parameter.shape = operand.shape
+        elif x.opcode == "while":
+            condition, body = x.called
+            x.shape = condition.parameters[0].shape = body.parameters[0].shape = x.operands[0].shape
+            self.assign(condition, [condition.root.shape])
+            self.assign(body, x.shape.leaves())
+        elif x.opcode == "conditional":
+            x.shape = x.shape.with_leaves(wishes.get(a) or _preferred(a.shape, self.target) for a in made_by(x))
+            for branch, argument in zip(x.called, x.operands[1:], strict=True):
+                branch.parameters[0].shape = argument.shape
+                self.assign(branch, x.shape.leaves())
+
+
+def _fits(x: Instruction, shape: Shape) -> bool:
+    """Where dimensions of size 1 go makes no difference to memory."""
+    if x.shape.layout == shape.layout or not shape.nbytes:
+        return True
+    return all(size == 1 or a == b for size, a, b in zip(shape.dims, x.shape.strides, shape.strides, strict=True))
+
+
+def _requested(shape: Shape, layout: Dims | None) -> Shape:
+    if layout is not None and sorted(layout) != list(range(shape.rank)):
+        raise InvalidArgument(f"The layout {layout} does not fit an array of shape {shape}.")
+    return shape.with_layout(layout)
+
+
+def signature(module: Module) -> tuple[list[Shape], list[Shape]]:
+    """The shapes of the parameters and results, with the layouts that the caller asked for."""
+    entry = module.entry
+    parameters = [_requested(x.shape, module.parameter_layouts.get(n)) for n, x in enumerate(entry.parameters)]
+    results = [_requested(x, module.result_layouts.get(n)) for n, x in enumerate(entry.root.shape.leaves())]
+    return parameters, results
+
+
+def assign_layouts(module: Module, target: Target) -> bool:
+    parameters, results = signature(module)
+    for parameter, shape in zip(module.entry.parameters, parameters, strict=True):
+        parameter.shape = shape
+    _Assigner(target).assign(module.entry, results)
+    return True

@@ -1,0 +1,32 @@
+"""Leaves only ops that the target's kernels can compute."""
+
+from collections.abc import Callable
+
+from jax_kiln.codegen.expansions import complex_products, fft, linear_algebra, random_bits, scans, scatters, sorts
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.ir import Instruction, Module
+
+Expansion = Callable[[Builder, Instruction, Target], Instruction | None]
+
+_EXPANSIONS: dict[str, Expansion] = {
+    "cholesky": linear_algebra.expand_cholesky,
+    "convolution": complex_products.expand,
+    "dot": complex_products.expand,
+    "fft": fft.expand,
+    "reduce-window": scans.expand_cumulative_window,
+    "rng-bit-generator": random_bits.expand,
+    "scatter": scatters.expand_colliding_scatter,
+    "select-and-scatter": scatters.expand_select_and_scatter,
+    "sort": sorts.expand_sort,
+    "topk": sorts.expand_top_k,
+    "triangular-solve": linear_algebra.expand_triangular_solve,
+}
+
+
+def expand_ops(module: Module, target: Target) -> bool:
+    def expand(b: Builder, x: Instruction) -> Instruction | None:
+        expansion = _EXPANSIONS.get(x.opcode)
+        return expansion(b, x, target) if expansion else None
+
+    return any([rewrite(computation, expand) for computation in module.host_computations()])

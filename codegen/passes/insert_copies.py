@@ -1,0 +1,76 @@
+"""Makes updates in place safe, and gives each result memory of its own.
+
+Afterwards nothing overwrites an array that is read later or is not its to change, and each result
+can be computed right where it has to end up.
+"""
+
+from jax_kiln.codegen import dataflow
+from jax_kiln.codegen.dataflow import Array, Lifetimes, MayShare, array_of, inputs_of
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.ir import Computation, Module
+
+
+def _is_borrowed(array: Array) -> bool:
+    return array.instruction.opcode in ("parameter", "constant")
+
+
+def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Array]) -> None:
+    last_reader = {array_of(x): each for each in computation.instructions for x in inputs_of(each)}
+    results, writable = set(map(array_of, computation.results)), set(homes.values())
+    b = Builder()
+    for each in computation.instructions:
+        inputs, copies = inputs_of(each), {}
+        arrays = [array_of(x) for x in inputs]
+        for number in dataflow.overwritten_inputs(each).values():
+            array = arrays[number]
+            is_ours = array in writable or not _is_borrowed(array)
+            is_last = last_reader[array] is each and array not in results and arrays.count(array) == 1
+            if array.shape.nbytes and not (is_ours and is_last):
+                copies[number] = dataflow.copy(b, inputs[number], inputs[number].shape)
+                arrays[number] = Array(copies[number])
+        dataflow.replace_inputs(b, each, copies)
+        b.append(each)
+    computation.instructions = b.instructions
+
+
+def _copy_results(computation: Computation, numbers: list[int]) -> None:
+    b, results = Builder(), list(computation.results)
+    b.instructions = computation.instructions
+    for number in numbers:
+        results[number] = dataflow.copy(b, results[number], results[number].shape)
+    dataflow.replace_results(b, computation, results)
+
+
+def _place_results(computation: Computation, homes: dict[int, Array], unchanged: set[int], may_share: MayShare) -> None:
+    lifetimes, seen, foreign = Lifetimes(computation, may_share), set(), []
+    for number, result in enumerate(computation.results):
+        chain = lifetimes.chain(result)
+        if number in unchanged or not result.shape.nbytes or chain == homes.get(number):
+            continue
+        if _is_borrowed(chain) or chain in seen:
+            foreign.append(number)
+        seen.add(chain)
+    if foreign:
+        _copy_results(computation, foreign)
+        lifetimes = Lifetimes(computation, may_share)
+    chains = [lifetimes.chain(result) for result in computation.results]
+    too_early = [
+        number
+        for number, home in homes.items()
+        if home.shape.nbytes and chains[number] != home and not lifetimes.may_follow(home, chains[number])
+    ]
+    if too_early:
+        _copy_results(computation, too_early)
+
+
+def insert_copies(module: Module, may_share: MayShare) -> bool:
+    homes = dataflow.result_homes(module)
+    loops = [x for computation in homes for x in computation.instructions if x.opcode == "while"]
+    # A condition's result is read wherever it is, and an invariant stays where it is.
+    unchanged = {loop.called[0]: {0} for loop in loops}
+    unchanged |= {loop.called[1]: dataflow.invariant_numbers(loop) for loop in loops}
+    before = sum(len(computation.instructions) for computation in homes)
+    for computation, own_homes in homes.items():
+        _copy_overwritten_inputs(computation, own_homes)
+        _place_results(computation, own_homes, unchanged.get(computation, set()), may_share)
+    return sum(len(computation.instructions) for computation in homes) > before

@@ -1,0 +1,58 @@
+"""Orders instructions: as the program had them, except that readers go before overwriters.
+
+Each reader that comes too late would cost a copy of the whole array.
+"""
+
+import collections
+import heapq
+
+from jax_kiln.codegen.dataflow import Array, array_of, inputs_of, overwritten_inputs, result_homes
+from jax_kiln.hlo.ir import Computation, Instruction, Module
+
+
+def _preferred_predecessors(computation: Computation, homes: dict[int, Array]) -> dict[Instruction, set[Instruction]]:
+    readers: dict[Array, set[Instruction]] = collections.defaultdict(set)
+    victims: dict[Instruction, list[Array]] = collections.defaultdict(list)
+    for each in computation.instructions:
+        inputs = [array_of(x) for x in inputs_of(each)]
+        for array in inputs:
+            readers[array].add(each)
+        victims[each] += [inputs[number] for number in overwritten_inputs(each).values()]
+    for number, home in homes.items():
+        victims[array_of(computation.results[number]).instruction].append(home)
+    return {
+        each: set().union(*(readers[array] for array in arrays)) - {each}
+        for each, arrays in victims.items()
+        if each.opcode != "parameter"
+    }
+
+
+def _schedule(computation: Computation, homes: dict[int, Array]) -> bool:
+    listed = computation.instructions
+    places = {each: place for place, each in enumerate(listed)}
+    required = {each: {*each.operands, *each.after} for each in listed}
+    preferred = collections.defaultdict(set, _preferred_predecessors(computation, homes))
+    followers = collections.defaultdict(list)
+    for each in listed:
+        for earlier in required[each] | preferred[each]:
+            followers[earlier].append(each)
+
+    # An instruction that would rather wait is still ready, but only as a last resort.
+    ready = [(bool(preferred[each]), places[each]) for each in listed if not required[each]]
+    heapq.heapify(ready)
+    order: dict[Instruction, None] = {}
+    while ready:
+        chosen = listed[heapq.heappop(ready)[1]]
+        if chosen not in order:
+            order[chosen] = None
+            for each in followers[chosen]:
+                required[each].discard(chosen)
+                preferred[each].discard(chosen)
+                if not required[each]:
+                    heapq.heappush(ready, (bool(preferred[each]), places[each]))
+    computation.instructions = list(order)
+    return computation.instructions != listed
+
+
+def schedule(module: Module) -> bool:
+    return any([_schedule(computation, homes) for computation, homes in result_homes(module).items()])

@@ -1,0 +1,208 @@
+"""Algebra, constant folding, common subexpressions and dead code, in one sweep.
+
+Every rule is exact: NaN, infinity and the sign of zero survive it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jax_kiln.hlo.builder import Builder, remove_dead_code
+from jax_kiln.hlo.evaluator import evaluate_instruction
+from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.ops import OPS
+
+_LARGEST_FOLDED = 64  # Elements. Folding is NumPy's work, and compiled code is better at large arrays.
+
+Rule = Callable[[Builder, Instruction], Instruction | None]
+_RULES: dict[str, list[Rule]] = {}
+
+
+def _rule(*opcodes: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for opcode in opcodes:
+            _RULES.setdefault(opcode, []).append(rule)
+        return rule
+
+    return register
+
+
+def splat_source(x: Instruction) -> Instruction | None:
+    """The scalar that fills `x`, if one does."""
+    source = x.operands[0] if x.opcode == "broadcast" else x
+    return None if source.dims else source
+
+
+def splat_value(x: Instruction) -> Any:
+    """The number that fills `x`, or None."""
+    source = splat_source(x)
+    if source is None or source.opcode != "constant":
+        return None
+    return source["literal"].array.astype(source.dtype.wide.numpy).item()
+
+
+_ELEMENTWISE = [opcode for opcode, op in OPS.items() if op.family is Family.ELEMENTWISE]
+_RESHAPES = ("reshape", "transpose", "slice", "reverse", "dynamic-slice")
+
+
+@_rule(*_ELEMENTWISE, *_RESHAPES, "concatenate", "bitcast-convert")
+def fold_constants(b: Builder, x: Instruction) -> Instruction | None:
+    """Not transcendentals, whose last bit would differ from the one that compiled code gives."""
+    if any(each.opcode != "constant" for each in x.operands) or OPS[x.opcode].is_transcendental:
+        return None
+    if x.shape.size > _LARGEST_FOLDED or x.dtype.is_complex and x.opcode == "divide":
+        return None
+    array = evaluate_instruction(x, [each["literal"].array for each in x.operands])
+    return b.constant(np.array(array))
+
+
+@_rule("constant")
+def shrink_splat(b: Builder, x: Instruction) -> Instruction | None:
+    if x.dims and x["literal"].is_splat:
+        return b.broadcast(b.constant(x["literal"].array.reshape(-1)[0]), x.dims, ())
+    return None
+
+
+@_rule(*_ELEMENTWISE)
+def compute_splats_once(b: Builder, x: Instruction) -> Instruction | None:
+    """f(broadcast(s), broadcast(t)) -> broadcast(f(s, t)), for scalars s and t."""
+    if not x.dims or x.operands[0].opcode != "broadcast":
+        return None
+    scalars = [scalar for scalar in map(splat_source, x.operands) if scalar]
+    if len(scalars) < len(x.operands):
+        return None
+    return b.broadcast(b.make(x.opcode, scalars, x.shape, **x.attrs), x.dims, ())
+
+
+@_rule(*_RESHAPES)
+def move_splat(b: Builder, x: Instruction) -> Instruction | None:
+    """Moving equal elements about changes nothing but the shape."""
+    scalar = splat_source(x.operands[0])
+    return scalar and b.broadcast(scalar, x.dims, ())
+
+
+@_rule("reshape", "slice", "dynamic-slice", "convert", "bitcast-convert", "copy", "concatenate", "real")
+def drop_no_op(b: Builder, x: Instruction) -> Instruction | None:
+    return x.operands[0] if x.operands[0].shape == x.shape else None
+
+
+@_rule("reshape")
+def merge_reshapes(b: Builder, x: Instruction) -> Instruction | None:
+    (inner,) = x.operands
+    return b.reshape(inner.operands[0], x.dims) if inner.opcode == "reshape" else None
+
+
+@_rule("transpose")
+def merge_transposes(b: Builder, x: Instruction) -> Instruction | None:
+    """transpose(transpose(x, p), q) -> transpose(x, p[q])."""
+    (inner,) = x.operands
+    if inner.opcode != "transpose":
+        return inner if x["dimensions"] == tuple(range(x.shape.rank)) else None
+    return b.transpose(inner.operands[0], [inner["dimensions"][dim] for dim in x["dimensions"]])
+
+
+@_rule("broadcast")
+def merge_broadcasts(b: Builder, x: Instruction) -> Instruction | None:
+    (inner,) = x.operands
+    if inner.opcode == "broadcast":
+        return b.broadcast(inner.operands[0], x.dims, [x["dimensions"][d] for d in inner["dimensions"]])
+    if inner.dims and inner.shape.size == x.shape.size and list(x["dimensions"]) == sorted(x["dimensions"]):
+        return b.reshape(inner, x.dims)
+    return None
+
+
+@_rule("get-tuple-element")
+def unpack_tuple(b: Builder, x: Instruction) -> Instruction | None:
+    return b.element(x.operands[0], x["index"]) if x.operands[0].opcode == "tuple" else None
+
+
+@_rule("real", "imag")
+def unpack_complex(b: Builder, x: Instruction) -> Instruction | None:
+    (z,) = x.operands
+    return z.operands[x.opcode == "imag"] if z.opcode == "complex" else None
+
+
+@_rule("select")
+def select_known(b: Builder, x: Instruction) -> Instruction | None:
+    condition, if_true, if_false = x.operands
+    known = True if if_true is if_false else splat_value(condition)
+    return None if known is None else if_true if known else if_false
+
+
+@_rule("add", "multiply")
+def drop_identity(b: Builder, x: Instruction) -> Instruction | None:
+    """x * 1 and, for integers, x + 0. For floats, -0.0 + 0.0 is not -0.0."""
+    if x.dtype.is_complex or (x.opcode == "add" and x.dtype.is_float):
+        return None
+    for kept, other in (x.operands, x.operands[::-1]):
+        if splat_value(other) == (x.opcode == "multiply"):
+            return kept
+    return None
+
+
+@_rule("divide")
+def divide_by_power_of_two(b: Builder, x: Instruction) -> Instruction | None:
+    """Only such a divisor has an exact reciprocal."""
+    divisor = splat_value(x.operands[1]) if x.dtype.is_float and x.dtype.bits >= 32 else None
+    if divisor and abs(math.frexp(divisor)[0]) == 0.5 and 2.0**-100 < abs(divisor) < 2.0**100:
+        return b.apply("multiply", x.operands[0], 1 / divisor)
+    return None
+
+
+@_rule("conditional")
+def take_known_branch(b: Builder, x: Instruction) -> Instruction | None:
+    selector, last = splat_value(x.operands[0]), len(x.called) - 1
+    if selector is None and last > 0:
+        return None
+    branch = selector if selector in range(last) else last
+    return b.inline(x.called[branch], [x.operands[1 + branch]])
+
+
+class _Simplifier(Builder):
+    """Simplifies each instruction as it is appended, so that rules see simplified operands."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[tuple[Any, ...], Instruction] = {}
+        self._structures: dict[Computation, tuple[Any, ...]] = {}
+
+    def append(self, instruction: Instruction) -> Instruction:
+        if instruction.opcode == "parameter" or instruction.after:
+            return super().append(instruction)
+        for rule in _RULES.get(instruction.opcode, ()):
+            if replacement := rule(self, instruction):
+                return replacement
+        if instruction.has_side_effect or instruction.opcode in ("while", "conditional", "opt-barrier"):
+            return super().append(instruction)
+        operands = tuple(instruction.operands)
+        callees = tuple(map(self._structure, instruction.called))
+        key = (instruction.opcode, instruction.shape, operands, *instruction.attrs.values(), callees)
+        if key not in self._known:
+            self._known[key] = super().append(instruction)
+        return self._known[key]
+
+    def _structure(self, callee: Computation) -> tuple[Any, ...]:
+        if callee not in self._structures:
+            self._structures[callee] = callee.structure()
+        return self._structures[callee]
+
+
+def _simplify(computation: Computation) -> bool:
+    b, before = _Simplifier(), computation.instructions
+    simplified: dict[Instruction, Instruction] = {}
+    for each in before:
+        each.operands = [simplified[operand] for operand in each.operands]
+        if each.after:
+            each.after = tuple(simplified[earlier] for earlier in each.after)
+        b.source = each.source
+        simplified[each] = b.append(each)
+    computation.instructions, computation.root = b.instructions, simplified[computation.root]
+    remove_dead_code(computation)
+    return computation.instructions != before
+
+
+def simplify(module: Module) -> bool:
+    return any([_simplify(computation) for computation in module.computations()])

@@ -1,0 +1,100 @@
+"""Splits long reductions into stages, for accuracy and so that threads can share them.
+
+The split depends only on shapes and the target, so any number of threads gives the same bits.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.contraction import Dot
+from jax_kiln.hlo.ops.reduction import identity, inputs_and_inits, monoid
+
+
+def in_chunks(b: Builder, x: Instruction, dim: int, chunk: int, fill: Instruction) -> Instruction:
+    """Turns `dim` into [chunks, chunk], filling up the last chunk."""
+    padded = b.pad(x, dim, 0, -x.dims[dim] % chunk, fill)
+    return b.reshape(padded, (*x.dims[:dim], padded.dims[dim] // chunk, chunk, *x.dims[dim + 1 :]))
+
+
+def _even_chunk(size: int, limit: int) -> int:
+    """A divisor of `size` near `limit`, so that nothing needs padding; failing that, `limit`."""
+    return next((n for n in range(limit, limit // 4, -1) if size % n == 0), limit)
+
+
+def _chunk_limit(target: Target, dims: Sequence[int], reduced: Sequence[int]) -> int:
+    length = math.prod(dims[dim] for dim in reduced)
+    minor = max((dim for dim, size in enumerate(dims) if size > 1), default=None)
+    return target.reduction_chunk(length, math.prod(dims) // length, minor in reduced)
+
+
+def _reduce_in_stages(
+    b: Builder, target: Target, reducer: Computation, inputs: list[Instruction],
+    inits: Sequence[Instruction], reduced: list[int],
+) -> list[Instruction]:  # fmt: skip
+    """`inits` must be identities, as they start every chunk."""
+    while reduced:
+        dims = inputs[0].dims
+        room, stage = _chunk_limit(target, dims, reduced), []
+        while reduced and dims[reduced[-1]] <= room:
+            stage.append(reduced.pop())
+            room //= dims[stage[-1]]
+        if reduced and (room >= 4 or math.prod(dims[dim] for dim in stage) == 1):
+            dim = reduced[-1]
+            chunk = _even_chunk(dims[dim], room)
+            inputs = [in_chunks(b, x, dim, chunk, init) for x, init in zip(inputs, inits, strict=True)]
+            stage = [later + 1 for later in (*stage, dim)]
+        operands = [*inputs, *inits]
+        inputs = b.unpack(b.make("reduce", operands, called=[reducer], dimensions=tuple(sorted(stage))))
+    return inputs
+
+
+def _split_reduce(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    (inputs, inits), reduced = inputs_and_inits(x), sorted(x["dimensions"])
+    dims, (reducer,) = inputs[0].dims, x.called
+    if math.prod(dims[dim] for dim in reduced) <= _chunk_limit(target, dims, reduced):
+        return None
+    opcode = monoid(reducer)
+    if opcode is None:
+        return b.one_or_tuple(_reduce_in_stages(b, target, reducer, inputs, inits, reduced))
+    wide = x.dtype.wide
+    start, step = b.full(identity(opcode, wide), wide), b.binary_function(opcode, wide)
+    (total,) = _reduce_in_stages(b, target, step, [b.convert(inputs[0], wide)], [start], reduced)
+    return b.convert(b.apply(opcode, total, b.convert(inits[0], wide)), x.dtype)
+
+
+def _split_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    """Chunks of the longest contracted dimension become a batch, which is then summed."""
+    op, numbers = OPS["dot"], x["numbers"]
+    assert isinstance(op, Dot)
+    k = op.sizes(x).k
+    is_contiguous = all(each.shape.rank - 1 in numbers[side] for side, each in enumerate(x.operands))
+    limit = target.contraction_chunk(op.sizes(x), target.is_tiled(x), is_contiguous)
+    if k <= limit or not x.dtype.part.is_float:
+        return None
+    pairs = zip(numbers[0], numbers[1], strict=True)
+    chosen = max(pairs, key=lambda pair: x.operands[0].dims[pair[0]])
+    size = x.operands[0].dims[chosen[0]]
+    chunk = _even_chunk(size, max(limit * size // k, 1))
+    operands = [in_chunks(b, each, dim, chunk, b.full(0, each.dtype)) for each, dim in zip(x.operands, chosen, strict=True)]
+    inner = [tuple(d + (d >= chosen[side]) for d in numbers[side]) for side in (0, 1)]
+    outer = [(chosen[side], *(d + (d > chosen[side]) for d in numbers[2 + side])) for side in (0, 1)]
+    shape = x.shape._replace(dtype=x.dtype.wide)
+    partial = b.make("dot", operands, shape, numbers=type(numbers)(*inner, *outer), precision=x["precision"])
+    total = b.sum(partial, [0])
+    return b.convert(_split_reduce(b, total, target) or total, x.dtype)
+
+
+def _split(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    if x.opcode == "reduce":
+        return _split_reduce(b, x, target)
+    return _split_dot(b, x, target) if x.opcode == "dot" else None
+
+
+def split_reductions(module: Module, target: Target) -> bool:
+    rule = functools.partial(_split, target=target)
+    return any([rewrite(computation, rule) for computation in module.host_computations()])

@@ -1,0 +1,42 @@
+"""What the shared passes need to know about the machine that they compile for."""
+
+import dataclasses
+
+from jax_kiln.hlo.dtypes import DType
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.contraction import Contraction, MatrixSizes
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    is_gpu: bool
+    lanes: int
+    """32-bit elements in a CPU's vector, or threads in a GPU's warp."""
+    native_floats: tuple[DType, ...]
+    """Narrow floats that the hardware converts to and from f32."""
+    operations_per_second: float
+    matrix_flops_per_second: float
+    bandwidths: tuple[tuple[float, float], ...]
+    """For each level of the memory hierarchy: its size in bytes, and bytes a second."""
+    launch_seconds: float
+
+    def suits_tiles(self, sizes: MatrixSizes, dtype: DType) -> bool:
+        raise NotImplementedError
+
+    def reduction_chunk(self, length: int, outputs: int, is_contiguous: bool) -> int:
+        """The most elements that one stage of a reduction should fold into each output."""
+        raise NotImplementedError
+
+    def contraction_chunk(self, sizes: MatrixSizes, is_tiled: bool, is_contiguous: bool) -> int:
+        """The same, for a dot."""
+        raise NotImplementedError
+
+    def scan_chunk(self, length: int, rows: int, is_contiguous: bool) -> int:
+        """The same, for a scan."""
+        raise NotImplementedError
+
+    def is_tiled(self, instruction: Instruction) -> bool:
+        """Whether this runs as a tiled matrix product, and not as a plain reduction."""
+        op = OPS[instruction.opcode]
+        return isinstance(op, Contraction) and self.suits_tiles(op.sizes(instruction), instruction.dtype)

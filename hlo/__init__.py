@@ -1,0 +1,1 @@
+"""The HLO intermediate representation: usable without the compiler."""

@@ -1,0 +1,233 @@
+"""Building and rewriting computations."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_kiln.hlo.dtypes import PRED, S32, DType
+from jax_kiln.hlo.ir import Computation, Instruction, Source
+from jax_kiln.hlo.literal import Array, Literal
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.movement import Padding, Range
+from jax_kiln.hlo.scalar import Number
+from jax_kiln.hlo.shape import Shape
+
+Input = Instruction | Number
+
+
+class Builder:
+    """Appends instructions, inferring their shapes and stamping them with `source`."""
+
+    def __init__(self, source: Source = Source()) -> None:
+        self.source = source
+        self.parameters: list[Instruction] = []
+        self.instructions: list[Instruction] = []
+
+    def finish(self, name: str, root: Instruction) -> Computation:
+        return Computation(name, self.parameters, self.instructions, root)
+
+    def append(self, instruction: Instruction) -> Instruction:
+        """Every instruction passes through here. A subclass may return an equivalent one."""
+        self.instructions.append(instruction)
+        return instruction
+
+    def make(
+        self,
+        opcode: str,
+        operands: Sequence[Instruction],
+        shape: Shape = Shape(PRED),
+        called: Sequence[Computation] = (),
+        **attrs: Any,
+    ) -> Instruction:
+        """`shape` need only hold what the op cannot infer."""
+        if opcode in ("while", "conditional", "call") and any(c.has_side_effect for c in called):
+            attrs["has_side_effect"] = True
+        instruction = Instruction(opcode, shape, operands, attrs, tuple(called), self.source)
+        instruction.shape = OPS[opcode].infer(instruction)
+        return self.append(instruction)
+
+    def parameter(self, shape: Shape) -> Instruction:
+        self.parameters.append(self.make("parameter", [], shape, number=len(self.parameters)))
+        return self.parameters[-1]
+
+    def inline(self, callee: Computation, args: Sequence[Instruction]) -> Instruction:
+        copies = dict(zip(callee.parameters, args, strict=True))
+        for each in callee.instructions:
+            if each.opcode != "parameter":
+                copy = each.clone([copies[operand] for operand in each.operands])
+                copy.after = tuple(copies[earlier] for earlier in each.after)
+                if each.opcode in ("while", "conditional"):  # Later passes change bodies in place.
+                    copy.called = tuple(map(copy_of, each.called))
+                if not copy.source.file:
+                    copy.source = self.source
+                copies[each] = self.append(copy)
+        return copies[callee.root]
+
+    # Constants
+
+    def constant(self, array: Array) -> Instruction:
+        return self.make("constant", [], literal=Literal(array))
+
+    def full(self, number: Number, dtype: DType, dims: Sequence[int] = ()) -> Instruction:
+        return self.broadcast(self.constant(np.array(number).astype(dtype.numpy)), dims, ())
+
+    def iota(self, dims: Sequence[int], dimension: int, dtype: DType = S32) -> Instruction:
+        return self.make("iota", [], Shape(dtype, tuple(dims)), dimension=dimension)
+
+    # Elementwise ops
+
+    def _arrays(self, inputs: Sequence[Input], dims: Sequence[int]) -> list[Instruction]:
+        dtype = next(x.dtype for x in inputs if isinstance(x, Instruction))
+        scalars = [x if isinstance(x, Instruction) else self.full(x, dtype) for x in inputs]
+        return [x if x.dims else self.broadcast(x, dims, ()) for x in scalars]
+
+    def apply(self, opcode: str, *inputs: Input, **attrs: Any) -> Instruction:
+        """Numbers and scalars are broadcast to the shape of the other inputs."""
+        dims = max((x.dims for x in inputs if isinstance(x, Instruction)), key=len)
+        return self.make(opcode, self._arrays(inputs, dims), **attrs)
+
+    def compare(self, x: Input, direction: str, y: Input, total_order: bool = False) -> Instruction:
+        return self.apply("compare", x, y, direction=direction, total_order=total_order)
+
+    def select(self, condition: Instruction, if_true: Input, if_false: Input) -> Instruction:
+        return self.apply("select", condition, *self._arrays([if_true, if_false], condition.dims))
+
+    def convert(self, x: Instruction, dtype: DType) -> Instruction:
+        return x if x.dtype is dtype else self.make("convert", [x], Shape(dtype))
+
+    def bitcast(self, x: Instruction, dtype: DType) -> Instruction:
+        return x if x.dtype is dtype else self.make("bitcast-convert", [x], Shape(dtype))
+
+    # Data movement
+
+    def broadcast(self, x: Instruction, dims: Sequence[int], kept: Iterable[int]) -> Instruction:
+        dimensions = tuple(kept)
+        if dimensions == tuple(range(len(dims))):
+            return x
+        return self.make("broadcast", [x], Shape(x.dtype, tuple(dims)), dimensions=dimensions)
+
+    def reshape(self, x: Instruction, dims: Sequence[int]) -> Instruction:
+        return x if x.dims == tuple(dims) else self.make("reshape", [x], Shape(x.dtype, tuple(dims)))
+
+    def transpose(self, x: Instruction, order: Iterable[int]) -> Instruction:
+        dimensions = tuple(order)
+        if dimensions == tuple(range(x.shape.rank)):
+            return x
+        return self.make("transpose", [x], dimensions=dimensions)
+
+    def reverse(self, x: Instruction, *dimensions: int) -> Instruction:
+        return self.make("reverse", [x], dimensions=dimensions)
+
+    def slice(self, x: Instruction, dim: int, start: int, limit: int, stride: int = 1) -> Instruction:
+        ranges = [Range(0, size) for size in x.dims]
+        ranges[dim] = Range(start, limit, stride)
+        return self.make("slice", [x], ranges=tuple(ranges))
+
+    def pad(self, x: Instruction, dim: int, low: int, high: int, fill: Input = 0) -> Instruction:
+        if low == high == 0:
+            return x
+        padding = [Padding()] * x.shape.rank
+        padding[dim] = Padding(low, high)
+        scalar = fill if isinstance(fill, Instruction) else self.full(fill, x.dtype)
+        return self.make("pad", [x, scalar], padding=tuple(padding))
+
+    def concatenate(self, pieces: Sequence[Instruction], dim: int) -> Instruction:
+        return self.make("concatenate", pieces, dimension=dim)
+
+    # Tuples
+
+    def tuple(self, elements: Sequence[Instruction]) -> Instruction:
+        return self.make("tuple", elements)
+
+    def one_or_tuple(self, elements: Sequence[Instruction]) -> Instruction:
+        return elements[0] if len(elements) == 1 else self.tuple(elements)
+
+    def element(self, x: Instruction, index: int) -> Instruction:
+        if x.opcode == "tuple":
+            return x.operands[index]
+        return self.make("get-tuple-element", [x], index=index)
+
+    def unpack(self, x: Instruction) -> list[Instruction]:
+        """The elements of a tuple, or else the array alone."""
+        if not x.shape.is_tuple:
+            return [x]
+        return [self.element(x, index) for index in range(len(x.shape.elements))]
+
+    def leaves(self, x: Instruction) -> list[Instruction]:
+        if not x.shape.is_tuple:
+            return [x]
+        return [leaf for element in self.unpack(x) for leaf in self.leaves(element)]
+
+    # Ops that call computations
+
+    def function(
+        self, name: str, shapes: Sequence[Shape], body: Callable[..., Instruction]
+    ) -> Computation:
+        """The computation that `body(builder, *parameters)` builds."""
+        inner = Builder(self.source)
+        return inner.finish(name, body(inner, *map(inner.parameter, shapes)))
+
+    def binary_function(self, opcode: str, dtype: DType) -> Computation:
+        return self.function(opcode, [Shape(dtype)] * 2, lambda b, x, y: b.apply(opcode, x, y))
+
+    def sum(self, x: Instruction, dimensions: Iterable[int]) -> Instruction:
+        operands, add = [x, self.full(0, x.dtype)], self.binary_function("add", x.dtype)
+        return self.make("reduce", operands, called=[add], dimensions=(*dimensions,))
+
+    def repeat(
+        self, trips: int, state: Sequence[Instruction], step: Callable[..., Sequence[Instruction]]
+    ) -> list[Instruction]:
+        """A counted loop. `step(builder, counter, *state)` returns the next state."""
+        start = self.tuple([self.full(0, S32), *state])
+
+        def condition(b: Builder, carried: Instruction) -> Instruction:
+            return b.compare(b.element(carried, 0), "LT", trips)
+
+        def body(b: Builder, carried: Instruction) -> Instruction:
+            counter, *rest = b.unpack(carried)
+            following = step(b, counter, *rest)
+            return b.tuple([b.apply("add", counter, 1), *following])
+
+        called = [self.function(f.__name__, [start.shape], f) for f in (condition, body)]
+        return self.unpack(self.make("while", [start], called=called))[1:]
+
+
+def copy_of(computation: Computation) -> Computation:
+    b = Builder()
+    args = [b.parameter(parameter.shape) for parameter in computation.parameters]
+    return b.finish(computation.name, b.inline(computation, args))
+
+
+def remove_dead_code(computation: Computation) -> None:
+    live = {computation.root, *computation.parameters}
+    for each in reversed(computation.instructions):
+        if each in live or each.has_side_effect:
+            live.update((each,), each.operands, each.after)
+    computation.instructions = [each for each in computation.instructions if each in live]
+
+
+Rule = Callable[[Builder, Instruction], Instruction | None]
+
+
+def rewrite(computation: Computation, rule: Rule) -> bool:
+    """Offers each instruction to `rule` once, operands first. Returns whether any was replaced."""
+    b = Builder()
+    replacements: dict[Instruction, Instruction] = {}
+    for each in computation.instructions:
+        if replacements:
+            each.operands = [replacements.get(operand, operand) for operand in each.operands]
+            each.after = tuple([replacements.get(earlier, earlier) for earlier in each.after])
+        b.source, first_new = each.source, len(b.instructions)
+        replacement = rule(b, each)
+        if replacement is None:
+            b.append(each)
+        else:
+            replacements[each] = replacement
+            for new in b.instructions[first_new:] if each.after else ():
+                new.after += each.after
+    computation.instructions = b.instructions
+    computation.root = replacements.get(computation.root, computation.root)
+    if replacements:
+        remove_dead_code(computation)
+    return bool(replacements)

@@ -1,0 +1,198 @@
+"""How shapes, literals and each op's attributes are stored in XLA's protos, in both directions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.literal import Literal
+from jax_kiln.hlo.ops.contraction import ConvolutionNumbers, DotNumbers
+from jax_kiln.hlo.ops.indexing import GatherNumbers
+from jax_kiln.hlo.ops.movement import Padding, Range
+from jax_kiln.hlo.ops.window import Window
+from jax_kiln.hlo.shape import Shape, tuple_shape
+from jax_kiln.protos import Message
+from jax_kiln.support.errors import InvalidArgument, Unimplemented
+
+OWN_OP_PREFIX = "kiln."
+"""An op that XLA lacks is stored as a custom call with this prefix, so that XLA's tools read it."""
+
+
+def read_shape(proto: Message) -> Shape:
+    if proto.element_type not in dtypes.BY_XLA_NUMBER:
+        raise Unimplemented(f"kiln has no element type with XLA's number {proto.element_type}.")
+    if any(proto.is_dynamic_dimension):
+        raise Unimplemented("kiln cannot compile bounded dynamic shapes.")
+    dtype = dtypes.BY_XLA_NUMBER[proto.element_type]
+    if dtype is dtypes.TUPLE:
+        return tuple_shape(map(read_shape, proto.tuple_shapes))
+    return Shape(dtype, tuple(proto.dimensions)).with_layout(proto.layout.minor_to_major)
+
+
+def write_shape(shape: Shape, proto: Message) -> None:
+    proto.element_type = shape.dtype.xla_number
+    for element in shape.elements:
+        write_shape(element, proto.tuple_shapes.add())
+    if shape.is_array:
+        proto.dimensions.extend(shape.dims)
+        proto.is_dynamic_dimension.extend([False] * shape.rank)
+        proto.layout.SetInParent()
+        proto.layout.minor_to_major.extend(shape.minor_to_major)
+
+
+def read_literal(proto: Message) -> Literal:
+    shape = read_shape(proto.shape)
+    if not shape.is_array:
+        raise Unimplemented(f"kiln cannot compile a constant of shape {shape}.")
+    stored, dtype = getattr(proto, f"{shape.dtype}s"), shape.dtype
+    if isinstance(stored, bytes):
+        flat = np.frombuffer(stored, dtype.numpy)
+    else:
+        flat = np.array(stored, dtype.part.numpy).view(dtype.numpy)
+    if flat.size != shape.size:
+        raise InvalidArgument(f"A constant of shape {shape} holds {flat.size} elements.")
+    major_to_minor = shape.minor_to_major[::-1]
+    physical = flat.reshape([shape.dims[dim] for dim in major_to_minor])
+    return Literal(physical.transpose(np.argsort(major_to_minor).tolist()))
+
+
+def write_literal(literal: Literal, proto: Message) -> None:
+    write_shape(literal.shape, proto.shape)
+    dtype = literal.shape.dtype
+    if isinstance(getattr(proto, f"{dtype}s"), bytes):
+        setattr(proto, f"{dtype}s", literal.bytes.tobytes())
+    else:
+        getattr(proto, f"{dtype}s").extend(literal.bytes.view(dtype.part.numpy).tolist())
+
+
+class Field(NamedTuple):
+    """One attribute's place in an HloInstructionProto."""
+
+    read: Callable[[Message], Any]
+    write: Callable[[Any, Message], object]
+
+
+def _get(proto: Message, path: str) -> Any:
+    for name in path.split("."):
+        proto = getattr(proto, name)
+    return proto
+
+
+def _read(proto: Message, path: str) -> Any:
+    value = _get(proto, path)
+    return value if isinstance(value, int | str | bytes) else tuple(value)
+
+
+def _write(value: Any, proto: Message, path: str) -> None:
+    if isinstance(value, tuple):
+        _get(proto, path).extend(value)
+    else:
+        parent, _, name = path.rpartition(".")
+        setattr(_get(proto, parent) if parent else proto, name, value)
+
+
+def _at(path: str, read: Callable[[Any], Any] = lambda x: x, write: Callable[[Any], Any] = lambda x: x) -> Field:
+    return Field(lambda proto: read(_read(proto, path)), lambda x, proto: _write(write(x), proto, path))
+
+
+def _enum(path: str, names: Sequence[str]) -> Field:
+    return _at(path, names.__getitem__, names.index)
+
+
+def _record(path: str, kind: Any, names: Sequence[str] = ()) -> Field:
+    paths = [f"{path}.{name}" for name in names or kind._fields]
+
+    def write(record: Any, proto: Message) -> None:
+        _get(proto, path).SetInParent()
+        for value, each in zip(record, paths, strict=True):
+            _write(value, proto, each)
+
+    return Field(lambda proto: kind(*(_read(proto, each) for each in paths)), write)
+
+
+def _records(path: str, kind: Any) -> Field:
+    def write(records: Any, proto: Message) -> None:
+        if "." in path:
+            _get(proto, path.partition(".")[0]).SetInParent()
+        for record in records:
+            _get(proto, path).add(**record._asdict())
+
+    def read(proto: Message) -> tuple[Any, ...]:
+        return tuple(kind(*(getattr(each, name) for name in kind._fields)) for each in _get(proto, path))
+
+    return Field(read, write)
+
+
+_PRECISIONS = ("default", "high", "highest")
+_PRECISION = _at(
+    "precision_config.operand_precision",
+    lambda levels: _PRECISIONS[max(levels, default=0)],
+    lambda name: (_PRECISIONS.index(name),) * 2,
+)
+_DIMENSIONS = {"dimensions": _at("dimensions")}
+_DIMENSION = {"dimension": _at("dimensions", lambda dims: dims[0], lambda dim: (dim,))}
+_WINDOW = {"window": _records("window.dimensions", Window)}
+_SCATTER_NUMBERS = """update_window_dims inserted_window_dims scatter_dims_to_operand_dims
+    index_vector_dim input_batching_dims scatter_indices_batching_dims""".split()
+
+
+def _write_conjugate(conjugate: bool, proto: Message) -> None:
+    proto.triangular_solve_options.transpose_a += conjugate
+
+
+FIELDS: dict[str, dict[str, Field]] = {
+    "broadcast": _DIMENSIONS,
+    "cholesky": {"lower": _at("cholesky_options.lower")},
+    "compare": {
+        "direction": _at("comparison_direction"),
+        "total_order": _at("comparison_type", "TOTALORDER".__eq__, lambda is_total: "TOTALORDER" * is_total),
+    },
+    "concatenate": _DIMENSION,
+    "constant": {
+        "literal": Field(lambda proto: read_literal(proto.literal), lambda x, proto: write_literal(x, proto.literal))
+    },
+    "convolution": {
+        "numbers": _record("convolution_dimension_numbers", ConvolutionNumbers),
+        **_WINDOW,
+        "feature_groups": _at("feature_group_count", lambda count: count or 1),
+        "batch_groups": _at("batch_group_count", lambda count: count or 1),
+        "precision": _PRECISION,
+    },
+    "dot": {"numbers": _record("dot_dimension_numbers", DotNumbers), "precision": _PRECISION},
+    "dynamic-slice": {"sizes": _at("dynamic_slice_sizes")},
+    "fft": {"kind": _enum("fft_type", ("FFT", "IFFT", "RFFT", "IRFFT")), "lengths": _at("fft_length")},
+    "fusion": {"kind": _at("fusion_kind")},
+    "gather": {
+        "numbers": _record("gather_dimension_numbers", GatherNumbers),
+        "sizes": _at("gather_slice_sizes"),
+    },
+    "get-tuple-element": {"index": _at("tuple_index")},
+    "iota": _DIMENSION,
+    "pad": {"padding": _records("padding_config.dimensions", Padding)},
+    "parameter": {"number": _at("parameter_number")},
+    "reduce": _DIMENSIONS,
+    "reduce-precision": {"exponent_bits": _at("exponent_bits"), "mantissa_bits": _at("mantissa_bits")},
+    "reduce-window": _WINDOW,
+    "reverse": _DIMENSIONS,
+    "rng-bit-generator": {"algorithm": _enum("rng_algorithm", ("DEFAULT", "THREE_FRY", "PHILOX"))},
+    "scatter": {
+        "numbers": _record("scatter_dimension_numbers", GatherNumbers, _SCATTER_NUMBERS),
+        "unique": _at("unique_indices"),
+    },
+    "select-and-scatter": _WINDOW,
+    "slice": {"ranges": _records("slice_dimensions", Range)},
+    "sort": _DIMENSION,
+    "topk": {"k": _at("k"), "largest": _at("largest")},
+    "transpose": _DIMENSIONS,
+    "triangular-solve": {
+        "left_side": _at("triangular_solve_options.left_side"),
+        "lower": _at("triangular_solve_options.lower"),
+        "unit_diagonal": _at("triangular_solve_options.unit_diagonal"),
+        # One enum holds both: 1 is neither, 2 a transpose, and 3 a conjugate transpose.
+        "transpose": _at("triangular_solve_options.transpose_a", lambda n: n > 1, lambda yes: 1 + yes),
+        "conjugate": Field(lambda proto: proto.triangular_solve_options.transpose_a == 3, _write_conjugate),
+    },
+}
+
+OWN_OPS = ("argsort", "cumulative", "exp2", "fft-stage", "fma", "log2", "merge-runs")

@@ -1,0 +1,105 @@
+"""Reads an HloModuleProto."""
+
+import json
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from jax_kiln import protos
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.dtypes import PRED, S32
+from jax_kiln.hlo.formats.proto_fields import FIELDS, OWN_OP_PREFIX, read_shape
+from jax_kiln.hlo.ir import Computation, Instruction, Module, Source, post_order
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.shape import Shape
+from jax_kiln.protos import Message
+from jax_kiln.support.errors import InvalidArgument, Unimplemented
+
+_LOCAL_ID = 0xFFFF_FFFF  # Newer XLA keeps the computation's id in the upper half.
+
+
+def read(code: bytes) -> Module:
+    try:
+        return from_proto(protos.HloModuleProto.FromString(code))
+    except (DecodeError, LookupError, json.JSONDecodeError) as error:
+        raise InvalidArgument(f"The program is not a valid HloModuleProto: {error!r}") from None
+
+
+def from_proto(proto: Message) -> Module:
+    by_id = {each.id: each for each in proto.computations}
+    computations: dict[int, Computation] = {}
+
+    def callees(number: int) -> list[int]:
+        return [callee for each in by_id[number].instructions for callee in each.called_computation_ids]
+
+    for number in post_order([proto.entry_computation_id], callees):
+        computations[number] = _read_computation(by_id[number], computations, proto.stack_frame_index)
+    module = Module(proto.name, computations[proto.entry_computation_id])
+    for alias in proto.input_output_alias.entries:
+        module.aliases[sum(alias.output_shape_index)] = alias.parameter_number
+    module.donors = {donor.parameter_number for donor in proto.buffer_donor.entries}
+    signature = proto.host_program_shape
+    parameters, results = map(read_shape, signature.parameters), read_shape(signature.result).leaves()
+    module.parameter_layouts = {n: s.layout for n, s in enumerate(parameters) if s.layout}
+    module.result_layouts = {n: s.layout for n, s in enumerate(results) if s.layout}
+    return module
+
+
+def _source(metadata: Message, frames: Message) -> Source:
+    if not 0 < metadata.stack_frame_id <= len(frames.stack_frames):
+        return Source(metadata.op_name, metadata.source_file, metadata.source_line)
+    place = frames.file_locations[frames.stack_frames[metadata.stack_frame_id - 1].file_location_id - 1]
+    return Source(metadata.op_name, frames.file_names[place.file_name_id - 1], place.line)
+
+
+def _read_computation(proto: Message, callees: dict[int, Computation], frames: Message) -> Computation:
+    b, by_id = Builder(), {}
+    for each in proto.instructions:
+        b.source = _source(each.metadata, frames)
+        operands = [by_id[number & _LOCAL_ID] for number in each.operand_ids]
+        called = tuple(callees[number] for number in each.called_computation_ids)
+        instruction = by_id[each.id & _LOCAL_ID] = _read_instruction(b, each, operands, called)
+        instruction.name = each.name
+        instruction.after = tuple(by_id[number & _LOCAL_ID] for number in each.control_predecessor_ids)
+    parameters = [each for each in b.instructions if each.opcode == "parameter"]
+    b.parameters = sorted(parameters, key=lambda each: each["number"])
+    return b.finish(proto.name, by_id[proto.root_id & _LOCAL_ID])
+
+
+def _read_instruction(
+    b: Builder, proto: Message, operands: list[Instruction], called: tuple[Computation, ...]
+) -> Instruction:
+    opcode, shape = proto.opcode, read_shape(proto.shape)
+    attrs = {name: field.read(proto) for name, field in FIELDS.get(opcode, {}).items()}
+    if proto.custom_call_target.startswith(OWN_OP_PREFIX):
+        opcode = proto.custom_call_target.removeprefix(OWN_OP_PREFIX)
+        attrs = json.loads(proto.backend_config or "{}")
+    elif opcode == "custom-call":
+        attrs = _custom_call_attributes(proto, shape, len(operands))
+    if opcode not in OPS:
+        raise Unimplemented(f"kiln cannot compile the operation {opcode}, used by {b.source}.")
+
+    if opcode == "while":
+        called = called[::-1]  # XLA lists the body first.
+    elif opcode == "conditional" and operands[0].dtype is PRED:
+        operands[0] = b.convert(b.apply("not", operands[0]), S32)
+    elif opcode in ("clamp", "select"):
+        operands = [x if x.dims else b.broadcast(x, shape.dims, ()) for x in operands]
+    elif opcode == "compare":
+        attrs["total_order"] &= operands[0].dtype.is_float
+    if any(callee.has_side_effect for callee in called):
+        attrs["has_side_effect"] = True
+    return b.append(Instruction(opcode, shape.without_layout(), operands, attrs, called, b.source))
+
+
+def _custom_call_attributes(proto: Message, shape: Shape, arity: int) -> dict[str, Any]:
+    layouts = tuple(read_shape(each).layout for each in proto.operand_shapes_with_layout)
+    aliases = proto.output_operand_aliasing
+    return {
+        "target": proto.custom_call_target,
+        "config": proto.backend_config.decode(errors="replace"),
+        "has_side_effect": proto.custom_call_has_side_effect,
+        "operand_layouts": layouts or (None,) * arity,
+        "result_layouts": tuple(leaf.layout for leaf in shape.leaves()),
+        "aliases": tuple((sum(each.output_shape_index), each.operand_index) for each in aliases),
+    }

@@ -1,0 +1,129 @@
+"""Reads a StableHLO module: its functions, regions and signature. MLIR ends here."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.formats import mlir
+from jax_kiln.hlo.formats.stablehlo_ops import CONVERTERS, Operation
+from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
+from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.support.errors import InvalidArgument, Unimplemented
+
+
+class _Reader:
+    def __init__(self, module: Any) -> None:
+        operations = (each.operation for each in module.body.operations)
+        functions = (each for each in operations if each.name == "func.func")
+        self.functions = {each.attributes["sym_name"].value: each for each in functions}
+        self._read: dict[str, Computation | None] = {}
+        self._shapes: dict[Any, Shape] = {}
+
+    def shape(self, mlir_type: Any) -> Shape:
+        if (shape := self._shapes.get(mlir_type)) is None:
+            shape = self._shapes[mlir_type] = mlir.shape_of(mlir_type)
+        return shape
+
+    def function(self, name: str) -> Computation:
+        if name not in self._read:
+            self._read[name] = None
+            self._read[name] = _Region(self, None).read(name, self.functions[name].regions[0])
+        if (computation := self._read[name]) is None:
+            raise InvalidArgument(f"The function {name} calls itself.")
+        return computation
+
+
+class _Region:
+    """Reads one region. What it uses from outside becomes extra parameters, in `captured`."""
+
+    def __init__(self, reader: _Reader, outer: "_Region | None") -> None:
+        self.reader = reader
+        self.outer = outer
+        self.builder = Builder(outer.builder.source if outer else Source())
+        self.values: dict[Any, Instruction] = {}
+        self.captured: list[Instruction] = []
+
+    def lookup(self, value: Any) -> Instruction:
+        if (found := self.values.get(value)) is None:
+            assert self.outer is not None
+            outside = self.outer.lookup(value)
+            if outside.opcode == "constant":
+                found = self.builder.append(outside.clone([]))
+            else:
+                found = self.builder.parameter(outside.shape)
+                self.captured.append(outside)
+            self.values[value] = found
+        return found
+
+    def read(self, name: str, region: Any) -> Computation:
+        block, b = region.blocks[0], self.builder
+        try:
+            for argument in block.arguments:
+                self.values[argument] = b.parameter(self.reader.shape(argument.type))
+        except Unimplemented as missing:
+            raise Unimplemented(f"kiln cannot compile {missing}, an argument of {name}.") from None
+        *body, terminator = (each.operation for each in block.operations)
+        for operation in body:
+            self._read_operation(operation)
+        return b.finish(name, b.one_or_tuple([self.lookup(x) for x in terminator.operands]))
+
+    def _read_operation(self, operation: Any) -> None:
+        b, name = self.builder, operation.name
+        source = b.source = mlir.source_of(operation.location)
+        operands, results = [self.lookup(x) for x in operation.operands], list(operation.results)
+        try:
+            if name not in CONVERTERS:
+                raise Unimplemented(f"the operation {name}")
+            shapes = [self.reader.shape(result.type) for result in results]
+            made = CONVERTERS[name](b, Operation(operation, operands, shapes, self))
+        except Unimplemented as missing:
+            if str(missing).startswith("kiln"):  # Already reported, from a nested region.
+                raise
+            raise Unimplemented(f"kiln cannot compile {missing}, used by {source}.") from None
+        if isinstance(made, Instruction):
+            made = [made] if len(results) == 1 else b.unpack(made)[: len(results)]
+        self.values.update(zip(results, made, strict=True))
+
+    def function(self, name: str) -> Computation:
+        return self.reader.function(name)
+
+    def closure(self, name: str, region: Any) -> tuple[Computation, Sequence[Instruction]]:
+        inner = _Region(self.reader, self)
+        return inner.read(name, region), inner.captured
+
+
+def _layout(mode: str) -> Dims | None:
+    if mode in ("default", "auto"):
+        return None
+    if not re.fullmatch(r"\{[\d,]*\}", mode):
+        raise Unimplemented(f"kiln cannot store the layout {mode}: it only permutes dimensions.")
+    return tuple(map(int, re.findall(r"\d+", mode)))
+
+
+def _read_signature(module: Module, main: Any) -> None:
+    sides = {
+        "arg_attrs": (module.parameter_layouts, module.parameter_memories),
+        "res_attrs": (module.result_layouts, module.result_memories),
+    }
+    for side, (layouts, memories) in sides.items():
+        for number, attrs in enumerate(main.attributes[side] if side in main.attributes else ()):
+            if "tf.aliasing_output" in attrs:
+                module.aliases[attrs["tf.aliasing_output"].value] = number
+            if "jax.buffer_donor" in attrs and attrs["jax.buffer_donor"].value:
+                module.donors.add(number)
+            if "mhlo.memory_kind" in attrs:
+                memories[number] = attrs["mhlo.memory_kind"].value
+            if "mhlo.layout_mode" in attrs and (layout := _layout(attrs["mhlo.layout_mode"].value)):
+                layouts[number] = layout
+
+
+def read(code: bytes) -> Module:
+    parsed = mlir.parse_module(code)
+    reader, attributes = _Reader(parsed), parsed.operation.attributes
+    if "main" not in reader.functions:
+        raise InvalidArgument("The StableHLO module has no function called main.")
+    name = attributes["sym_name"].value if "sym_name" in attributes else "main"
+    module = Module(name, reader.function("main"))
+    _read_signature(module, reader.functions["main"])
+    return module

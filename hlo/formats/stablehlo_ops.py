@@ -1,0 +1,388 @@
+"""What each StableHLO operation is in HLO.
+
+A converter raises `Unimplemented` with just the name of what is missing; the reader adds the place.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jaxlib.mlir.dialects import stablehlo
+
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.dtypes import S32, U32
+from jax_kiln.hlo.formats import mlir
+from jax_kiln.hlo.ir import Computation, Instruction
+from jax_kiln.hlo.literal import Literal
+from jax_kiln.hlo.ops.contraction import ConvolutionNumbers, DotNumbers
+from jax_kiln.hlo.ops.indexing import GatherNumbers
+from jax_kiln.hlo.ops.movement import Padding, Range
+from jax_kiln.hlo.ops.window import Window
+from jax_kiln.hlo.shape import Dims, Shape, one_or_tuple
+from jax_kiln.support.errors import Unimplemented
+
+
+class Scope(Protocol):
+    def function(self, name: str) -> Computation: ...
+
+    def closure(self, name: str, region: Any) -> tuple[Computation, Sequence[Instruction]]:
+        """A region as a computation, and the outside values that its last parameters stand for."""
+
+
+class Operation(NamedTuple):
+    mlir: Any
+    operands: list[Instruction]
+    shapes: list[Shape]
+    scope: Scope
+
+    def attribute(self, name: str) -> Any:
+        attributes = self.mlir.attributes
+        return attributes[name] if name in attributes else None
+
+    def value(self, name: str, default: Any = None) -> Any:
+        attribute = self.attribute(name)
+        return default if attribute is None else attribute.value
+
+    def integers(self, name: str, default: Dims = ()) -> Dims:
+        attribute = self.attribute(name)
+        return default if attribute is None else tuple(attribute)
+
+    def enum(self, name: str) -> str:
+        """The last word of an attribute such as `#stablehlo<comparison_direction LT>`."""
+        return str(self.attribute(name)).rpartition(" ")[2].removesuffix(">")
+
+    def function(self, name: str, region: int = 0) -> Computation:
+        computation, captured = self.scope.closure(name, self.mlir.regions[region])
+        if captured:
+            raise Unimplemented(f"a {name} that uses an array from outside itself")
+        return computation
+
+
+Converter = Callable[[Builder, Operation], Instruction | Sequence[Instruction]]
+CONVERTERS: dict[str, Converter] = {}
+
+
+def _converts(*names: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update({name if "." in name else f"stablehlo.{name}": converter for name in names})
+        return converter
+
+    return register
+
+
+def _plain(name: str, opcode: str, **attributes: Callable[[Operation], Any]) -> None:
+    """An operation that keeps its operands. Each keyword computes one attribute."""
+
+    @_converts(name)
+    def convert(b: Builder, op: Operation) -> Instruction:
+        attrs = {key: get(op) for key, get in attributes.items()}
+        return b.make(opcode, op.operands, one_or_tuple(op.shapes), **attrs)
+
+
+for _name in """abs add after_all and atan2 bitcast_convert cbrt ceil complex convert cosine
+    count_leading_zeros divide dynamic_update_slice exp2 exponential exponential_minus_one floor fma
+    imag is_finite log log2 log_plus_one logistic maximum minimum multiply negate not or popcnt
+    power real remainder reshape round_nearest_afz round_nearest_even rsqrt shift_left
+    shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh tuple xor""".split():
+    _plain(_name, _name.replace("_", "-"))
+
+_plain("create_token", "after-all")
+_plain("chlo.erf", "erf")
+_plain("chlo.top_k", "topk", k=lambda op: op.value("k"), largest=lambda op: True)
+_plain("iota", "iota", dimension=lambda op: op.value("iota_dimension"))
+_plain("transpose", "transpose", dimensions=lambda op: op.integers("permutation"))
+_plain("reverse", "reverse", dimensions=lambda op: op.integers("dimensions"))
+_plain("concatenate", "concatenate", dimension=lambda op: op.value("dimension"))
+_plain("dynamic_slice", "dynamic-slice", sizes=lambda op: op.integers("slice_sizes"))
+_plain("get_tuple_element", "get-tuple-element", index=lambda op: op.value("index"))
+_plain("cholesky", "cholesky", lower=lambda op: op.value("lower", False))
+_plain("rng_bit_generator", "rng-bit-generator", algorithm=lambda op: op.enum("rng_algorithm"))
+_plain("fft", "fft", kind=lambda op: op.enum("fft_type"), lengths=lambda op: op.integers("fft_length"))
+_plain(
+    "slice",
+    "slice",
+    ranges=lambda op: tuple(map(Range, *map(op.integers, ("start_indices", "limit_indices", "strides")))),
+)
+_plain("pad", "pad", padding=lambda op: tuple(map(Padding, *map(op.integers, Padding._fields))))
+_plain(
+    "compare",
+    "compare",
+    direction=lambda op: op.enum("comparison_direction"),
+    total_order=lambda op: op.operands[0].dtype.is_float and op.enum("compare_type") == "TOTALORDER",
+)
+_plain(
+    "reduce_precision",
+    "reduce-precision",
+    exponent_bits=lambda op: op.value("exponent_bits"),
+    mantissa_bits=lambda op: op.value("mantissa_bits"),
+)
+_plain(
+    "triangular_solve",
+    "triangular-solve",
+    left_side=lambda op: op.value("left_side"),
+    lower=lambda op: op.value("lower"),
+    unit_diagonal=lambda op: op.value("unit_diagonal"),
+    transpose=lambda op: op.enum("transpose_a") != "NO_TRANSPOSE",
+    conjugate=lambda op: op.enum("transpose_a") == "ADJOINT",
+)
+
+
+@_converts("constant", "sdy.constant")
+def _constant(b: Builder, op: Operation) -> Instruction:
+    elements, dims = mlir.elements(op.attribute("value")), op.shapes[0].dims
+    if Literal(elements).is_splat:
+        return b.broadcast(b.constant(elements[0]), dims, ())
+    return b.constant(elements.reshape(dims))
+
+
+@_converts("select", "clamp")
+def _with_scalar_operands(b: Builder, op: Operation) -> Instruction:
+    return b.apply(op.mlir.name.removeprefix("stablehlo."), *op.operands)
+
+
+@_converts("broadcast_in_dim")
+def _broadcast(b: Builder, op: Operation) -> Instruction:
+    """HLO's broadcast only adds dimensions, so those that grow from size 1 are dropped first."""
+    (x,), dims = op.operands, op.shapes[0].dims
+    pairs = zip(op.integers("broadcast_dimensions"), x.dims, strict=True)
+    kept = [dim for dim, size in pairs if size == dims[dim]]
+    return b.broadcast(b.reshape(x, [dims[dim] for dim in kept]), dims, kept)
+
+
+def _fields(attribute: Any, names: Sequence[str]) -> list[Any]:
+    values = (getattr(attribute, name) for name in names)
+    return [value if isinstance(value, int) else tuple(value) for value in values]
+
+
+def _precision(op: Operation) -> str:
+    """An algorithm that names a narrow type allows the default; the others ask for more."""
+    if (algorithm := op.attribute("algorithm")) is not None:
+        details = stablehlo.DotAlgorithm(algorithm)
+        if str(details.lhs_precision_type) in ("f32", "f64"):
+            return "highest"
+        return "default" if details.num_primitive_operations == 1 else "highest"
+    config = str(op.attribute("precision_config"))
+    return "highest" if "HIGHEST" in config else "high" if "HIGH" in config else "default"
+
+
+@_converts("dot_general")
+def _dot(b: Builder, op: Operation) -> Instruction:
+    names = [name.replace("batch", "batching") for name in DotNumbers._fields]
+    attribute = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
+    numbers = DotNumbers(*_fields(attribute, names))
+    return b.make("dot", op.operands, op.shapes[0], numbers=numbers, precision=_precision(op))
+
+
+def _window(op: Operation, sizes: Dims, window_dilations: str, base_dilations: str) -> tuple[Window, ...]:
+    ones, padding = (1,) * len(sizes), op.attribute("padding")
+    edges = np.resize(0 if padding is None else mlir.elements(padding), (len(sizes), 2))
+    strides, low, high = op.integers("window_strides", ones), *edges.T.tolist()
+    dilations = op.integers(window_dilations, ones), op.integers(base_dilations, ones)
+    reversal = op.integers("window_reversal", (False,) * len(sizes))
+    return tuple(map(Window, sizes, strides, low, high, *dilations, reversal))
+
+
+@_converts("convolution")
+def _convolution(b: Builder, op: Operation) -> Instruction:
+    attribute = stablehlo.ConvDimensionNumbers(op.attribute("dimension_numbers"))
+    numbers = ConvolutionNumbers(*_fields(attribute, ConvolutionNumbers._fields))
+    sizes = tuple(op.operands[1].dims[dim] for dim in numbers.kernel_spatial_dimensions)
+    return b.make(
+        "convolution",
+        op.operands,
+        op.shapes[0],
+        numbers=numbers,
+        window=_window(op, sizes, "rhs_dilation", "lhs_dilation"),
+        feature_groups=op.value("feature_group_count"),
+        batch_groups=op.value("batch_group_count"),
+        precision=_precision(op),
+    )
+
+
+@_converts("gather")
+def _gather(b: Builder, op: Operation) -> Instruction:
+    attribute = stablehlo.GatherDimensionNumbers(op.attribute("dimension_numbers"))
+    numbers = GatherNumbers(*_fields(attribute, GatherNumbers._fields))
+    return b.make("gather", op.operands, numbers=numbers, sizes=op.integers("slice_sizes"))
+
+
+def _promoted(b: Builder, operands: Sequence[Instruction], function: Computation) -> list[Instruction]:
+    """StableHLO lets a reducer work in a wider type than its operands."""
+    return [b.convert(x, p.dtype) for x, p in zip(operands, function.parameters, strict=True)]
+
+
+@_converts("scatter")
+def _scatter(b: Builder, op: Operation) -> Instruction:
+    attribute = stablehlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
+    names = """update_window_dims inserted_window_dims scattered_dims_to_operand_dims
+        index_vector_dim input_batching_dims scatter_indices_batching_dims""".split()
+    update, count = op.function("update"), len(op.operands) // 2
+    operands = _promoted(b, op.operands[:count] + op.operands[count + 1 :], update)
+    operands.insert(count, op.operands[count])
+    numbers, unique = GatherNumbers(*_fields(attribute, names)), op.value("unique_indices", False)
+    return b.make("scatter", operands, called=[update], numbers=numbers, unique=unique)
+
+
+@_converts("reduce")
+def _reduce(b: Builder, op: Operation) -> Instruction:
+    reducer, dimensions = op.function("reducer"), op.integers("dimensions")
+    return b.make("reduce", _promoted(b, op.operands, reducer), called=[reducer], dimensions=dimensions)
+
+
+@_converts("reduce_window")
+def _reduce_window(b: Builder, op: Operation) -> Instruction:
+    reducer = op.function("reducer")
+    window = _window(op, op.integers("window_dimensions"), "window_dilations", "base_dilations")
+    return b.make("reduce-window", _promoted(b, op.operands, reducer), called=[reducer], window=window)
+
+
+@_converts("select_and_scatter")
+def _select_and_scatter(b: Builder, op: Operation) -> Instruction:
+    called = [op.function("select"), op.function("scatter", 1)]
+    window = _window(op, op.integers("window_dimensions"), "", "")
+    operands = [op.operands[0], *_promoted(b, op.operands[1:], called[1])]
+    return b.make("select-and-scatter", operands, called=called, window=window)
+
+
+@_converts("sort")
+def _sort(b: Builder, op: Operation) -> Instruction:
+    dimension = op.value("dimension", -1) % op.operands[0].shape.rank
+    return b.make("sort", op.operands, called=[op.function("comparator")], dimension=dimension)
+
+
+# Calls and control flow
+
+
+@_converts("func.call", "composite")
+def _call(b: Builder, op: Operation) -> Instruction:
+    name = op.value("name")
+    if name == "chlo.erf":
+        return b.make("erf", op.operands)
+    if name == "chlo.top_k":
+        return b.make("topk", op.operands, k=op.shapes[0].dims[-1], largest=True)
+    callee = op.scope.function(op.value("callee") or op.value("decomposition"))
+    return b.make("call", op.operands, called=[callee])
+
+
+@_converts("optimization_barrier")
+def _barrier(b: Builder, op: Operation) -> list[Instruction]:
+    return b.unpack(b.make("opt-barrier", [b.tuple(op.operands)]))
+
+
+@_converts("while")
+def _while(b: Builder, op: Operation) -> Instruction | list[Instruction]:
+    """What the regions use from outside joins the state, and is passed on unchanged."""
+    test, test_captures = op.scope.closure("condition", op.mlir.regions[0])
+    step, step_captures = op.scope.closure("body", op.mlir.regions[1])
+    count, captures = len(op.operands), list(dict.fromkeys([*test_captures, *step_captures]))
+    start = b.tuple([*op.operands, *captures])
+
+    def call(b: Builder, state: list[Instruction], callee: Computation, used: Sequence[Instruction]) -> Instruction:
+        outside = dict(zip(captures, state[count:], strict=True))
+        return b.make("call", [*state[:count], *(outside[x] for x in used)], called=[callee])
+
+    def condition(b: Builder, carried: Instruction) -> Instruction:
+        return call(b, b.unpack(carried), test, test_captures)
+
+    def body(b: Builder, carried: Instruction) -> Instruction:
+        state = b.unpack(carried)
+        following = call(b, state, step, step_captures)
+        return b.tuple([*([following] if count == 1 else b.unpack(following)), *state[count:]])
+
+    called = [b.function(f.__name__, [start.shape], f) for f in (condition, body)]
+    return b.unpack(b.make("while", [start], called=called))[:count]
+
+
+@_converts("case", "if")
+def _conditional(b: Builder, op: Operation) -> Instruction:
+    (selector,), branches, args = op.operands, [], []
+    if selector.dtype is not S32:
+        selector = b.convert(b.apply("not", selector), S32)
+    for region in op.mlir.regions:
+        callee, captured = op.scope.closure("branch", region)
+        args.append(b.tuple(captured))
+        inner = Builder(b.source)
+        result = inner.make("call", inner.unpack(inner.parameter(args[-1].shape)), called=[callee])
+        branches.append(inner.finish("branch", result))
+    return b.make("conditional", [selector, *args], called=branches)
+
+
+# On one device, shardings say nothing and a collective has one participant.
+
+
+@_converts(
+    "all_gather", "all_reduce", "all_to_all", "collective_broadcast", "reduce_scatter",
+    "sdy.propagation_barrier", "sdy.reshard", "sdy.sharding_constraint", "sdy.all_reduce",
+)  # fmt: skip
+def _unchanged(b: Builder, op: Operation) -> list[Instruction]:
+    return op.operands
+
+
+@_converts("sdy.sharding_group")
+def _nothing(b: Builder, op: Operation) -> list[Instruction]:
+    return []
+
+
+@_converts("collective_permute")
+def _permute(b: Builder, op: Operation) -> Instruction:
+    has_sender = mlir.shape_of(op.attribute("source_target_pairs").type).size > 0
+    return op.operands[0] if has_sender else b.full(0, op.shapes[0].dtype, op.shapes[0].dims)
+
+
+@_converts("replica_id", "partition_id")
+def _device_number(b: Builder, op: Operation) -> Instruction:
+    return b.full(0, U32)
+
+
+@_converts("sdy.manual_computation")
+def _manual_computation(b: Builder, op: Operation) -> Instruction:
+    return b.make("call", op.operands, called=[op.function("manual_computation")])
+
+
+# Custom calls
+
+_ANNOTATIONS = re.compile(
+    "Sharding|SPMDFullToShardShape|SPMDShardToFullShape|annotate_device_placement|LayoutConstraint"
+    r"|MoveToHost|MoveToDevice|xla\.sdy\..*"
+)
+
+
+def _layouts(op: Operation, name: str, shapes: Sequence[Shape]) -> tuple[Dims | None, ...]:
+    attribute = op.attribute(name)
+    if attribute is None:
+        return (None,) * len(shapes)
+    orders = [map(int, re.findall(r"\d+", str(each).partition(":")[0])) for each in attribute]
+    return tuple(shape.with_layout(list(order)).layout for shape, order in zip(shapes, orders, strict=True))
+
+
+def _approximate_top_k(b: Builder, op: Operation) -> list[Instruction]:
+    """The exact answer is a fine approximation."""
+    dim = op.attribute("mhlo.backend_config")["reduction_dim"].value
+    comparator = op.scope.function(op.attribute("called_computations")[0].value)
+    ordered = b.make("sort", op.operands[: len(op.shapes)], called=[comparator], dimension=dim)
+    return [b.slice(x, dim, 0, op.shapes[0].dims[dim]) for x in b.unpack(ordered)]
+
+
+@_converts("custom_call")
+def _custom_call(b: Builder, op: Operation) -> Instruction | list[Instruction]:
+    target = op.value("call_target_name")
+    if _ANNOTATIONS.fullmatch(target):
+        return op.operands
+    if target == "ApproxTopK":
+        return _approximate_top_k(b, op)
+    config = op.attribute("mhlo.backend_config") or op.attribute("backend_config")
+    is_dictionary = str(config).startswith("{")
+    aliases = map(stablehlo.OutputOperandAlias, op.attribute("output_operand_aliases") or ())
+    shape = one_or_tuple(op.shapes)
+    return b.make(
+        "custom-call",
+        op.operands,
+        shape,
+        target=target,
+        config=str(config) if is_dictionary else "" if config is None else config.value,
+        has_side_effect=op.value("has_side_effect", False),
+        operand_layouts=_layouts(op, "operand_layouts", [x.shape for x in op.operands]),
+        result_layouts=_layouts(op, "result_layouts", shape.leaves()),
+        aliases=tuple((sum(each.output_tuple_indices), each.operand_index) for each in aliases),
+    )

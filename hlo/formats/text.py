@@ -1,0 +1,21 @@
+"""HLO text. jaxlib converts between it and the proto, which kiln reads and writes itself."""
+
+from jaxlib import _hlo, _jax
+
+from jax_kiln.hlo.formats import proto_reader, proto_writer
+from jax_kiln.hlo.ir import Module
+from jax_kiln.support.errors import InvalidArgument
+
+
+def parse(text: str) -> Module:
+    try:
+        parsed = _hlo.hlo_module_from_text(text.replace("\r\n", "\n"))
+    except _jax.JaxRuntimeError as error:
+        raise InvalidArgument(f"The program is not valid HLO text: {error}") from None
+    return proto_reader.read(parsed.as_serialized_hlo_module_proto())
+
+
+def to_text(module: Module) -> str:
+    proto = proto_writer.to_proto(module).SerializeToString()
+    text: str = _hlo.HloModule.from_serialized_hlo_module_proto(proto).to_string()
+    return text

@@ -1,0 +1,41 @@
+"""Constant arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.shape import Shape
+
+Array = NDArray[Any]
+
+_HASHED_BYTES = 256
+
+
+class Literal:
+    """An array that compares by its bits, so that 0.0 and -0.0 differ and NaN equals itself."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = np.asarray(array, order="C")
+        self.shape = Shape(dtypes.BY_NUMPY[self.array.dtype], self.array.shape)
+        self.bytes = self.array.reshape(-1).view(np.uint8)
+        self._hash = hash((self.shape, self.bytes[:_HASHED_BYTES].tobytes()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Literal)
+            and self.shape == other.shape
+            and self.bytes.data == other.bytes.data
+        )
+
+    def __repr__(self) -> str:
+        return f"Literal({self.array!r})"
+
+    @property
+    def is_splat(self) -> bool:
+        rows = self.bytes.reshape(-1, self.array.itemsize)
+        return len(rows) > 0 and bool((rows[-1] == rows[0]).all() and (rows == rows[0]).all())

@@ -1,0 +1,1 @@
+"""Maths functions as branch-free scalar expressions, shared by every back end."""

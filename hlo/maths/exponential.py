@@ -1,0 +1,139 @@
+"""exp, log and the functions built on them. docs/numerics.md has their measured errors."""
+
+import math
+
+from jax_kiln.hlo.dtypes import F32, F64
+from jax_kiln.hlo.maths import coefficients
+from jax_kiln.hlo.maths.floats import (
+    at_least,
+    at_most,
+    bits,
+    copy_sign,
+    fma,
+    is_infinite,
+    is_negative,
+    nearest_multiple,
+    polynomial,
+    power_of_two,
+)
+from jax_kiln.hlo.scalar import Value
+
+# log(2) as a short head, whose product with any exponent is exact, and the rest.
+_LOG_2 = {
+    F32: (0.693145751953125, 1.428606820309417e-06),
+    F64: (0.6931471803691238, 1.9082149292705877e-10),
+}
+# Beyond these, exp has certainly overflowed or underflowed.
+_EXP_RANGE = {F32: (-105.0, 89.0), F64: (-746.0, 710.0)}
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """(n, q) such that exp(x) = 2**n * (1 + q)."""
+    head, tail = _LOG_2[x.dtype]
+    multiple, exponent = nearest_multiple(x, 1 / math.log(2))
+    r = fma(multiple, -tail, fma(multiple, -head, x))
+    return exponent, fma(polynomial(r, coefficients.EXP[x.dtype]), r * r, r)
+
+
+def exp(x: Value) -> Value:
+    low, high = _EXP_RANGE[x.dtype]
+    exponent, q = _split_exp(at_most(at_least(x, low), high))
+    # Two factors, because 2**exponent itself is out of range at both ends.
+    half = exponent >> 1
+    first = power_of_two(half, x.dtype)
+    return fma(q, first, first) * power_of_two(exponent - half, x.dtype)
+
+
+def expm1(x: Value) -> Value:
+    exponent, q = _split_exp(at_most(at_least(x, -40), _EXP_RANGE[x.dtype][1]))
+    half_scale = power_of_two(exponent - 1, x.dtype)
+    result = fma(q, half_scale, half_scale - 0.5) * 2
+    return (abs(x) < float(x.dtype.finfo.eps) / 4).where(x, result)
+
+
+def exp2(x: Value) -> Value:
+    limit = 2 * x.dtype.finfo.maxexp - 8
+    x = at_most(at_least(x, -limit), limit)
+    multiple, exponent = nearest_multiple(x, 1)
+    half = exponent >> 1
+    scaled = exp((x - multiple) * math.log(2)) * power_of_two(half, x.dtype)
+    return scaled * power_of_two(exponent - half, x.dtype)
+
+
+def tanh(x: Value) -> Value:
+    exponent, q = _split_exp(at_most(abs(x), 20) * 2)
+    scale = power_of_two(exponent, x.dtype)
+    grown = fma(q, scale, scale - 1)
+    return copy_sign(grown / (grown + 2), x)
+
+
+def logistic(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+def _split_log(x: Value) -> tuple[Value, Value]:
+    """(e, y) such that log(x) = e * log(2) + y, for a positive, normal, finite x."""
+    mantissa_bits = x.dtype.finfo.nmant
+    exponent = (bits(x) - bits(x.like(math.sqrt(0.5)))) >> mantissa_bits
+    f = (bits(x) - (exponent << mantissa_bits)).view(x.dtype) - 1
+    # log(1 + f) = 2 atanh(s) = 2s + s * series, and 2s = f - s * f keeps the large term exact.
+    s = f / (f + 2)
+    series = s * s * polynomial(s * s, coefficients.LOG[x.dtype])
+    return exponent.to(x.dtype), fma(s, series - f, f)
+
+
+def _with_log_specials(x: Value, result: Value) -> Value:
+    result = (x < math.inf).where(result, x)
+    too_small = x < float(x.dtype.finfo.tiny)
+    return too_small.where((x < 0).where(math.nan, x.like(-math.inf)), result)
+
+
+def _log_of_normal(x: Value, correction: Value | None = None) -> Value:
+    head, tail = _LOG_2[x.dtype]
+    exponent, rest = _split_log(x)
+    small = exponent * tail if correction is None else fma(exponent, tail, correction)
+    return fma(exponent, head, rest + small)
+
+
+def log(x: Value) -> Value:
+    return _with_log_specials(x, _log_of_normal(x))
+
+
+def log2(x: Value) -> Value:
+    exponent, rest = _split_log(x)
+    return _with_log_specials(x, fma(rest, 1 / math.log(2), exponent))
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
+    return rounded.eq(1).where(x, _with_log_specials(rounded, _log_of_normal(rounded, lost)))
+
+
+def power(x: Value, y: Value) -> Value:
+    b = x.builder
+    if x.dtype is F64:
+        return b.library("pow", x, y)
+    # In f32, the product's rounding error would be magnified up to 88 times.
+    size = exp(y.to(F64) * log(abs(x).to(F64))).to(F32)
+    is_whole = b.apply("floor", y).eq(y)
+    is_odd = is_whole & b.apply("floor", y * 0.5).ne(y * 0.5)
+    result = (is_negative(x) & is_odd).where(-size, size)
+    result = ((x < 0) & ~is_whole & ~is_infinite(x)).where(math.nan, result)
+    return (y.eq(0) | x.eq(1) | (x.eq(-1) & is_infinite(y))).where(1, result)
+
+
+def cbrt(x: Value) -> Value:
+    if x.dtype is F64:
+        return x.builder.library("cbrt", x)
+    return copy_sign(exp(log(abs(x).to(F64)) * (1 / 3)).to(F32), x)
+
+
+def erf(x: Value) -> Value:
+    if x.dtype is F64:
+        return x.builder.library("erf", x)
+    size = at_most(abs(x), 4)
+    near_zero = fma(polynomial(size * size, coefficients.ERF[F32]), size, size)
+    exponent, q = _split_exp(polynomial(size - 1, coefficients.LOG_ERFC[F32]))
+    scale = power_of_two(exponent, F32)
+    return copy_sign((size >= 1).where(1 - fma(q, scale, scale), near_zero), x)

@@ -1,0 +1,75 @@
+"""Small tools for taking f32 and f64 values apart."""
+
+import math
+from collections.abc import Sequence
+
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.scalar import Operand, Value
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    return a.builder.apply("fma", a, b, c)
+
+
+def sqrt(x: Value) -> Value:
+    return x.builder.apply("sqrt", x)
+
+
+def bits(x: Value) -> Value:
+    return x.view(dtypes.integer(x.dtype.bits, signed=True))
+
+
+def is_nan(x: Value) -> Value:
+    return x.ne(x)
+
+
+def is_infinite(x: Value) -> Value:
+    return abs(x).eq(math.inf)
+
+
+def is_negative(x: Value) -> Value:
+    """Whether the sign bit is set, which tells -0.0 from 0.0."""
+    return bits(x) < 0
+
+
+def copy_sign(magnitude: Value, sign: Value) -> Value:
+    return (bits(abs(magnitude)) | (bits(sign) & bits(sign).dtype.lowest)).view(sign.dtype)
+
+
+def at_most(x: Value, limit: float) -> Value:
+    """One machine instruction, and NaN stays NaN."""
+    return (x > limit).where(limit, x)
+
+
+def at_least(x: Value, limit: float) -> Value:
+    return (x < limit).where(limit, x)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def nearest_multiple(x: Value, inverse_step: float) -> tuple[Value, Value]:
+    """round(x * inverse_step), as a float and as an integer.
+
+    Adding 1.5 * 2**mantissa_bits leaves no room for a fraction, so the integer is in the low bits.
+    """
+    shifter = x.like(1.5 * 2.0**x.dtype.finfo.nmant)
+    shifted = fma(x, inverse_step, shifter)
+    return shifted - shifter, bits(shifted) - bits(shifter)
+
+
+def power_of_two(exponent: Value, dtype: dtypes.DType) -> Value:
+    """2**exponent, for an integer exponent in the normal range."""
+    return ((exponent + (1 - dtype.finfo.minexp)) << dtype.finfo.nmant).view(dtype)
+
+
+def hypot(x: Value, y: Value) -> Value:
+    b = x.builder
+    large, small = b.apply("max", abs(x), abs(y)), b.apply("min", abs(x), abs(y))
+    ratio = small / large
+    length = large.eq(0).where(0, large * sqrt(fma(ratio, ratio, 1)))
+    return (is_infinite(x) | is_infinite(y)).where(math.inf, length)

@@ -1,0 +1,364 @@
+"""Arithmetic, logic and comparison."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.dtypes import PRED, DType
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.literal import Array
+from jax_kiln.hlo.maths import complex_numbers as cx
+from jax_kiln.hlo.maths import exponential, floats, trigonometric
+from jax_kiln.hlo.op import OPS, Evaluate, Family, define, require
+from jax_kiln.hlo.ops.pointwise import Elementwise, Expansion, function, narrow, widen
+from jax_kiln.hlo.scalar import Value
+
+
+def _primitive(name: str) -> Expansion:
+    return lambda *args: args[0].builder.apply(name, *args)
+
+
+def _same(x: Value) -> Value:
+    return x
+
+
+def _part(dtype: DType) -> DType:
+    return dtype.part
+
+
+# Arithmetic. On booleans, add is `or` and multiply is `and`.
+
+function("add", 2, np.add, pred=operator.or_, integer=operator.add, float=operator.add,
+         complex=cx.add)  # fmt: skip
+function("subtract", 2, np.subtract, integer=operator.sub, float=operator.sub, complex=cx.subtract)
+function("multiply", 2, np.multiply, pred=operator.and_, integer=operator.mul, float=operator.mul,
+         complex=cx.multiply)  # fmt: skip
+function("negate", 1, np.negative, integer=operator.neg, float=operator.neg, complex=cx.negate)
+function("abs", 1, np.abs, result=_part, integer=abs, float=abs, complex=cx.modulus)
+function("fma", 3, lambda a, b, c: a.astype(np.longdouble) * b + c, float=floats.fma)
+
+
+def _safe_divisor(x: Value, y: Value) -> Value:
+    """1 in place of the divisors on which machines trap. It makes lowest / -1 = lowest."""
+    traps = y.eq(0)
+    if x.dtype.is_signed:
+        traps |= x.eq(x.dtype.lowest) & y.eq(-1)
+    return traps.where(1, y)
+
+
+def _divide_integers(x: Value, y: Value) -> Value:
+    return y.eq(0).where(-1, x / _safe_divisor(x, y))
+
+
+def _integer_remainder(x: Value, y: Value) -> Value:
+    return y.eq(0).where(x, x.builder.apply("rem", x, _safe_divisor(x, y)))
+
+
+def _remainder_of(x: Array, y: Array) -> Array:
+    return np.fmod(x, y) if x.dtype.kind == "f" else np.where(y == 0, x, np.fmod(x, y))
+
+
+def _quotient_of(x: Array, y: Array) -> Any:
+    if x.dtype.kind in "fc":
+        return x / y
+    return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
+
+
+function("divide", 2, _quotient_of, work=4, integer=_divide_integers, float=operator.truediv,
+         complex=cx.divide)  # fmt: skip
+function("remainder", 2, _remainder_of, work=12, integer=_integer_remainder,
+         float=lambda x, y: x.builder.library("fmod", x, y))  # fmt: skip
+
+
+def _integer_power(x: Value, y: Value) -> Value:
+    result, square = x.like(1), x
+    for bit in range(x.dtype.bits - x.dtype.is_signed):
+        result = (y & (1 << bit)).ne(0).where(result * square, result)
+        square = square * square
+    if not x.dtype.is_signed:
+        return result
+    return ((y < 0) & abs(x).ne(1)).where(0, result)
+
+
+def _power_of(x: Array, y: Array) -> Any:
+    if x.dtype.kind in "fc":
+        return np.power(x, y)
+    return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+
+
+function("power", 2, _power_of, work=120, transcendental=True, integer=_integer_power,
+         float=exponential.power, complex=cx.power)  # fmt: skip
+
+
+def _sign_of(x: Array) -> Any:
+    return np.where(x == 0, x, x / np.abs(x) if x.dtype.kind == "c" else np.sign(x))
+
+
+function("sign", 1, _sign_of, work=4, complex=cx.sign,
+         integer=lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+         float=lambda x: (x > 0).where(1, (x < 0).where(-1, x)))  # fmt: skip
+
+
+def _extreme_of(pick: np.ufunc, is_maximum: bool) -> Callable[[Array, Array], Any]:
+    def meaning(x: Array, y: Array) -> Any:
+        if x.dtype.kind == "c":
+            return np.where((x > y) if is_maximum else (y > x), x, y)
+        if x.dtype.kind == "f":  # NumPy does not order the two zeros.
+            return np.where(x == y, np.where(np.signbit(x) == is_maximum, y, x), pick(x, y))
+        return pick(x, y)
+
+    return meaning
+
+
+function("maximum", 2, _extreme_of(np.maximum, True), work=2, pred=operator.or_,
+         integer=_primitive("max"), float=_primitive("max"),
+         complex=lambda z, w: cx.is_greater(z, w).where(z, w))  # fmt: skip
+function("minimum", 2, _extreme_of(np.minimum, False), work=2, pred=operator.and_,
+         integer=_primitive("min"), float=_primitive("min"),
+         complex=lambda z, w: cx.is_greater(w, z).where(z, w))  # fmt: skip
+
+
+@define("clamp", Family.ELEMENTWISE, 3)
+class Clamp(Elementwise):
+    """clamp(low, x, high) = minimum(maximum(x, low), high)."""
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        low, x, high = args
+        raised = OPS["maximum"].reference(instruction, [x, low], evaluate)
+        return OPS["minimum"].reference(instruction, [raised, high], evaluate)
+
+    def expand(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        low, x, high = args
+        maximum, minimum = OPS["maximum"], OPS["minimum"]
+        assert isinstance(maximum, Elementwise) and isinstance(minimum, Elementwise)
+        return minimum.expand(instruction, [maximum.expand(instruction, [x, low]), high])
+
+
+# Rounding
+
+
+def _round_half_away(x: Value) -> Value:
+    below = x.builder.apply("floor", abs(x))
+    return floats.copy_sign((abs(x) - below >= 0.5).where(below + 1, below), x)
+
+
+def _rounded_half_away(x: Array) -> Any:
+    return np.where(np.abs(x - np.trunc(x)) == 0.5, np.trunc(x) + np.sign(x), np.rint(x))
+
+
+function("floor", 1, np.floor, float=_primitive("floor"))
+function("ceil", 1, np.ceil, float=_primitive("ceil"))
+function("round-nearest-even", 1, np.rint, float=_primitive("round"))
+function("round-nearest-afz", 1, _rounded_half_away, work=6, float=_round_half_away)
+function("is-finite", 1, np.isfinite, result=lambda _: PRED, float=lambda x: abs(x) < math.inf)
+
+# Transcendental functions
+
+_maths = functools.partial(function, transcendental=True, work=22)
+_maths("sqrt", 1, np.sqrt, work=5, float=floats.sqrt, complex=cx.sqrt)
+_maths("rsqrt", 1, lambda x: 1 / np.sqrt(x), work=9, float=lambda x: 1 / floats.sqrt(x),
+       complex=cx.rsqrt)  # fmt: skip
+_maths("cbrt", 1, lambda x: x ** (1 / 3) if x.dtype.kind == "c" else np.cbrt(x), work=100,
+       float=exponential.cbrt, complex=cx.cbrt)  # fmt: skip
+_maths("exponential", 1, np.exp, float=exponential.exp, complex=cx.exp)
+_maths("exponential-minus-one", 1, np.expm1, float=exponential.expm1, complex=cx.expm1)
+_maths("exp2", 1, np.exp2, work=30, float=exponential.exp2,
+       complex=lambda z: cx.exp(cx.multiply(z, z.like(math.log(2)))))  # fmt: skip
+_maths("log", 1, np.log, float=exponential.log, complex=cx.log)
+_maths("log-plus-one", 1, np.log1p, work=30, float=exponential.log1p, complex=cx.log1p)
+_maths("log2", 1, np.log2, float=exponential.log2,
+       complex=lambda z: cx.divide(cx.log(z), z.like(math.log(2))))  # fmt: skip
+_maths("logistic", 1, lambda x: 1 / (1 + np.exp(-x)), float=exponential.logistic,
+       complex=cx.logistic)  # fmt: skip
+_maths("tanh", 1, np.tanh, float=exponential.tanh, complex=cx.tanh)
+_maths("erf", 1, np.vectorize(math.erf, otypes=[float]), work=35, float=exponential.erf)
+_maths("sine", 1, np.sin, work=30, float=trigonometric.sin, complex=cx.sin)
+_maths("cosine", 1, np.cos, work=30, float=trigonometric.cos, complex=cx.cos)
+_maths("tan", 1, np.tan, work=35, float=trigonometric.tan, complex=cx.tan)
+
+
+def _angle_of(y: Array, x: Array) -> Any:
+    if x.dtype.kind == "c":
+        return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y))
+    return np.arctan2(y, x)
+
+
+_maths("atan2", 2, _angle_of, work=35, float=trigonometric.atan2, complex=cx.atan2)
+
+# Complex numbers
+
+
+def _complex_of(real: Array, imag: Array) -> Array:
+    result = np.empty(real.shape, np.promote_types(real.dtype, np.complex64))
+    result.real, result.imag = real, imag
+    return result
+
+
+function("complex", 2, _complex_of, work=0, result=dtypes.complex_of,
+         float=lambda real, imag: real.builder.complex(real, imag))  # fmt: skip
+function("real", 1, np.real, work=0, result=_part, float=_same, complex=lambda z: z.real)
+function("imag", 1, np.imag, work=0, result=_part, float=lambda x: x.like(0),
+         complex=lambda z: z.imag)  # fmt: skip
+
+# Bits
+
+function("and", 2, np.bitwise_and, pred=operator.and_, integer=operator.and_)
+function("or", 2, np.bitwise_or, pred=operator.or_, integer=operator.or_)
+function("xor", 2, np.bitwise_xor, pred=operator.xor, integer=operator.xor)
+function("not", 1, np.invert, pred=operator.invert, integer=operator.invert)
+
+
+class _OnBits(Elementwise):
+    """An op whose meaning depends on the type's true width, and not on its sign."""
+
+    def on_integers(self, width: int, *args: int) -> int:
+        raise NotImplementedError
+
+    def on_values(self, width: int, *args: Value) -> Value:
+        raise NotImplementedError
+
+    def result_dtype(self, instruction: Instruction) -> DType:
+        dtype = instruction.operands[0].dtype
+        require(dtype.is_integer, f"it is not defined on {dtype}")
+        require(all(x.dtype is dtype for x in instruction.operands), "operands differ in type")
+        return dtype
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        width = instruction.dtype.bits
+        mask = (1 << width) - 1
+
+        def one(*numbers: int) -> int:
+            return self.on_integers(width, *(int(n) & mask for n in numbers)) & mask
+
+        return narrow(np.vectorize(one, otypes=[np.uint64])(*map(widen, args)), instruction.dtype)
+
+    def expand(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        width = instruction.dtype.bits
+        unsigned = [x.to(dtypes.integer(width, signed=False)).widened() for x in args]
+        return self.on_values(width, *unsigned).to(instruction.dtype)
+
+
+@define("shift-left", Family.ELEMENTWISE, 2)
+class ShiftLeft(_OnBits):
+    """Every amount is defined: a negative one, or one of the bit width or more, gives 0."""
+
+    def on_integers(self, width: int, *args: int) -> int:
+        return args[0] << min(args[1], width)
+
+    def on_values(self, width: int, *args: Value) -> Value:
+        return (args[1] < width).where(args[0] << args[1], 0)
+
+
+@define("shift-right-logical", Family.ELEMENTWISE, 2)
+class ShiftRightLogical(_OnBits):
+    def on_integers(self, width: int, *args: int) -> int:
+        return args[0] >> args[1]
+
+    def on_values(self, width: int, *args: Value) -> Value:
+        return (args[1] < width).where(args[0] >> args[1], 0)
+
+
+@define("shift-right-arithmetic", Family.ELEMENTWISE, 2)
+class ShiftRightArithmetic(_OnBits):
+    def on_integers(self, width: int, *args: int) -> int:
+        return (args[0] - (args[0] >> (width - 1) << width)) >> args[1]
+
+    def on_values(self, width: int, *args: Value) -> Value:
+        signed = args[0].to(dtypes.integer(width, signed=True)).widened()
+        return signed >> (args[1] < width).where(args[1], width - 1).to(signed.dtype)
+
+
+@define("popcnt", Family.ELEMENTWISE, 1)
+class PopulationCount(_OnBits):
+    def on_integers(self, width: int, *args: int) -> int:
+        return args[0].bit_count()
+
+    def on_values(self, width: int, *args: Value) -> Value:
+        return args[0].builder.apply("popcnt", *args)
+
+
+@define("count-leading-zeros", Family.ELEMENTWISE, 1)
+class CountLeadingZeros(_OnBits):
+    def on_integers(self, width: int, *args: int) -> int:
+        return width - args[0].bit_length()
+
+    def on_values(self, width: int, *args: Value) -> Value:
+        return args[0].builder.apply("clz", *args) - (args[0].dtype.bits - width)
+
+
+# Comparison and selection
+
+_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "LT": operator.lt,
+    "LE": operator.le,
+    "GT": operator.gt,
+    "GE": operator.ge,
+}
+
+
+def _total_order_key(x: Value) -> Value:
+    """An integer that sorts as -NaN < -inf < -0 < +0 < inf < NaN."""
+    code = x.view(dtypes.integer(8 * x.dtype.itemsize, signed=True))
+    if x.dtype is dtypes.F8E8M0FNU:  # It has no sign bit.
+        return code.to(dtypes.U8)
+    code <<= code.dtype.bits - x.dtype.bits
+    key = code ^ ((code >> (code.dtype.bits - 1)) & code.dtype.highest)
+    # These formats use the code of -0 for their only NaN.
+    return code.eq(code.dtype.lowest).where(code.dtype.highest, key) if "fnuz" in x.dtype.name else key
+
+
+def total_order_of(x: Array) -> Array:
+    code = x.view(f"i{x.itemsize}") if x.itemsize >= 4 else x.astype(np.float32).view(np.int32)
+    if "fnuz" in x.dtype.name:
+        code = np.where(np.isnan(x), np.iinfo(np.int32).max, code)
+    return np.where(code < 0, code ^ np.iinfo(code.dtype).max, code)
+
+
+@define("compare", Family.ELEMENTWISE, 2)
+class Compare(Elementwise):
+    """Attributes: `direction` (EQ, NE, LT, LE, GT or GE) and `total_order`."""
+
+    def result_dtype(self, instruction: Instruction) -> DType:
+        x, y = instruction.operands
+        require(x.dtype is y.dtype, "operands differ in type")
+        require(instruction["direction"] in ("EQ", "NE", *_RELATIONS), "unknown direction")
+        return PRED
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        x, y = map(total_order_of if instruction["total_order"] else widen, args)
+        relations = _RELATIONS | {"EQ": operator.eq, "NE": operator.ne}
+        return np.asarray(relations[instruction["direction"]](x, y))
+
+    def expand(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        x, y = map(_total_order_key if instruction["total_order"] else Value.widened, args)
+        direction = instruction["direction"]
+        if x.dtype is PRED:
+            x, y = x.to(dtypes.U8), y.to(dtypes.U8)
+        if direction == "EQ":
+            return x.real.eq(y.real) & x.imag.eq(y.imag)
+        if direction == "NE":
+            return x.real.ne(y.real) | x.imag.ne(y.imag)
+        relation: Expansion = _RELATIONS[direction]
+        if x.dtype.is_complex:
+            return x.real.eq(y.real).where(relation(x.imag, y.imag), relation(x.real, y.real))
+        return relation(x, y)
+
+
+@define("select", Family.ELEMENTWISE, 3)
+class Select(Elementwise):
+    def result_dtype(self, instruction: Instruction) -> DType:
+        condition, if_true, if_false = instruction.operands
+        require(condition.dtype is PRED, "the condition must be pred")
+        require(if_true.dtype is if_false.dtype, "the two choices differ in type")
+        return if_true.dtype
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        return np.where(*args)
+
+    def expand(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        return args[0].where(args[1], args[2])

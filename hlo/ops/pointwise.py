@@ -1,0 +1,117 @@
+"""The base of all elementwise ops, and the helper that defines a simple one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.dtypes import DType
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.literal import Array
+from jax_kiln.hlo.op import OPS, Evaluate, Family, Op, require
+from jax_kiln.hlo.scalar import Index, KernelBuilder, Value
+from jax_kiln.hlo.shape import Shape
+
+Expansion = Callable[..., Value]
+
+
+class Elementwise(Op):
+    def result_dtype(self, instruction: Instruction) -> DType:
+        return instruction.operands[-1].dtype
+
+    def expand(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        raise NotImplementedError
+
+    def infer(self, instruction: Instruction) -> Shape:
+        first, *others = instruction.operands
+        require(first.shape.is_array, "operands must be arrays")
+        require(all(other.dims == first.dims for other in others), "operands differ in shape")
+        return Shape(self.result_dtype(instruction), first.dims)
+
+    def flops(self, instruction: Instruction) -> int:
+        return 0 if self.is_transcendental else instruction.shape.size
+
+    def work(self, instruction: Instruction) -> float:
+        return 1
+
+    def element(self, b: KernelBuilder, instruction: Instruction, index: Index) -> list[Value]:
+        return [self.expand(instruction, [b.read(x, index) for x in instruction.operands])]
+
+
+def flush_subnormals(x: Array) -> Array:
+    """Compiled code treats subnormal f32 and f64 as zero, so the reference does too."""
+    if x.dtype.kind == "c":
+        flushed = np.empty_like(x)
+        flushed.real, flushed.imag = flush_subnormals(x.real), flush_subnormals(x.imag)
+        return flushed
+    if x.dtype in (np.float32, np.float64):
+        return np.where(np.abs(x) < np.finfo(x.dtype).tiny, np.copysign(x.dtype.type(0), x), x)
+    return x
+
+
+def widen(x: Array) -> Array:
+    return flush_subnormals(x.astype(dtypes.BY_NUMPY[x.dtype].wide.numpy, copy=False))
+
+
+def narrow(x: Any, dtype: DType) -> Array:
+    wide = flush_subnormals(np.asarray(x).astype(dtype.wide.numpy, copy=False))
+    return wide.astype(dtype.numpy, copy=False)
+
+
+class _Function(Elementwise):
+    """A function of same-typed operands. Narrow types are widened, and the result rounded back."""
+
+    def __init__(
+        self,
+        meaning: Callable[..., Any],
+        expansions: dict[str, Expansion],
+        work: float,
+        result: Callable[[DType], DType],
+    ) -> None:
+        self._meaning = meaning
+        self._expansions = expansions
+        self._work = work
+        self._result = result
+
+    def result_dtype(self, instruction: Instruction) -> DType:
+        dtype = instruction.operands[0].dtype
+        require(all(x.dtype is dtype for x in instruction.operands), "operands differ in type")
+        require(dtype.kind in self._expansions, f"it is not defined on {dtype}")
+        return self._result(dtype)
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        wide = [widen(x) for x in args]
+        if self.is_transcendental and wide[0].dtype.kind in "fc":
+            wide = [x.astype(np.promote_types(x.dtype, np.float64)) for x in wide]
+        return narrow(self._meaning(*wide), instruction.dtype)
+
+    def work(self, instruction: Instruction) -> float:
+        dtype = instruction.operands[0].dtype
+        rounding = 4 if dtype.wide is not dtype else 0
+        return self._work * (4 if dtype.is_complex else 1) + rounding
+
+    def expand(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        expansion = self._expansions[args[0].dtype.kind]
+        return expansion(*[x.widened() for x in args]).to(instruction.dtype)
+
+
+def function(
+    opcode: str,
+    arity: int,
+    meaning: Callable[..., Any],
+    *,
+    work: float = 1,
+    transcendental: bool = False,
+    result: Callable[[DType], DType] = lambda dtype: dtype,
+    **expansions: Expansion,
+) -> None:
+    """Defines an op by its NumPy meaning and an expansion for each kind of type it accepts.
+
+    The keywords are `pred`, `integer`, `float` and `complex`.
+    """
+    if integer := expansions.pop("integer", None):
+        expansions.update(signed=integer, unsigned=integer)
+    op = OPS[opcode] = _Function(meaning, expansions, work, result)
+    op.opcode, op.family, op.arity = opcode, Family.ELEMENTWISE, arity
+    op.is_transcendental = transcendental

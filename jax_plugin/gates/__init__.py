@@ -1,0 +1,26 @@
+"""Every patch to JAX's private parts, one gate a file.
+
+JAX allows some features only on platforms that it knows by name. Each module here has an
+`open_gate(platforms)` that adds kiln's names and leaves other backends as they were, and a
+docstring whose first line names the feature.
+"""
+
+import importlib
+import logging
+from collections.abc import Sequence
+
+GATES = ("donation",)
+
+closed: dict[str, str] = {}
+"""The features that are off because JAX has moved what they patch, and what went wrong."""
+
+
+def open_all(platforms: Sequence[str]) -> None:
+    for name in GATES:
+        try:
+            importlib.import_module(f"{__name__}.{name}").open_gate(platforms)
+        except (AttributeError, ImportError, LookupError, TypeError) as error:
+            closed[name] = repr(error)
+            logging.getLogger("jax_kiln").warning(
+                "kiln's support for %s is off with this version of JAX: %r", name.replace("_", " "), error
+            )

@@ -1,0 +1,77 @@
+"""What JAX calls at start-up, in every process. It must be quick, and change no other backend."""
+
+import atexit
+import functools
+import hashlib
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+
+from jax_kiln import _native, gates
+from jax_kiln.support import machine
+from jax_kiln.support.errors import FailedPrecondition
+from jax_kiln.support.options import Options
+
+VERSION = "0.1.0"
+PLATFORMS = ("kiln", "kiln_cuda")
+
+_PRIORITY = -100  # Below the CPU's, so that kiln is the default only when it is asked for.
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    """Changes whenever the same program might compile differently: JAX's cache sees only this."""
+    digest = hashlib.sha256(machine.processor_identity().encode())
+    for package in ("jax_kiln.hlo", "jax_kiln.codegen"):
+        for path in sorted(_folder(package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    for package in ("llvmlite", "triton"):
+        if importlib.util.find_spec(package):
+            digest.update(str(sorted(x.name for x in _folder(package).parent.glob(f"{package}-*"))).encode())
+    return digest.hexdigest()[:16]
+
+
+def _folder(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+def _is_selected(platform: str) -> bool:
+    return platform in (jax.config.jax_platforms or "").split(",")
+
+
+def _device_count() -> int:
+    if jax.config.jax_num_cpu_devices > 0:
+        return int(jax.config.jax_num_cpu_devices)
+    _, found, rest = os.environ.get("XLA_FLAGS", "").partition("--xla_force_host_platform_device_count=")
+    return int(rest.split()[0]) if found else 1
+
+
+def _client_options(platform: str) -> dict[str, Any]:
+    if platform == "kiln_cuda" and not _is_selected(platform):
+        raise FailedPrecondition("kiln_cuda starts only when JAX_PLATFORMS names it.")
+    if platform == "kiln_cuda" and not importlib.util.find_spec("triton"):
+        raise FailedPrecondition("kiln_cuda needs Triton, which comes with kiln's extra [cuda].")
+    options = Options.read()
+    return {
+        "name": platform,
+        "version": f"kiln {VERSION} ({options.cpu}, {_compiler_digest()})",
+        "num_devices": _device_count(),
+        "num_threads": options.num_threads or machine.usable_cores(),
+    }
+
+
+def initialize() -> None:
+    for platform in PLATFORMS:
+        options = functools.partial(_client_options, platform)
+        xla_bridge.register_plugin(platform, priority=_PRIORITY, library_path=_native.__file__, options=options)
+        factory = xla_bridge._backend_factories[platform]
+        # A client that fails would otherwise break JAX for programs that never asked for it.
+        factory.fail_quietly, factory.experimental = not _is_selected(platform), False
+    gates.open_all(PLATFORMS)
+    atexit.register(_native.lib.kiln_drain_all)

@@ -1,0 +1,34 @@
+"""Describes `jax_kiln._native` to cffi: the C core and the PJRT entry points, as one library."""
+
+import os
+import shlex
+from pathlib import Path
+
+from cffi import FFI
+
+_FOLDERS = [Path("runtime/native"), Path("pjrt_c_api_shim/native")]
+
+builder = FFI()
+for _folder in _FOLDERS:
+    builder.cdef((_folder / "shared.h").read_text())
+builder.cdef("""
+    extern "Python" {
+        kiln_error *python_compile(pjrt_compile_args *);
+        kiln_error *python_deserialize(pjrt_deserialize_args *);
+        kiln_error *python_serialize(pjrt_serialize_args *);
+        kiln_error *python_optimized_program(pjrt_optimized_program_args *);
+        kiln_error *python_host_callback(ffi_call_frame *);
+    }
+""")
+builder.set_source(
+    "jax_kiln._native",
+    '#include "python.c"',
+    sources=sorted(str(c) for folder in _FOLDERS for c in folder.glob("*.c") if c.name != "python.c"),
+    depends=sorted(str(file) for folder in _FOLDERS for file in folder.iterdir()),
+    include_dirs=[str(_FOLDERS[1])],
+    libraries=["dl", "pthread"],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra",
+                        *shlex.split(os.environ.get("KILN_CFLAGS", ""))],
+)  # fmt: skip

@@ -1,0 +1,76 @@
+"""Writes down all that PJRT may ask about an executable, for the C getters to read."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from jax_kiln import protos
+from jax_kiln._native import ffi
+from jax_kiln.hlo.dtypes import DType
+from jax_kiln.hlo.formats.proto_fields import read_shape
+from jax_kiln.hlo.shape import Shape
+from jax_kiln.protos import Message
+from jax_kiln.runtime.loader import LoadedProgram
+from jax_kiln.runtime.native_calls import CData, Owner
+
+_PJRT_TYPES = """invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2 f8e4m3fn
+    f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz s4 u4 token s2 u2 f8e4m3 f8e3m4 f8e8m0fnu f4e2m1fn""".split()
+_FLOAT_VALUE = 3
+
+
+def pjrt_type(dtype: DType) -> int:
+    return _PJRT_TYPES.index(dtype.name)
+
+
+def _arrays(owner: Owner, arrays: Sequence[Message], shapes: Sequence[Shape]) -> tuple[Any, ...]:
+    kinds = [owner.text(array.memory_kind.encode()) for array in arrays]
+    layouts = [f"{{{','.join(map(str, shape.minor_to_major))}}}".encode() for shape in shapes]
+    return (
+        len(arrays),
+        owner.array("const char *", [text for text, _ in kinds]),
+        owner.array("size_t", [size for _, size in kinds]),
+        owner.array("pjrt_text *", [owner.new("pjrt_text", owner.text(layout)) for layout in layouts]),
+    )
+
+
+def _memory_stats(proto: Message, parameters: Sequence[Shape], results: Sequence[Shape]) -> dict[str, int]:
+    stats = dict.fromkeys(("arguments", "outputs", "aliases", "host_arguments", "host_outputs", "host_aliases"), 0)
+    for name, arrays, shapes in (("arguments", proto.parameters, parameters), ("outputs", proto.results, results)):
+        for array, shape in zip(arrays, shapes, strict=True):
+            prefix = "" if array.memory_kind == "device" else "host_"
+            stats[prefix + name] += shape.nbytes
+            stats[prefix + "aliases"] += shape.nbytes * array.HasField("donor")
+    code = sum(map(len, proto.objects)) + sum(len(kernel.cubin) for kernel in proto.gpu_kernels)
+    peak = stats["arguments"] + stats["outputs"] - stats["aliases"] + proto.arena_bytes
+    return stats | {"code": code, "temporaries": proto.arena_bytes, "peak": peak, "total": peak}
+
+
+def describe(loaded: LoadedProgram, proto: Message, device_id: int, compile_options: bytes) -> CData:
+    """Returns a `pjrt_executable`."""
+    parameters, results = ([read_shape(x.shape) for x in side] for side in (proto.parameters, proto.results))
+    assignment = protos.DeviceAssignmentProto(replica_count=1, computation_count=1)
+    assignment.computation_devices.add(replica_device_ids=[device_id])
+    costs = [
+        {"struct_size": ffi.sizeof("pjrt_named_value"), "name": loaded.text(name.encode()), "type": _FLOAT_VALUE,
+         "float_value": value, "value_size": 1}
+        for name, value in sorted(proto.costs.items())
+    ]  # fmt: skip
+    return loaded.new(
+        "pjrt_executable",
+        {
+            "program": loaded.program,
+            "device": loaded.device,
+            "name": loaded.text(proto.name.encode()),
+            "fingerprint": loaded.text(hashlib.sha256(proto.source).hexdigest().encode()),
+            "device_assignment": loaded.text(assignment.SerializeToString()),
+            "compile_options": loaded.text(compile_options),
+            "parameters": _arrays(loaded, proto.parameters, parameters),
+            "results": _arrays(loaded, proto.results, results),
+            "result_types": loaded.array("int32_t", [pjrt_type(shape.dtype) for shape in results]),
+            "result_dims": loaded.array("int64_t", [size for shape in results for size in shape.dims]),
+            "result_ranks": loaded.array("size_t", [shape.rank for shape in results]),
+            "costs": loaded.array("pjrt_named_value", costs),
+            "cost_count": len(costs),
+            "memory_stats": _memory_stats(proto, parameters, results),
+        },
+    )

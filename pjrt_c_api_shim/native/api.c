@@ -1,0 +1,36 @@
+/* The function table. Every slot starts as a weak stub, which a real entry point replaces at link time. */
+#include "pjrt.h"
+
+#include "slots.h"
+
+#define STUB(name)                                                                      \
+  __attribute__((weak)) kiln_error *pjrt_##name(void *args) {                           \
+    (void)args;                                                                         \
+    return kiln_error_new(KILN_UNIMPLEMENTED, "kiln does not implement PJRT_" #name "."); \
+  }
+PJRT_SLOTS(STUB)
+PJRT_LAYOUTS_SLOTS(STUB)
+PJRT_SHARDINGS_SLOTS(STUB)
+
+typedef kiln_error *slot(void *);
+#define ADDRESS(name) pjrt_##name,
+#define ONE_MORE(name) +1
+
+enum { LAYOUTS_EXTENSION = 4, SHARDINGS_EXTENSION = 19 };
+
+#define EXTENSION(name, type, next, slots)                                                   \
+  static const struct { size_t struct_size; int32_t kind; const void *following;             \
+                        slot *functions[0 slots(ONE_MORE)]; }                                \
+      name = {sizeof name, type, next, {slots(ADDRESS)}}
+
+EXTENSION(shardings, SHARDINGS_EXTENSION, NULL, PJRT_SHARDINGS_SLOTS);
+EXTENSION(layouts, LAYOUTS_EXTENSION, &shardings, PJRT_LAYOUTS_SLOTS);
+
+static const struct {
+  size_t struct_size;
+  const void *extension_start;
+  struct { size_t struct_size; void *extension_start; int major, minor; } version;
+  slot *functions[0 PJRT_SLOTS(ONE_MORE)];
+} api = {sizeof api, &layouts, {sizeof api.version, NULL, 0, 114}, {PJRT_SLOTS(ADDRESS)}};
+
+__attribute__((visibility("default"))) const void *GetPjrtApi(void) { return &api; }

@@ -1,0 +1,195 @@
+/* Buffers and their layouts. */
+#include "pjrt.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define BUFFER kiln_buffer *buffer
+
+enum { TILED = 0, MOST_DIMENSIONS = 256 };
+
+/* By PJRT's type number. A type narrower than a byte takes a whole one, as it does in NumPy. */
+static const int8_t itemsizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 8, 16, 1,
+                                   1, 1, 1, 1, 1, 1, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+
+typedef struct memory_layout {
+  size_t struct_size;
+  void *extension_start;
+  struct {
+    size_t struct_size;
+    void *extension_start;
+    const int64_t *numbers; /* Dimensions from minor to major, or else strides in bytes. */
+    size_t count;
+    const void *tile_dims, *tile_dim_sizes;
+    size_t tile_count;
+  } details;
+  int32_t type;
+} memory_layout;
+
+static kiln_error *set_layout(kiln_shape *shape, const memory_layout *layout) {
+  shape->minor_to_major = NULL;
+  if (!layout) return NULL;
+  if (layout->type != TILED || layout->details.tile_count)
+    return kiln_error_new(KILN_UNIMPLEMENTED, "kiln's layouts only permute dimensions: no tiles or strides.");
+  bool is_seen[MOST_DIMENSIONS] = {false}, is_permutation = layout->details.count == shape->rank;
+  for (size_t n = 0; is_permutation && n < shape->rank; n++) {
+    size_t dim = (size_t)layout->details.numbers[n];
+    is_permutation = dim < shape->rank && !is_seen[dim];
+    if (is_permutation) is_seen[dim] = true;
+  }
+  if (!is_permutation) return kiln_error_new(KILN_INVALID_ARGUMENT, "The layout does not fit the array.");
+  shape->minor_to_major = layout->details.numbers;
+  return NULL;
+}
+
+static kiln_error *make_shape(int32_t type, pjrt_list dims, const memory_layout *layout, kiln_shape *shape) {
+  if (type < 1 || (size_t)type >= sizeof itemsizes)
+    return kiln_error_new(KILN_UNIMPLEMENTED, "kiln has no element type with PJRT's number %d.", type);
+  if (dims.count > MOST_DIMENSIONS)
+    return kiln_error_new(KILN_UNIMPLEMENTED, "An array has at most %d dimensions.", MOST_DIMENSIONS);
+  *shape = (kiln_shape){type, itemsizes[type], dims.count, dims.items, NULL};
+  for (size_t n = 0; n < shape->rank; n++)
+    if (shape->dims[n] < 0) return kiln_error_new(KILN_INVALID_ARGUMENT, "A dimension is negative.");
+  return set_layout(shape, layout);
+}
+
+static kiln_error *choose_memory(kiln_device *device, kiln_memory **memory) {
+  if (!*memory && !device) return kiln_error_new(KILN_INVALID_ARGUMENT, "A buffer needs a device or a memory.");
+  if (!*memory) *memory = device->memories[KILN_DEVICE_MEMORY];
+  return NULL;
+}
+
+ENTRY(Client_BufferFromHostBuffer, kiln_client *client; const void *data; int32_t type; pjrt_list dims, strides;
+      int32_t semantics; kiln_device *device; kiln_memory *memory; memory_layout *layout;
+      kiln_event *done_with_host_buffer; BUFFER;) {
+  kiln_shape shape;
+  kiln_memory *memory = a->memory;
+  RETURN_IF_ERROR(make_shape(a->type, a->dims, a->layout, &shape));
+  RETURN_IF_ERROR(choose_memory(a->device, &memory));
+  if (a->strides.count && a->strides.count != shape.rank)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "There must be one stride for each dimension.");
+  int64_t row_major[shape.rank + 1];
+  kiln_shape_strides(&(kiln_shape){shape.type, shape.itemsize, shape.rank, shape.dims, NULL}, row_major);
+  a->done_with_host_buffer = kiln_event_done();
+  return kiln_buffer_from_host(&shape, memory, a->data, a->strides.count ? a->strides.items : row_major, &a->buffer);
+}
+
+ENTRY(Client_CreateUninitializedBuffer, kiln_client *client; pjrt_list dims; int32_t type;
+      memory_layout *layout; kiln_device *device; kiln_memory *memory; BUFFER;) {
+  kiln_shape shape;
+  kiln_storage *storage;
+  kiln_memory *memory = a->memory;
+  RETURN_IF_ERROR(make_shape(a->type, a->dims, a->layout, &shape));
+  RETURN_IF_ERROR(choose_memory(a->device, &memory));
+  RETURN_IF_ERROR(kiln_storage_new(memory, kiln_shape_nbytes(&shape), &storage));
+  a->buffer = kiln_buffer_new(&shape, memory, storage, kiln_event_done());
+  return NULL;
+}
+
+ENTRY(Client_CreateViewOfDeviceBuffer, kiln_client *client; void *data; pjrt_list dims; int32_t type;
+      memory_layout *layout; kiln_device *device; void (*give_back)(void *, void *); void *argument;
+      intptr_t stream; BUFFER; kiln_memory *memory;) {
+  kiln_shape shape;
+  kiln_memory *memory = HAS(a, memory) ? a->memory : NULL;
+  RETURN_IF_ERROR(make_shape(a->type, a->dims, a->layout, &shape));
+  RETURN_IF_ERROR(choose_memory(a->device, &memory));
+  /* jaxlib looks for these words, and then copies. */
+  if ((uintptr_t)a->data % 16) return kiln_error_new(KILN_INVALID_ARGUMENT, "Cannot view unaligned data.");
+  kiln_storage *storage = kiln_storage_borrow(memory, a->data, kiln_shape_nbytes(&shape), a->give_back, a->argument);
+  a->buffer = kiln_buffer_new(&shape, memory, storage, kiln_event_done());
+  return NULL;
+}
+
+ENTRY(Buffer_Destroy, BUFFER;) {
+  if (a->buffer) kiln_buffer_release(a->buffer);
+  return NULL;
+}
+
+ENTRY(Buffer_Delete, BUFFER;) {
+  kiln_buffer_delete(a->buffer);
+  return NULL;
+}
+
+#define DIMS ((pjrt_list){a->buffer->shape.dims, a->buffer->shape.rank})
+
+GETTER(Buffer_ElementType, BUFFER, int32_t, a->buffer->shape.type)
+GETTER(Buffer_Dimensions, BUFFER, pjrt_list, DIMS)
+GETTER(Buffer_UnpaddedDimensions, BUFFER, pjrt_list, DIMS)
+GETTER(Buffer_DynamicDimensionIndices, BUFFER, pjrt_list, ((pjrt_list){NULL, 0}))
+GETTER(Buffer_OnDeviceSizeInBytes, BUFFER, size_t, kiln_shape_nbytes(&a->buffer->shape))
+GETTER(Buffer_Device, BUFFER, kiln_device *, a->buffer->memory->device)
+GETTER(Buffer_Memory, BUFFER, kiln_memory *, a->buffer->memory)
+GETTER(Buffer_IsDeleted, BUFFER, bool, !LOAD(a->buffer->storage))
+GETTER(Buffer_IsOnCpu, BUFFER, bool, !a->buffer->memory->device->gpu)
+GETTER(Buffer_GetMemoryLayout, BUFFER, memory_layout,
+       ((memory_layout){sizeof(memory_layout), NULL,
+                        {sizeof a->out.details, NULL, a->buffer->shape.minor_to_major, a->buffer->shape.rank, NULL, NULL, 0},
+                        TILED}))
+
+ENTRY(Buffer_ReadyEvent, BUFFER; kiln_event *event;) {
+  if (LOAD(a->buffer->storage)) {
+    a->event = kiln_event_retain(a->buffer->ready);
+  } else {
+    a->event = kiln_event_new();
+    kiln_event_set(a->event, kiln_error_new(KILN_INVALID_ARGUMENT, "The buffer has been deleted or donated."));
+  }
+  return NULL;
+}
+
+ENTRY(Buffer_UnsafePointer, BUFFER; void *address;) { return kiln_buffer_address(a->buffer, &a->address); }
+
+ENTRY(Buffer_OpaqueDeviceMemoryDataPointer, BUFFER; void *address;) {
+  return kiln_buffer_address(a->buffer, &a->address);
+}
+
+ENTRY(Buffer_IncreaseExternalReferenceCount, BUFFER;) { return kiln_buffer_add_view(a->buffer); }
+
+ENTRY(Buffer_DecreaseExternalReferenceCount, BUFFER;) { return kiln_buffer_drop_view(a->buffer); }
+
+ENTRY(Buffer_CopyToMemory, BUFFER; kiln_memory *memory; kiln_buffer *copy;) {
+  return kiln_buffer_copy(a->buffer, a->memory, &a->copy);
+}
+
+ENTRY(Buffer_CopyToDevice, BUFFER; kiln_device *device; kiln_buffer *copy;) {
+  return kiln_buffer_copy(a->buffer, a->device->memories[KILN_DEVICE_MEMORY], &a->copy);
+}
+
+ENTRY(Buffer_ToHostBuffer, BUFFER; memory_layout *layout; void *data; size_t size; kiln_event *event;) {
+  kiln_shape host = a->buffer->shape;
+  size_t nbytes = kiln_shape_nbytes(&host);
+  a->event = NULL;
+  if (!a->data && (nbytes || a->size)) {
+    a->size = nbytes;
+    return NULL;
+  }
+  if (a->size < nbytes)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The buffer has %zu bytes, but there is room for %zu.", nbytes, a->size);
+  if (a->layout) RETURN_IF_ERROR(set_layout(&host, a->layout));
+  int64_t strides[host.rank + 1];
+  kiln_shape_strides(&host, strides);
+  return kiln_buffer_to_host(a->buffer, a->data, strides, &a->event);
+}
+
+pjrt_text *pjrt_layout_new(const int64_t *minor_to_major, size_t rank) {
+  size_t room = 24 * rank + 3, size = 1;
+  pjrt_text *layout = kiln_record(sizeof *layout + room);
+  char *text = strcpy((char *)(layout + 1), "{");
+  for (size_t n = 0; n < rank; n++) {
+    long long dim = minor_to_major ? minor_to_major[n] : (long long)(rank - 1 - n);
+    size += (size_t)snprintf(text + size, room - size, n ? ",%lld" : "%lld", dim);
+  }
+  text[size++] = '}';
+  *layout = (pjrt_text){text, size};
+  return layout;
+}
+
+ENTRY(Layouts_MemoryLayout_Destroy, pjrt_text *layout;) {
+  free(a->layout);
+  return NULL;
+}
+
+GETTER(Layouts_MemoryLayout_Serialize, pjrt_text *layout, pjrt_owned_text, pjrt_copy_of(*a->layout))
+GETTER(Layouts_Buffer_MemoryLayout, BUFFER, pjrt_text *,
+       pjrt_layout_new(a->buffer->shape.minor_to_major, a->buffer->shape.rank))
+GETTER(Layouts_Client_GetDefaultLayout, kiln_client *client; int32_t type; pjrt_list dims, pjrt_text *,
+       pjrt_layout_new(NULL, a->dims.count))

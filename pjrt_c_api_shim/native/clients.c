@@ -1,0 +1,133 @@
+/* The plugin, clients, devices and memories. Making a client needs no Python, so it costs programs
+   that never use kiln next to nothing. */
+#include "pjrt.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+ENTRY(Plugin_Initialize, ) { return NULL; }
+
+/* The newest StableHLO that kiln reads. jaxlib sends that, or its own if older. */
+static const int64_t stablehlo_version[] = {1, 25, 3};
+#define VERSION_ATTRIBUTE "stablehlo_current_version"
+static const pjrt_named_value version_attribute = {
+    .struct_size = sizeof version_attribute,
+    .name = {VERSION_ATTRIBUTE, sizeof VERSION_ATTRIBUTE - 1},
+    .type = PJRT_INT64_LIST,
+    .int64_array_value = stablehlo_version,
+    .value_size = 3,
+};
+
+ENTRY(Plugin_Attributes, pjrt_list attributes;) {
+  a->attributes = (pjrt_list){&version_attribute, 1};
+  return NULL;
+}
+
+static const pjrt_named_value *find_option(pjrt_list options, const char *name, int32_t type) {
+  const pjrt_named_value *all = options.items;
+  for (size_t n = 0; n < options.count; n++)
+    if (all[n].type == type && all[n].name.size == strlen(name) && !memcmp(all[n].name.data, name, strlen(name)))
+      return &all[n];
+  return NULL;
+}
+
+static int64_t number_option(pjrt_list options, const char *name, int64_t otherwise) {
+  const pjrt_named_value *option = find_option(options, name, PJRT_INT64);
+  return option ? option->int64_value : otherwise;
+}
+
+static void text_option(pjrt_list options, const char *name, char *text, size_t size) {
+  const pjrt_named_value *option = find_option(options, name, PJRT_STRING);
+  if (option) snprintf(text, size, "%.*s", (int)option->value_size, option->string_value);
+}
+
+ENTRY(Client_Create, pjrt_list options; void *key_value_store[4]; kiln_client *client;) {
+  if (number_option(a->options, "num_nodes", 1) > 1)
+    return kiln_error_new(KILN_UNIMPLEMENTED, "kiln runs in one process only.");
+  int64_t devices = number_option(a->options, "num_devices", 1);
+  if (devices < 1 || devices > 4096)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "kiln offers 1 to 4096 devices, not %lld.", (long long)devices);
+  char name[32] = "kiln", version[256] = "kiln";
+  text_option(a->options, "name", name, sizeof name);
+  text_option(a->options, "version", version, sizeof version);
+  cpu_set_t allowed;
+  int cores = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
+  kiln_pool_configure((int)number_option(a->options, "num_threads", cores));
+  return kiln_client_new(name, version, strcmp(name, "kiln_cuda") ? (int)devices : 0, &a->client);
+}
+
+ENTRY(Client_Destroy, kiln_client *client;) {
+  if (a->client) kiln_client_close(a->client);
+  return NULL;
+}
+
+#define CLIENT kiln_client *client
+#define DEVICE kiln_device *device
+#define MEMORY kiln_memory *memory
+#define LIST(items, count) ((pjrt_list){items, count})
+
+GETTER(Client_PlatformName, CLIENT, pjrt_text, text_of(a->client->name))
+GETTER(Client_PlatformVersion, CLIENT, pjrt_text, text_of(a->client->version))
+GETTER(Client_ProcessIndex, CLIENT, int32_t, 0)
+GETTER(Client_Devices, CLIENT, pjrt_list, LIST(a->client->devices, a->client->device_count))
+GETTER(Client_AddressableDevices, CLIENT, pjrt_list, LIST(a->client->devices, a->client->device_count))
+GETTER(Client_AddressableMemories, CLIENT, pjrt_list, LIST(a->client->memories, a->client->memory_count))
+
+ENTRY(Client_UpdateGlobalProcessInfo, CLIENT;) { return NULL; }
+
+static kiln_error *look_up(kiln_client *client, int32_t id, kiln_device **device) {
+  if (id < 0 || (size_t)id >= client->device_count)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "%s has no device %d.", client->name, id);
+  *device = client->devices[id];
+  return NULL;
+}
+
+ENTRY(Client_LookupDevice, CLIENT; int32_t id; DEVICE;) { return look_up(a->client, a->id, &a->device); }
+
+ENTRY(Client_LookupAddressableDevice, CLIENT; int32_t id; DEVICE;) {
+  return look_up(a->client, a->id, &a->device);
+}
+
+ENTRY(Client_DefaultDeviceAssignment, CLIENT; int32_t replicas, partitions; size_t size; int32_t *ids;) {
+  size_t wanted = (size_t)a->replicas * (size_t)a->partitions;
+  if (wanted > a->size || wanted > a->client->device_count)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "There is no room for %zu devices.", wanted);
+  for (size_t n = 0; n < wanted; n++) a->ids[n] = (int32_t)n;
+  return NULL;
+}
+
+/* A device is its own description. */
+GETTER(Device_GetDescription, DEVICE, kiln_device *, a->device)
+GETTER(DeviceDescription_Id, DEVICE, int32_t, a->device->id)
+GETTER(DeviceDescription_ProcessIndex, DEVICE, int32_t, 0)
+GETTER(DeviceDescription_Attributes, DEVICE, pjrt_list, LIST(NULL, 0))
+GETTER(DeviceDescription_Kind, DEVICE, pjrt_text, text_of(a->device->kind))
+GETTER(DeviceDescription_DebugString, DEVICE, pjrt_text, text_of(a->device->name))
+GETTER(DeviceDescription_ToString, DEVICE, pjrt_text, text_of(a->device->name))
+GETTER(Device_GetAttributes, DEVICE, pjrt_owned_text, ((pjrt_owned_text){{NULL, 0}, NULL, free}))
+GETTER(Device_IsAddressable, DEVICE, bool, true)
+GETTER(Device_LocalHardwareId, DEVICE, int32_t, a->device->id)
+GETTER(Device_AddressableMemories, DEVICE, pjrt_list, LIST(a->device->memories, a->device->memory_count))
+GETTER(Device_DefaultMemory, DEVICE, kiln_memory *, a->device->memories[KILN_DEVICE_MEMORY])
+
+typedef struct optional {
+  int64_t value;
+  bool is_set;
+} optional;
+
+ENTRY(Device_MemoryStats, DEVICE; int64_t bytes_in_use; optional peak, allocations; char others[];) {
+  kiln_memory *memory = a->device->memories[KILN_DEVICE_MEMORY];
+  memset(a->others, 0, a->struct_size - (size_t)(a->others - (char *)a));
+  a->bytes_in_use = LOAD(memory->bytes_in_use);
+  a->peak = (optional){LOAD(memory->peak_bytes_in_use), true};
+  a->allocations = (optional){LOAD(memory->allocations), true};
+  return NULL;
+}
+
+GETTER(Memory_Id, MEMORY, int32_t, a->memory->id)
+GETTER(Memory_Kind, MEMORY, pjrt_text, text_of(kiln_memory_kind_names[a->memory->kind]))
+GETTER(Memory_Kind_Id, MEMORY, int32_t, a->memory->kind + 1)
+GETTER(Memory_DebugString, MEMORY, pjrt_text, text_of(a->memory->name))
+GETTER(Memory_ToString, MEMORY, pjrt_text, text_of(a->memory->name))
+GETTER(Memory_AddressableByDevices, MEMORY, pjrt_list, LIST(&a->memory->device, 1))

@@ -1,0 +1,40 @@
+/* Errors and events. */
+#include "pjrt.h"
+
+ENTRY(Error_Destroy, kiln_error *error;) {
+  kiln_error_release(a->error);
+  return NULL;
+}
+
+GETTER(Error_Message, kiln_error *error, pjrt_text, text_of(kiln_error_message(a->error)))
+GETTER(Error_GetCode, kiln_error *error, int32_t, kiln_error_code(a->error))
+
+ENTRY(Error_ForEachPayload, kiln_error *error;) { return NULL; }
+
+ENTRY(Event_Destroy, kiln_event *event;) {
+  kiln_event_release(a->event);
+  return NULL;
+}
+
+GETTER(Event_IsReady, kiln_event *event, bool, kiln_event_is_ready(a->event))
+
+ENTRY(Event_Error, kiln_event *event;) { return kiln_event_wait(a->event); }
+
+ENTRY(Event_Await, kiln_event *event;) { return kiln_event_wait(a->event); }
+
+ENTRY(Event_OnReady, kiln_event *event; kiln_callback *callback; void *argument;) {
+  kiln_event_on_ready(a->event, a->callback, a->argument);
+  return NULL;
+}
+
+ENTRY(Event_Create, kiln_event *event;) {
+  a->event = kiln_event_new();
+  return NULL;
+}
+
+ENTRY(Event_Set, kiln_event *event; int32_t code; pjrt_text message;) {
+  if (kiln_event_is_ready(a->event)) return kiln_error_new(KILN_FAILED_PRECONDITION, "The event is already set.");
+  kiln_error *error = a->code ? kiln_error_new(a->code, "%.*s", (int)a->message.size, a->message.data) : NULL;
+  kiln_event_set(a->event, error);
+  return NULL;
+}

@@ -1,0 +1,30 @@
+"""Message classes for the `.proto` files here. `make protos` rebuilds `descriptors.binpb`.
+
+They live in a private pool, so they cannot clash with another package's copy of XLA's messages,
+and unlike generated code they load under any protobuf runtime.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+Message = Any
+
+_DESCRIPTORS = (Path(__file__).parent / "descriptors.binpb").read_bytes()
+POOL = descriptor_pool.DescriptorPool()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(_DESCRIPTORS).file:
+    POOL.Add(_file)
+
+
+def _message(name: str) -> Any:
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(name))
+
+
+CompileOptionsProto = _message("kiln.xla.CompileOptionsProto")
+DeviceAssignmentProto = _message("kiln.xla.DeviceAssignmentProto")
+HloModuleProto = _message("kiln.xla.HloModuleProto")
+HloModuleProtoWithConfig = _message("kiln.xla.HloModuleProtoWithConfig")
+Binding = _message("kiln.Binding")
+Envelope = _message("kiln.Envelope")
+Executable = _message("kiln.Executable")

@@ -1,0 +1,1 @@
+"""Loading and running executables. `native/` is the C core."""

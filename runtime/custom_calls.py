@@ -1,0 +1,95 @@
+"""Finds the handler for each custom call, and prepares its call frame."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_kiln._native import ffi, lib
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.formats.mlir import parse_dictionary
+from jax_kiln.hlo.formats.proto_fields import read_shape
+from jax_kiln.protos import Message
+from jax_kiln.runtime import host_callbacks
+from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
+from jax_kiln.support.errors import NotFound, Unimplemented
+
+Handlers = Mapping[str, Any]
+"""Capsules by stage: "execute", and perhaps "instantiate"."""
+
+finders: list[Callable[[str], Handlers | None]] = []
+"""Where to look for a target. The layer that knows JAX's registries adds them."""
+
+_ARRAY, _DICTIONARY, _SCALAR, _STRING = 1, 2, 3, 4
+
+
+def _address(capsule: Any) -> CData:
+    def python_api(name: str, returns: Any, *types: Any) -> Any:
+        return ctypes.PYFUNCTYPE(returns, ctypes.py_object, *types)((name, ctypes.pythonapi))
+
+    name = python_api("PyCapsule_GetName", ctypes.c_char_p)(capsule)
+    return ffi.cast("void *", python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)(capsule, name))
+
+
+def _attribute(owner: Owner, value: Any) -> tuple[int, CData]:
+    if isinstance(value, dict):
+        return _DICTIONARY, _attributes(owner, value)
+    if isinstance(value, bytes):
+        return _STRING, owner.new("ffi_bytes", owner.text(value))
+    dtype, data = dtypes.BY_NUMPY[value.dtype].xla_number, owner.keep(ffi.from_buffer(np.array(value, ndmin=1)))
+    if isinstance(value, np.ndarray):
+        return _ARRAY, owner.new("ffi_array", (dtype, value.size, data))
+    return _SCALAR, owner.new("ffi_scalar", (dtype, data))
+
+
+def _attributes(owner: Owner, values: dict[str, Any]) -> CData:
+    names = sorted(values)  # Handlers search them by bisection.
+    made = [_attribute(owner, values[name]) for name in names]
+    return owner.new(
+        "ffi_attributes",
+        {
+            "struct_size": ffi.sizeof("ffi_attributes"),
+            "size": len(names),
+            "types": owner.array("int32_t", [kind for kind, _ in made]),
+            "names": owner.array("ffi_bytes *", [owner.new("ffi_bytes", owner.text(n.encode())) for n in names]),
+            "values": owner.array("void *", [value for _, value in made]),
+        },
+    )
+
+
+def _handlers(proto: Message) -> Handlers:
+    for find in finders:
+        if handlers := find(proto.target):
+            return handlers
+    raise NotFound(
+        f"kiln has no FFI handler for the custom call {proto.target!r}, used by {proto.origin}. "
+        f"Register one with jax.ffi.register_ffi_target({proto.target!r}, ..., platform='kiln')."
+    )
+
+
+def prepare(owner: Owner, call: CData, proto: Message) -> None:
+    """Fills in a `kiln_custom_call`."""
+    is_callback = proto.target in host_callbacks.TARGETS
+    handlers = {} if is_callback else _handlers(proto)
+    if proto.attributes and not proto.attributes.startswith("{"):
+        raise Unimplemented(f"kiln runs only typed FFI calls, and {proto.target!r}, used by {proto.origin}, is not one.")
+    attributes = parse_dictionary(proto.attributes)
+    operands, results = ([read_shape(each) for each in side] for side in (proto.operands, proto.results))
+    call.attributes = _attributes(owner, attributes)
+    call.operand_count, call.result_count = len(operands), len(results)
+    call.nbytes = owner.array("size_t", [shape.nbytes for shape in operands + results])
+    call.buffers = owner.array(
+        "ffi_buffer",
+        [
+            (ffi.sizeof("ffi_buffer"), ffi.NULL, s.dtype.xla_number, ffi.NULL, s.rank, owner.array("int64_t", s.dims))
+            for s in operands + results
+        ],
+    )
+    if is_callback:
+        call.handler = lib.python_host_callback
+        call.state = owner.keep(ffi.new_handle(host_callbacks.bind(attributes, operands, results)))
+        return
+    call.handler = _address(handlers["execute"])
+    if handlers.get("instantiate"):
+        raise_if_error(lib.kiln_ffi_instantiate(call, _address(handlers["instantiate"])))

@@ -1,0 +1,64 @@
+"""Python functions that running programs call. They are FFI handlers like any other."""
+
+import functools
+import itertools
+import secrets
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_kiln._native import ffi
+from jax_kiln.hlo.shape import Shape
+from jax_kiln.runtime.native_calls import CData, error_for, new_error
+from jax_kiln.support.errors import Code, NotFound
+
+TARGETS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+KEY_ATTRIBUTE = "index"
+
+Callback = Callable[..., Sequence[Any]]
+
+# PJRT has no way to carry a function, so the program carries a key. Keys differ between processes,
+# so a program from a cache cannot call the wrong function.
+_callbacks: weakref.WeakValueDictionary[int, Callback] = weakref.WeakValueDictionary()
+_keys = itertools.count(secrets.randbits(62))
+
+
+def register(callback: Callback) -> int:
+    """The caller keeps it alive until the program is loaded."""
+    key = next(_keys)
+    _callbacks[key] = callback
+    return key
+
+
+def bind(attributes: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Callable[[CData], None]:
+    callback = _callbacks.get(int(attributes.get(KEY_ATTRIBUTE, -1)))
+    if callback is None:
+        raise NotFound("The program calls a Python function that does not exist in this process.")
+    return functools.partial(_call, callback, operands, results)
+
+
+def _view(buffer: CData, shape: Shape) -> Any:
+    if not shape.nbytes:
+        return np.empty(shape.dims, shape.dtype.numpy) if shape.is_array else None
+    return np.frombuffer(ffi.buffer(buffer.data, shape.nbytes), shape.dtype.numpy).reshape(shape.dims)
+
+
+def _call(callback: Callback, operands: list[Shape], results: list[Shape], frame: CData) -> None:
+    views = [_view(frame.operands.buffers[n], shape) for n, shape in enumerate(operands)]
+    # Copies, because the function may keep them after the program has reused the memory.
+    answers = callback(*(None if view is None else view.copy() for view in views))
+    for n, (shape, answer) in enumerate(zip(results, answers, strict=True)):
+        if shape.nbytes:
+            _view(frame.results.buffers[n], shape)[...] = answer
+
+
+@ffi.def_extern(onerror=error_for)  # type: ignore[untyped-decorator]
+def python_host_callback(frame: CData) -> CData:
+    try:
+        ffi.from_handle(frame.context.call.state)(frame)
+    except Exception:
+        return new_error(Code.INTERNAL, f"A host callback failed:\n{traceback.format_exc()}")
+    return ffi.NULL

@@ -1,0 +1,146 @@
+"""Makes an executable ready to run. A fresh compile and a stored file both come through here."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from jax_kiln._native import ffi, lib
+from jax_kiln.codegen.cpu.host import ENTRY_POINT
+from jax_kiln.codegen.cpu.target import host_features
+from jax_kiln.hlo.dtypes import DType
+from jax_kiln.hlo.formats.proto_fields import read_shape
+from jax_kiln.protos import Message
+from jax_kiln.runtime import custom_calls
+from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
+from jax_kiln.support.errors import FailedPrecondition, Unimplemented
+
+MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
+
+_LONGEST_INLINE_SECONDS = 100e-6  # Handing a program to another thread and back takes about this.
+_IRRELEVANT_FEATURES = {"neon", "fp-armv8"}  # Every AArch64 has them, so none is listed.
+
+_loaded: dict[int, "LoadedProgram"] = {}
+
+
+def gpu_architecture(device: CData) -> str:
+    capability = lib.kiln_device_compute_capability(device)
+    return f"sm_{capability}" if capability else ""
+
+
+def _check_machine(executable: Message, device: CData) -> None:
+    wanted, present = executable.gpu_architecture, gpu_architecture(device)
+    if wanted != present:
+        raise FailedPrecondition(f"The executable is for {wanted or 'a CPU'}, but this device is {present or 'a CPU'}.")
+    if executable.triple.split("-")[0] != llvm.get_process_triple().split("-")[0]:
+        raise FailedPrecondition(f"The executable is for {executable.triple}, not {llvm.get_process_triple()}.")
+    if missing := set(executable.cpu_features) - set(host_features()) - _IRRELEVANT_FEATURES:
+        raise FailedPrecondition(f"The executable needs CPU features that this machine lacks: {', '.join(sorted(missing))}.")
+    kinds = MEMORY_KINDS[:2] if present else MEMORY_KINDS
+    for array in (*executable.parameters, *executable.results):
+        if array.memory_kind not in kinds:
+            raise Unimplemented(f"This device has no {array.memory_kind!r} memory, only {', '.join(kinds)}.")
+
+
+@functools.cache
+def _prepare_llvm() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+class LoadedProgram(Owner):
+    """Owns a `kiln_program` and all that it points to, until the C core has no more use for it."""
+
+    def __init__(self, executable: Message, device: CData, type_number: Callable[[DType], int]) -> None:
+        super().__init__()
+        collect_unused()
+        _check_machine(executable, device)
+        self.device = device
+        self.program = program = self.new("kiln_program", {"references": 1})
+        self._jit: Any = None
+        self._code: Any = None
+        self._gpu_modules: list[CData] = []
+        self._launch_count = 0
+        _loaded[_key(program)] = self
+        try:
+            self._describe(executable, type_number)
+            self._link(executable)
+        except BaseException:
+            lib.kiln_program_release(program)
+            raise
+
+    def _describe(self, executable: Message, type_number: Callable[[DType], int]) -> None:
+        def c_shape(array: Message) -> tuple[Any, ...]:
+            shape = read_shape(array.shape)
+            dims, layout = self.array("int64_t", shape.dims), self.array("int64_t", shape.minor_to_major)
+            return type_number(shape.dtype), shape.dtype.itemsize, shape.rank, dims, layout
+
+        program = self.program
+        program.parameter_count, program.result_count = len(executable.parameters), len(executable.results)
+        program.parameters = self.array("kiln_shape", [c_shape(each) for each in executable.parameters])
+        results = [
+            (c_shape(each), MEMORY_KINDS.index(each.memory_kind), each.donor if each.HasField("donor") else -1)
+            for each in executable.results
+        ]
+        program.results = self.array("kiln_result", results)
+        program.binding_count = len(executable.bindings)
+        program.bindings = self.array("kiln_binding", [(x.space, x.number, x.offset) for x in executable.bindings])
+        program.arena_bytes, program.scratch_bytes = executable.arena_bytes, executable.scratch_bytes_per_thread
+        program.runs_inline = executable.estimated_seconds <= _LONGEST_INLINE_SECONDS
+        if constants := executable.constants:
+            raise_if_error(lib.kiln_program_set_constants(program, self.device, constants, len(constants)))
+
+    def _link(self, executable: Message) -> None:
+        program = self.program
+        program.custom_calls = self.keep(ffi.new("kiln_custom_call[]", len(executable.custom_calls)))
+        for number, call in enumerate(executable.custom_calls):
+            custom_calls.prepare(self, program.custom_calls + number, call)
+
+        functions = [self._load_gpu_kernel(kernel) for kernel in executable.gpu_kernels]
+        launches = [
+            (functions[x.kernel], x.blocks, kernel.threads, kernel.shared_bytes, x.first_binding, x.binding_count)
+            for x in executable.gpu_launches
+            for kernel in [executable.gpu_kernels[x.kernel]]
+        ]
+        program.launches, self._launch_count = self.array("kiln_launch", launches), len(launches)
+
+        # A JIT of its own, because that is the only way that LLVM frees all of a program's code.
+        _prepare_llvm()
+        self._jit, library = llvm.create_lljit_compiler(), llvm.JITLibraryBuilder()
+        for code in executable.objects:
+            library.add_object_img(code)
+        self._code = library.add_current_process().export_symbol(ENTRY_POINT).link(self._jit, "program")
+        program.entry_point = ffi.cast("void *", self._code[ENTRY_POINT])
+
+    def _load_gpu_kernel(self, kernel: Message) -> CData:
+        module, function = ffi.new("void **"), ffi.new("void **")
+        self._gpu_modules.append(module)
+        name = kernel.name.encode()
+        raise_if_error(lib.kiln_cuda_load(self.device, kernel.cubin, name, kernel.shared_bytes, module, function))
+        return function[0]
+
+    def unload(self) -> None:
+        for number in range(self._launch_count):
+            lib.kiln_cuda_forget_graphs(self.device, self.program.launches + number)
+        for module in self._gpu_modules:
+            lib.kiln_cuda_unload(self.device, module[0])
+        for resource in (self._code, self._jit):
+            if resource is not None:
+                resource.close()
+        self._kept.clear()
+
+
+def _key(program: CData) -> int:
+    return int(ffi.cast("uintptr_t", program))
+
+
+def loaded_program(program: CData) -> LoadedProgram:
+    return _loaded[_key(program)]
+
+
+def collect_unused() -> None:
+    program = lib.kiln_collect_programs()
+    while program != ffi.NULL:
+        unused, program = _loaded.pop(_key(program)), program.next_unused
+        unused.unload()

@@ -1,0 +1,199 @@
+/* The C core: what must work without entering Python. It knows no PJRT type and no compiler.
+
+   A function that can fail returns an error, which the caller then owns, or NULL. */
+#pragma once
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "abi.h"
+#include "shared.h"
+
+enum {
+  KILN_CANCELLED = 1,
+  KILN_INVALID_ARGUMENT = 3,
+  KILN_NOT_FOUND = 5,
+  KILN_RESOURCE_EXHAUSTED = 8,
+  KILN_FAILED_PRECONDITION = 9,
+  KILN_UNIMPLEMENTED = 12,
+  KILN_INTERNAL = 13,
+};
+
+#define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_SEQ_CST)
+#define STORE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_SEQ_CST)
+#define ADD(variable, amount) __atomic_add_fetch(&(variable), amount, __ATOMIC_SEQ_CST)
+#define RETURN_IF_ERROR(expression) \
+  do {                              \
+    kiln_error *e_ = (expression);  \
+    if (e_) return e_;              \
+  } while (0)
+
+/* Zeroed memory for the core's own small records. Without it nothing can go on, so it never fails. */
+void *kiln_record(size_t nbytes);
+
+/* errors and events: event.c */
+
+kiln_error *kiln_error_retain(kiln_error *);
+
+typedef struct kiln_event kiln_event;
+typedef void kiln_callback(kiln_error *, void *argument); /* It owns the error. */
+
+kiln_event *kiln_event_new(void);
+kiln_event *kiln_event_done(void);
+kiln_event *kiln_event_retain(kiln_event *);
+void kiln_event_release(kiln_event *);
+void kiln_event_set(kiln_event *, kiln_error *);
+bool kiln_event_is_ready(kiln_event *);
+kiln_error *kiln_event_wait(kiln_event *);
+void kiln_event_on_ready(kiln_event *, kiln_callback *, void *argument);
+
+/* clients, devices and their queues: device.c */
+
+enum { KILN_SIZE_CLASSES = 64 * 8 };
+
+typedef struct kiln_memory {
+  const void *reserved; /* jaxlib looks for a table of functions here. */
+  kiln_device *device;
+  int id, kind;
+  char name[64];
+  int64_t bytes_in_use, peak_bytes_in_use, allocations;
+  pthread_mutex_t lock;
+  struct kiln_block *spare_blocks[KILN_SIZE_CLASSES];
+  size_t spare_bytes;
+} kiln_memory;
+
+typedef struct kiln_job {
+  struct kiln_job *next;
+  void (*run)(struct kiln_job *);
+} kiln_job;
+
+struct kiln_device {
+  kiln_client *client;
+  int id;
+  char name[64], kind[128];
+  kiln_memory *memories[KILN_MEMORY_KINDS];
+  size_t memory_count;
+  struct kiln_gpu *gpu;
+  int compute_capability;
+
+  pthread_mutex_t lock;
+  pthread_cond_t has_work, has_room;
+  kiln_job *first, *last;
+  int pending;
+  bool has_thread;
+};
+
+struct kiln_client {
+  char *name, *version;
+  kiln_device **devices;
+  kiln_memory **memories;
+  size_t device_count, memory_count;
+  int32_t is_closed;
+  kiln_client *next;
+};
+
+extern const char *const kiln_memory_kind_names[KILN_MEMORY_KINDS];
+
+/* A `device_count` of 0 asks for all the GPUs instead of CPUs. */
+kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **);
+/* Running loops stop, and the devices' threads end once their queues are empty. */
+void kiln_client_close(kiln_client *);
+bool kiln_start_thread(void *(*body)(void *), void *argument, const char *name);
+/* False if the system has no thread to give. */
+bool kiln_device_enqueue(kiln_device *, kiln_job *);
+/* Holds back a caller that is far ahead of the device, so that pending results stay few. */
+void kiln_device_wait_for_room(kiln_device *);
+void kiln_device_job_finished(kiln_device *);
+
+/* memory: storage.c */
+
+typedef struct kiln_storage {
+  int32_t references;
+  int32_t readers; /* Work that was accepted and has yet to finish reading. */
+  int32_t views;   /* Outsiders that hold its address. */
+  char *data;
+  size_t nbytes;
+  kiln_memory *memory;
+  struct kiln_block *block;
+  void (*give_back)(void *data, void *argument); /* Set if the memory is borrowed. */
+  void *give_back_argument;
+} kiln_storage;
+
+bool kiln_memory_is_on_gpu(const kiln_memory *);
+kiln_error *kiln_storage_new(kiln_memory *, size_t nbytes, kiln_storage **);
+kiln_storage *kiln_storage_borrow(kiln_memory *, void *data, size_t nbytes,
+                                  void (*give_back)(void *, void *), void *argument);
+kiln_storage *kiln_storage_retain(kiln_storage *);
+void kiln_storage_release(kiln_storage *);
+kiln_error *kiln_copy_bytes(kiln_device *, void *target, const void *source, size_t nbytes);
+
+/* arrays: buffer.c */
+
+typedef struct kiln_buffer {
+  int32_t references;
+  kiln_storage *storage; /* NULL once deleted or donated. Guarded by kiln_buffer_lock. */
+  kiln_storage *viewed;
+  int32_t views;
+  kiln_memory *memory;
+  kiln_event *ready;
+  kiln_shape shape;
+  int64_t numbers[]; /* The shape's dimensions and layout. */
+} kiln_buffer;
+
+/* One lock for all buffers, so that work on several of them is accepted in one order everywhere. */
+extern pthread_mutex_t kiln_buffer_lock;
+
+size_t kiln_shape_nbytes(const kiln_shape *);
+bool kiln_shapes_match(const kiln_shape *, const kiln_shape *);
+void kiln_shape_strides(const kiln_shape *, int64_t *byte_strides);
+/* It takes over the references to `storage` and `ready`. A NULL layout means row-major. */
+kiln_buffer *kiln_buffer_new(const kiln_shape *, kiln_memory *, kiln_storage *, kiln_event *ready);
+void kiln_buffer_release(kiln_buffer *);
+void kiln_buffer_delete(kiln_buffer *);
+kiln_error *kiln_buffer_add_view(kiln_buffer *);
+kiln_error *kiln_buffer_drop_view(kiln_buffer *);
+kiln_error *kiln_buffer_address(kiln_buffer *, void **);
+kiln_error *kiln_buffer_from_host(const kiln_shape *, kiln_memory *, const void *data,
+                                  const int64_t *byte_strides, kiln_buffer **);
+kiln_error *kiln_buffer_to_host(kiln_buffer *, void *data, const int64_t *byte_strides, kiln_event **);
+kiln_error *kiln_buffer_copy(kiln_buffer *, kiln_memory *, kiln_buffer **);
+
+/* running programs: execute.c, thread_pool.c, ffi.c */
+
+typedef struct kiln_run {
+  kiln_context context; /* First, so that the runtime can get from one to the other. */
+  kiln_program *program;
+  kiln_device *device;
+  void **buffers;
+  kiln_error *error;
+  int64_t id;
+  uint64_t callers_float_mode;
+} kiln_run;
+
+/* `kept` lists parameters that may not be donated this time. */
+kiln_error *kiln_execute(kiln_program *, kiln_device *, kiln_buffer *const *arguments, size_t count,
+                         const int64_t *kept, size_t kept_count, kiln_buffer **results, kiln_event **done);
+int32_t kiln_run_fail(kiln_run *, kiln_error *);
+
+uint64_t kiln_flush_subnormals(void); /* Returns the mode that was set before. */
+void kiln_restore_float_mode(uint64_t);
+void kiln_pool_configure(int threads);
+int kiln_pool_threads(void);
+void kiln_parallel_for(kiln_context *, kiln_kernel *, void **args, int64_t tasks);
+
+int32_t kiln_custom_call_run(kiln_context *, int64_t number, void **args);
+
+/* the CUDA driver: cuda.c */
+
+kiln_error *kiln_cuda_device_count(int *);
+kiln_error *kiln_cuda_open(kiln_device *);
+void *kiln_cuda_allocate(kiln_memory *, size_t nbytes);
+void kiln_cuda_free(kiln_memory *, void *);
+kiln_error *kiln_cuda_copy(kiln_device *, void *target, const void *source, size_t nbytes);
+kiln_error *kiln_cuda_synchronize(kiln_device *);
+int32_t kiln_cuda_launch(kiln_context *, int64_t first, int64_t count);
+int32_t kiln_cuda_read_back(kiln_context *, void *host, const void *device, int64_t nbytes);

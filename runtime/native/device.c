@@ -1,0 +1,148 @@
+/* Clients and devices. Each device has a queue, and a thread that starts with its first job.
+
+   Their records are never freed: jaxlib destroys buffers after the client that they belong to. */
+#include "core.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { MOST_PENDING_JOBS = 32, STACK_BYTES = 16 << 20 };
+
+const char *const kiln_memory_kind_names[] = {"device", "pinned_host", "unpinned_host"};
+
+static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
+static kiln_client *clients;
+
+static kiln_error *add_device(kiln_client *client, bool is_gpu) {
+  kiln_device *device = kiln_record(sizeof *device);
+  device->client = client;
+  device->id = (int)client->device_count;
+  snprintf(device->name, sizeof device->name, "%s:%d", client->name, device->id);
+  strcpy(device->kind, "cpu");
+  pthread_mutex_init(&device->lock, NULL);
+  pthread_cond_init(&device->has_work, NULL);
+  pthread_cond_init(&device->has_room, NULL);
+  if (is_gpu) RETURN_IF_ERROR(kiln_cuda_open(device));
+  /* A GPU cannot reach memory that is not pinned. */
+  device->memory_count = is_gpu ? KILN_UNPINNED_HOST : KILN_MEMORY_KINDS;
+  for (size_t kind = 0; kind < device->memory_count; kind++) {
+    kiln_memory *memory = device->memories[kind] = kiln_record(sizeof *memory);
+    memory->device = device;
+    memory->kind = (int)kind;
+    memory->id = (int)client->memory_count;
+    snprintf(memory->name, sizeof memory->name, "%.40s %s", device->name, kiln_memory_kind_names[kind]);
+    pthread_mutex_init(&memory->lock, NULL);
+    client->memories[client->memory_count++] = memory;
+  }
+  client->devices[client->device_count++] = device;
+  return NULL;
+}
+
+kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **out) {
+  bool is_gpu = device_count == 0;
+  if (is_gpu) RETURN_IF_ERROR(kiln_cuda_device_count(&device_count));
+  kiln_client *client = kiln_record(sizeof *client);
+  client->name = strcpy(kiln_record(strlen(name) + 1), name);
+  client->version = strcpy(kiln_record(strlen(version) + 1), version);
+  client->devices = kiln_record((size_t)device_count * sizeof(void *));
+  client->memories = kiln_record((size_t)device_count * KILN_MEMORY_KINDS * sizeof(void *));
+  for (int n = 0; n < device_count; n++) RETURN_IF_ERROR(add_device(client, is_gpu));
+  pthread_mutex_lock(&clients_lock);
+  client->next = clients;
+  clients = *out = client;
+  pthread_mutex_unlock(&clients_lock);
+  return NULL;
+}
+
+int kiln_client_device_count(const kiln_client *client) { return (int)client->device_count; }
+
+kiln_device *kiln_client_device(kiln_client *client, int id) { return client->devices[id]; }
+
+int kiln_device_compute_capability(const kiln_device *device) { return device->compute_capability; }
+
+static void *serve(void *argument) {
+  kiln_device *device = argument;
+  pthread_mutex_lock(&device->lock);
+  while (device->first || !LOAD(device->client->is_closed)) {
+    kiln_job *job = device->first;
+    if (!job) {
+      pthread_cond_wait(&device->has_work, &device->lock);
+      continue;
+    }
+    device->first = job->next;
+    pthread_mutex_unlock(&device->lock);
+    job->run(job);
+    pthread_mutex_lock(&device->lock);
+  }
+  device->has_thread = false;
+  pthread_mutex_unlock(&device->lock);
+  return NULL;
+}
+
+bool kiln_start_thread(void *(*body)(void *), void *argument, const char *name) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, STACK_BYTES);
+  sigset_t interrupt, before; /* Ctrl-C is for the main thread. */
+  sigemptyset(&interrupt);
+  sigaddset(&interrupt, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &interrupt, &before);
+  pthread_t thread;
+  bool has_started = pthread_create(&thread, &attributes, body, argument) == 0;
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pthread_attr_destroy(&attributes);
+  if (has_started) {
+    pthread_setname_np(thread, name);
+    pthread_detach(thread);
+  }
+  return has_started;
+}
+
+bool kiln_device_enqueue(kiln_device *device, kiln_job *job) {
+  pthread_mutex_lock(&device->lock);
+  if (!device->has_thread) device->has_thread = kiln_start_thread(serve, device, "kiln-device");
+  bool is_accepted = device->has_thread;
+  if (is_accepted) {
+    *(device->first ? &device->last->next : &device->first) = job;
+    device->last = job;
+    ADD(device->pending, 1);
+  }
+  pthread_mutex_unlock(&device->lock);
+  pthread_cond_signal(&device->has_work);
+  return is_accepted;
+}
+
+void kiln_device_job_finished(kiln_device *device) {
+  pthread_mutex_lock(&device->lock);
+  ADD(device->pending, -1);
+  pthread_cond_broadcast(&device->has_room);
+  pthread_mutex_unlock(&device->lock);
+}
+
+static void wait_until_fewer(kiln_device *device, int jobs) {
+  if (LOAD(device->pending) < jobs) return;
+  pthread_mutex_lock(&device->lock);
+  while (device->pending >= jobs) pthread_cond_wait(&device->has_room, &device->lock);
+  pthread_mutex_unlock(&device->lock);
+}
+
+void kiln_device_wait_for_room(kiln_device *device) { wait_until_fewer(device, MOST_PENDING_JOBS); }
+
+void kiln_drain_all(void) {
+  pthread_mutex_lock(&clients_lock);
+  kiln_client *first = clients;
+  pthread_mutex_unlock(&clients_lock);
+  for (kiln_client *client = first; client; client = client->next)
+    for (size_t n = 0; n < client->device_count; n++) wait_until_fewer(client->devices[n], 1);
+}
+
+void kiln_client_close(kiln_client *client) {
+  STORE(client->is_closed, 1);
+  for (size_t n = 0; n < client->device_count; n++) {
+    kiln_device *device = client->devices[n];
+    pthread_mutex_lock(&device->lock);
+    pthread_cond_signal(&device->has_work);
+    pthread_mutex_unlock(&device->lock);
+  }
+}

@@ -1,0 +1,133 @@
+/* Errors, and the one-shot events that carry them. */
+#include "core.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+void *kiln_record(size_t nbytes) {
+  void *record = calloc(1, nbytes ? nbytes : 1);
+  if (!record) {
+    fputs("kiln: the process has no memory left at all\n", stderr);
+    abort();
+  }
+  return record;
+}
+
+struct kiln_error {
+  const void *reserved; /* PJRT keeps a table of functions here. */
+  int32_t references;
+  int code;
+  char message[];
+};
+
+kiln_error *kiln_error_new(int code, const char *format, ...) {
+  va_list args;
+  va_start(args, format);
+  size_t size = (size_t)vsnprintf(NULL, 0, format, args) + 1;
+  va_end(args);
+  kiln_error *error = kiln_record(sizeof *error + size);
+  error->references = 1;
+  error->code = code;
+  va_start(args, format);
+  vsnprintf(error->message, size, format, args);
+  va_end(args);
+  return error;
+}
+
+kiln_error *kiln_error_retain(kiln_error *error) {
+  if (error) ADD(error->references, 1);
+  return error;
+}
+
+void kiln_error_release(kiln_error *error) {
+  if (error && ADD(error->references, -1) == 0) free(error);
+}
+
+int kiln_error_code(const kiln_error *error) { return error->code; }
+
+const char *kiln_error_message(const kiln_error *error) { return error->message; }
+
+typedef struct waiter {
+  struct waiter *next;
+  kiln_callback *callback;
+  void *argument;
+} waiter;
+
+struct kiln_event {
+  int32_t references, is_ready;
+  kiln_error *error;
+  pthread_mutex_t lock;
+  pthread_cond_t became_ready;
+  waiter *waiters, **end_of_waiters;
+};
+
+/* Shared by all that has succeeded already, so that quick calls allocate no event. */
+static kiln_event done = {.is_ready = 1};
+
+kiln_event *kiln_event_done(void) { return &done; }
+
+kiln_event *kiln_event_new(void) {
+  kiln_event *event = kiln_record(sizeof *event);
+  event->references = 1;
+  event->end_of_waiters = &event->waiters;
+  pthread_mutex_init(&event->lock, NULL);
+  pthread_cond_init(&event->became_ready, NULL);
+  return event;
+}
+
+kiln_event *kiln_event_retain(kiln_event *event) {
+  if (event != &done) ADD(event->references, 1);
+  return event;
+}
+
+void kiln_event_release(kiln_event *event) {
+  if (!event || event == &done || ADD(event->references, -1) > 0) return;
+  kiln_error_release(event->error);
+  pthread_mutex_destroy(&event->lock);
+  pthread_cond_destroy(&event->became_ready);
+  free(event);
+}
+
+void kiln_event_set(kiln_event *event, kiln_error *error) {
+  pthread_mutex_lock(&event->lock);
+  event->error = error;
+  STORE(event->is_ready, 1);
+  waiter *next = event->waiters;
+  event->waiters = NULL;
+  pthread_cond_broadcast(&event->became_ready);
+  pthread_mutex_unlock(&event->lock);
+  while (next) {
+    waiter *current = next;
+    next = current->next;
+    current->callback(kiln_error_retain(error), current->argument);
+    free(current);
+  }
+}
+
+bool kiln_event_is_ready(kiln_event *event) { return LOAD(event->is_ready); }
+
+kiln_error *kiln_event_wait(kiln_event *event) {
+  if (!kiln_event_is_ready(event)) {
+    pthread_mutex_lock(&event->lock);
+    while (!event->is_ready) pthread_cond_wait(&event->became_ready, &event->lock);
+    pthread_mutex_unlock(&event->lock);
+  }
+  return kiln_error_retain(event->error);
+}
+
+void kiln_event_on_ready(kiln_event *event, kiln_callback *callback, void *argument) {
+  if (!kiln_event_is_ready(event)) {
+    pthread_mutex_lock(&event->lock);
+    bool must_wait = !event->is_ready;
+    if (must_wait) {
+      waiter *added = kiln_record(sizeof *added);
+      *added = (waiter){NULL, callback, argument};
+      *event->end_of_waiters = added;
+      event->end_of_waiters = &added->next;
+    }
+    pthread_mutex_unlock(&event->lock);
+    if (must_wait) return;
+  }
+  callback(kiln_error_retain(event->error), argument);
+}

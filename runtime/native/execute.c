@@ -1,0 +1,244 @@
+/* Running a program: taking its arguments, donation, and the choice between now and the queue. */
+#include "core.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+static pthread_mutex_t unused_lock = PTHREAD_MUTEX_INITIALIZER;
+static kiln_program *unused_programs;
+static int64_t run_count;
+
+/* Work that a host callback submits must not queue behind the program that is waiting for it. */
+static _Thread_local int runs_on_this_thread;
+
+kiln_error *kiln_program_set_constants(kiln_program *program, kiln_device *device, const void *data,
+                                       size_t nbytes) {
+  kiln_storage *storage;
+  RETURN_IF_ERROR(kiln_storage_new(device->memories[KILN_DEVICE_MEMORY], nbytes, &storage));
+  program->constants_storage = storage;
+  program->constants = storage->data;
+  return kiln_copy_bytes(device, storage->data, data, nbytes);
+}
+
+void kiln_program_release(kiln_program *program) {
+  if (ADD(program->references, -1) > 0) return;
+  kiln_storage_release(program->constants_storage);
+  pthread_mutex_lock(&unused_lock);
+  program->next_unused = unused_programs;
+  unused_programs = program;
+  pthread_mutex_unlock(&unused_lock);
+}
+
+kiln_program *kiln_collect_programs(void) {
+  pthread_mutex_lock(&unused_lock);
+  kiln_program *first = unused_programs;
+  unused_programs = NULL;
+  pthread_mutex_unlock(&unused_lock);
+  return first;
+}
+
+int32_t kiln_run_fail(kiln_run *run, kiln_error *error) {
+  if (!error) return 0;
+  run->error = error;
+  return kiln_error_code(error);
+}
+
+typedef struct slot {
+  kiln_storage *storage;
+  kiln_event *ready; /* Of an argument. */
+  bool is_taken_over;
+} slot;
+
+typedef struct execution {
+  kiln_job job;
+  kiln_program *program;
+  kiln_device *device;
+  kiln_event *done;
+  slot *arguments, *results;
+  void **buffers;
+} execution;
+
+static kiln_error *wait_for_arguments(execution *e) {
+  kiln_error *first = NULL;
+  for (size_t n = 0; n < e->program->parameter_count; n++) {
+    slot *argument = &e->arguments[n];
+    kiln_error *error = kiln_event_wait(argument->ready);
+    if (first) kiln_error_release(error);
+    else first = error;
+    /* Whatever still reads it was accepted earlier, so it is running or about to. */
+    while (argument->is_taken_over && LOAD(argument->storage->readers) > 1) usleep(20);
+  }
+  return first;
+}
+
+static kiln_error *call_entry_point(execution *e, char *arena, char *scratch) {
+  kiln_program *program = e->program;
+  for (size_t n = 0; n < program->result_count; n++) {
+    int32_t donor = program->results[n].donor;
+    kiln_storage *result = e->results[n].storage;
+    if (donor >= 0 && !e->arguments[donor].is_taken_over)
+      RETURN_IF_ERROR(kiln_copy_bytes(e->device, result->data, e->arguments[donor].storage->data, result->nbytes));
+  }
+  for (size_t n = 0; n < program->binding_count; n++) {
+    kiln_binding binding = program->bindings[n];
+    char *base = binding.space == KILN_PARAMETER   ? e->arguments[binding.number].storage->data
+                 : binding.space == KILN_RESULT    ? e->results[binding.number].storage->data
+                 : binding.space == KILN_CONSTANTS ? program->constants
+                                                   : arena;
+    e->buffers[n] = base + binding.offset;
+  }
+  kiln_run run = {
+      .context = {KILN_ABI_VERSION, &e->device->client->is_closed, scratch, kiln_parallel_for,
+                  kiln_custom_call_run, kiln_cuda_launch, kiln_cuda_read_back},
+      .program = program,
+      .device = e->device,
+      .buffers = e->buffers,
+      .id = ADD(run_count, 1),
+      .callers_float_mode = kiln_flush_subnormals(),
+  };
+  runs_on_this_thread++;
+  int32_t status = ((kiln_entry_point *)program->entry_point)(&run.context, e->buffers);
+  runs_on_this_thread--;
+  kiln_restore_float_mode(run.callers_float_mode);
+  kiln_error *late = e->device->gpu ? kiln_cuda_synchronize(e->device) : NULL;
+  if (!status) return late;
+  kiln_error_release(late);
+  return run.error ? run.error : kiln_error_new(status, "The program was cancelled.");
+}
+
+static kiln_error *run_with_workspace(execution *e) {
+  RETURN_IF_ERROR(wait_for_arguments(e));
+  size_t arena_bytes = e->program->arena_bytes;
+  size_t nbytes = arena_bytes + e->program->scratch_bytes * (size_t)kiln_pool_threads();
+  if (nbytes == 0) return call_entry_point(e, NULL, NULL);
+  kiln_storage *workspace;
+  RETURN_IF_ERROR(kiln_storage_new(e->device->memories[KILN_DEVICE_MEMORY], nbytes, &workspace));
+  kiln_error *error = call_entry_point(e, workspace->data, workspace->data + arena_bytes);
+  kiln_storage_release(workspace);
+  return error;
+}
+
+static void discard(execution *e) {
+  for (size_t n = 0; n < e->program->parameter_count && e->arguments[n].storage; n++) {
+    ADD(e->arguments[n].storage->readers, -1);
+    kiln_storage_release(e->arguments[n].storage);
+    kiln_event_release(e->arguments[n].ready);
+  }
+  for (size_t n = 0; n < e->program->result_count; n++) kiln_storage_release(e->results[n].storage);
+  kiln_program_release(e->program);
+  free(e);
+}
+
+static void finish(execution *e, bool was_queued) {
+  kiln_event *done = e->done;
+  kiln_device *device = e->device;
+  kiln_error *error = run_with_workspace(e);
+  discard(e);
+  /* First, so that whoever the event wakes finds the device idle. */
+  if (was_queued) kiln_device_job_finished(device);
+  kiln_event_set(done, error);
+  kiln_event_release(done);
+}
+
+static void run_queued(kiln_job *job) { finish((execution *)job, true); }
+
+static kiln_error *take_arguments(execution *e, kiln_buffer *const *arguments) {
+  for (size_t n = 0; n < e->program->parameter_count; n++) {
+    kiln_buffer *buffer = arguments[n];
+    if (!buffer->storage)
+      return kiln_error_new(KILN_INVALID_ARGUMENT, "Argument %zu has been deleted or donated.", n);
+    if (!kiln_shapes_match(&e->program->parameters[n], &buffer->shape))
+      return kiln_error_new(KILN_INVALID_ARGUMENT,
+                            "Argument %zu does not have the shape and layout that the program takes.", n);
+    if (buffer->memory->device != e->device)
+      return kiln_error_new(KILN_INVALID_ARGUMENT, "Argument %zu is on %s, but the program runs on %s.", n,
+                            buffer->memory->device->name, e->device->name);
+    e->arguments[n] = (slot){kiln_storage_retain(buffer->storage), kiln_event_retain(buffer->ready), false};
+    ADD(buffer->storage->readers, 1);
+  }
+  return NULL;
+}
+
+static bool is_listed(int64_t number, const int64_t *list, size_t count) {
+  for (size_t n = 0; n < count; n++)
+    if (list[n] == number) return true;
+  return false;
+}
+
+/* Not memory that someone else can see: a NumPy view, a lender, or another argument of this call. */
+static bool may_take_over(execution *e, size_t donor, kiln_memory *memory) {
+  kiln_storage *storage = e->arguments[donor].storage;
+  if (storage->views || storage->give_back || storage->memory != memory) return false;
+  for (size_t n = 0; LOAD(storage->readers) > 1 && n < e->program->parameter_count; n++)
+    if (n != donor && e->arguments[n].storage == storage) return false;
+  return true;
+}
+
+static kiln_error *find_results(execution *e, const int64_t *kept, size_t kept_count) {
+  for (size_t n = 0; n < e->program->result_count; n++) {
+    const kiln_result *result = &e->program->results[n];
+    kiln_memory *memory = e->device->memories[result->memory_kind];
+    int32_t donor = result->donor;
+    if (donor >= 0 && !is_listed(donor, kept, kept_count) && may_take_over(e, (size_t)donor, memory)) {
+      e->arguments[donor].is_taken_over = true;
+      e->results[n].storage = kiln_storage_retain(e->arguments[donor].storage);
+    } else {
+      RETURN_IF_ERROR(kiln_storage_new(memory, kiln_shape_nbytes(&result->shape), &e->results[n].storage));
+    }
+  }
+  return NULL;
+}
+
+static bool can_start_at_once(execution *e) {
+  if (!e->program->runs_inline || LOAD(e->device->pending)) return false;
+  for (size_t n = 0; n < e->program->parameter_count; n++) {
+    slot *argument = &e->arguments[n];
+    if (!kiln_event_is_ready(argument->ready)) return false;
+    if (argument->is_taken_over && LOAD(argument->storage->readers) > 1) return false;
+  }
+  return true;
+}
+
+static execution *new_execution(kiln_program *program, kiln_device *device) {
+  size_t slots = program->parameter_count + program->result_count;
+  execution *e = kiln_record(sizeof *e + slots * sizeof(slot) + program->binding_count * sizeof(void *));
+  ADD(program->references, 1);
+  *e = (execution){.job.run = run_queued, .program = program, .device = device, .arguments = (slot *)(e + 1)};
+  e->results = e->arguments + program->parameter_count;
+  e->buffers = (void **)(e->arguments + slots);
+  return e;
+}
+
+kiln_error *kiln_execute(kiln_program *program, kiln_device *device, kiln_buffer *const *arguments,
+                         size_t count, const int64_t *kept, size_t kept_count, kiln_buffer **results,
+                         kiln_event **done) {
+  if (count != program->parameter_count)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program takes %zu arguments, but got %zu.",
+                          program->parameter_count, count);
+  if (!runs_on_this_thread) kiln_device_wait_for_room(device);
+  execution *e = new_execution(program, device);
+
+  pthread_mutex_lock(&kiln_buffer_lock);
+  kiln_error *error = take_arguments(e, arguments);
+  if (!error) error = find_results(e, kept, kept_count);
+  if (error) {
+    pthread_mutex_unlock(&kiln_buffer_lock);
+    discard(e);
+    return error;
+  }
+  e->done = kiln_event_new();
+  if (done) *done = kiln_event_retain(e->done);
+  for (size_t n = 0; n < program->result_count; n++) {
+    kiln_storage *storage = kiln_storage_retain(e->results[n].storage);
+    results[n] = kiln_buffer_new(&program->results[n].shape, storage->memory, storage, kiln_event_retain(e->done));
+    int32_t donor = program->results[n].donor;
+    if (donor >= 0 && !is_listed(donor, kept, kept_count)) {
+      kiln_storage_release(arguments[donor]->storage); /* Never the last reference: `e` has one. */
+      STORE(arguments[donor]->storage, NULL);
+    }
+  }
+  bool is_queued = !runs_on_this_thread && !can_start_at_once(e) && kiln_device_enqueue(device, &e->job);
+  pthread_mutex_unlock(&kiln_buffer_lock);
+  if (!is_queued) finish(e, false);
+  return NULL;
+}

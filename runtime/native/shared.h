@@ -1,0 +1,156 @@
+/* What Python fills in or calls. cffi parses this file too, so it has no macros or includes. */
+
+typedef struct kiln_error kiln_error;
+typedef struct kiln_client kiln_client;
+typedef struct kiln_device kiln_device;
+
+kiln_error *kiln_error_new(int code, const char *format, ...);
+void kiln_error_release(kiln_error *);
+int kiln_error_code(const kiln_error *);
+const char *kiln_error_message(const kiln_error *);
+
+int kiln_client_device_count(const kiln_client *);
+kiln_device *kiln_client_device(kiln_client *, int id);
+/* 90 for sm_90, and 0 for a CPU. */
+int kiln_device_compute_capability(const kiln_device *);
+/* Returns once no device has work left. */
+void kiln_drain_all(void);
+
+enum kiln_memory_kind { KILN_DEVICE_MEMORY, KILN_PINNED_HOST, KILN_UNPINNED_HOST, KILN_MEMORY_KINDS };
+
+typedef struct kiln_shape {
+  int32_t type; /* The client's own number for the element type. The core only compares it. */
+  int32_t itemsize;
+  size_t rank;
+  const int64_t *dims;
+  const int64_t *minor_to_major;
+} kiln_shape;
+
+typedef struct kiln_result {
+  kiln_shape shape;
+  int32_t memory_kind;
+  int32_t donor; /* A parameter's number, or -1. */
+} kiln_result;
+
+enum kiln_space { KILN_PARAMETER, KILN_RESULT, KILN_CONSTANTS, KILN_ARENA };
+
+typedef struct kiln_binding {
+  int32_t space;
+  int32_t number;
+  int64_t offset;
+} kiln_binding;
+
+/* XLA's FFI, version 0.3. The layouts are XLA's. */
+
+typedef struct ffi_buffer {
+  size_t struct_size;
+  void *extension_start;
+  int32_t dtype;
+  void *data;
+  int64_t rank;
+  int64_t *dims;
+} ffi_buffer;
+
+typedef struct ffi_buffers {
+  size_t struct_size;
+  void *extension_start;
+  int64_t size;
+  int32_t *types;
+  ffi_buffer **buffers;
+} ffi_buffers;
+
+typedef struct ffi_bytes {
+  const char *data;
+  size_t size;
+} ffi_bytes;
+
+typedef struct ffi_scalar {
+  int32_t dtype;
+  void *value;
+} ffi_scalar;
+
+typedef struct ffi_array {
+  int32_t dtype;
+  size_t size;
+  void *data;
+} ffi_array;
+
+typedef struct ffi_attributes {
+  size_t struct_size;
+  void *extension_start;
+  int64_t size;
+  int32_t *types;
+  ffi_bytes **names;
+  void **values;
+} ffi_attributes;
+
+typedef struct kiln_custom_call {
+  void *handler;
+  void *state; /* What the handler's instantiate stage left, or a Python callback's handle. */
+  ffi_attributes *attributes;
+  int64_t operand_count;
+  int64_t result_count;
+  const ffi_buffer *buffers; /* Operands, then results, without their data. */
+  const size_t *nbytes;
+} kiln_custom_call;
+
+typedef struct ffi_context {
+  kiln_custom_call *call;
+  int32_t device;
+  int64_t run_id;
+} ffi_context;
+
+typedef struct ffi_call_frame {
+  size_t struct_size;
+  void *extension_start;
+  const void *api;
+  ffi_context *context;
+  int32_t stage;
+  ffi_buffers operands;
+  ffi_buffers results;
+  ffi_attributes attributes;
+  void *future;
+} ffi_call_frame;
+
+kiln_error *kiln_ffi_instantiate(kiln_custom_call *, void *handler);
+
+typedef struct kiln_launch {
+  void *function;
+  uint32_t blocks;
+  uint32_t threads;
+  uint32_t shared_bytes;
+  int32_t first_binding;
+  int32_t binding_count;
+  void *graphs; /* The core's cache for the run of launches that starts here. */
+} kiln_launch;
+
+kiln_error *kiln_cuda_load(kiln_device *, const void *cubin, const char *name, int shared_bytes,
+                           void **module, void **function);
+void kiln_cuda_unload(kiln_device *, void *module);
+void kiln_cuda_forget_graphs(kiln_device *, kiln_launch *);
+
+/* Python owns a program's memory. Once nothing refers to it, it waits to be collected, because the
+   last reference may go on a thread that must not enter Python. */
+typedef struct kiln_program {
+  int32_t references;
+  struct kiln_program *next_unused;
+  void *entry_point;
+  int32_t runs_inline;
+  size_t parameter_count;
+  const kiln_shape *parameters;
+  size_t result_count;
+  const kiln_result *results;
+  size_t binding_count;
+  const kiln_binding *bindings;
+  char *constants;
+  void *constants_storage;
+  size_t arena_bytes;
+  size_t scratch_bytes;
+  kiln_custom_call *custom_calls;
+  kiln_launch *launches;
+} kiln_program;
+
+kiln_error *kiln_program_set_constants(kiln_program *, kiln_device *, const void *data, size_t nbytes);
+void kiln_program_release(kiln_program *);
+/* A list through `next_unused`. The caller may free them. */
+kiln_program *kiln_collect_programs(void);

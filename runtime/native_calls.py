@@ -1,0 +1,56 @@
+"""Help for talking to the C core."""
+
+import traceback
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+from jax_kiln._native import ffi, lib
+from jax_kiln.support.errors import Code, KilnError
+
+CData = Any
+
+
+class Owner:
+    """Makes C data, and keeps it alive for as long as it lives itself."""
+
+    def __init__(self) -> None:
+        self._kept: list[object] = []
+
+    def keep(self, thing: Any) -> Any:
+        self._kept.append(thing)
+        return thing
+
+    def new(self, c_type: str, contents: Any = None) -> CData:
+        return self.keep(ffi.new(f"{c_type} *", contents))
+
+    def array(self, c_type: str, items: Sequence[Any]) -> CData:
+        return self.keep(ffi.new(f"{c_type}[]", list(items)))
+
+    def text(self, data: bytes) -> tuple[CData, int]:
+        return self.keep(ffi.new("char[]", data)), len(data)
+
+
+def raise_if_error(error: CData) -> None:
+    if error == ffi.NULL:
+        return
+    exception = KilnError(ffi.string(lib.kiln_error_message(error)).decode(errors="replace"))
+    exception.code = next((code for code in Code if code == lib.kiln_error_code(error)), Code.UNKNOWN)
+    lib.kiln_error_release(error)
+    raise exception
+
+
+def new_error(code: Code, message: str) -> CData:
+    return lib.kiln_error_new(code, b"%s", ffi.new("char[]", message.encode(errors="replace")))
+
+
+def error_for(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> CData:
+    """cffi's `onerror`. Without one, an exception returns NULL, which C reads as success."""
+    if isinstance(error, KilnError):
+        return new_error(error.code, str(error))
+    if isinstance(error, KeyboardInterrupt):
+        return new_error(Code.CANCELLED, "Interrupted.")
+    if isinstance(error, MemoryError):
+        return new_error(Code.RESOURCE_EXHAUSTED, "Out of memory while compiling.")
+    report = "".join(traceback.format_exception(kind, error, trace))
+    return new_error(Code.INTERNAL, f"A bug in kiln; please report it:\n{report}")

@@ -1,0 +1,1 @@
+"""Errors, options and files: what every other layer may use."""

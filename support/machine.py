@@ -1,0 +1,60 @@
+"""What Linux says about this machine's processor."""
+
+import functools
+import math
+import os
+from pathlib import Path
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _quota(folder: Path) -> float:
+    """The cores that one cgroup folder allows, under either version of cgroups."""
+    words = _read(folder / "cpu.max").split() or [
+        _read(folder / "cpu.cfs_quota_us"),
+        _read(folder / "cpu.cfs_period_us"),
+    ]
+    if len(words) == 2 and all(word.isdecimal() for word in words):
+        return int(words[0]) / int(words[1])
+    return math.inf
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The smaller of the affinity mask and the tightest quota on our cgroup or above it."""
+    cores: float = len(os.sched_getaffinity(0))
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "" or "cpu" in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / controllers
+            cores = min(cores, *(_quota(mount / each) for each in (group, *group.parents)))
+    return max(1, math.ceil(cores))
+
+
+@functools.cache
+def cache_bytes(level: int, default: int) -> int:
+    """The size of one core's data cache at `level`."""
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        size = _read(folder / "size").removesuffix("K")
+        is_data = _read(folder / "type") != "Instruction"
+        if _read(folder / "level") == str(level) and is_data and size.isdecimal():
+            return int(size) * 1024
+    return default
+
+
+@functools.cache
+def processor_identity() -> str:
+    """The model and feature flags: equal on two machines that can share generated code."""
+    lines = []
+    with open("/proc/cpuinfo") as file:
+        for line in file:
+            if not line.strip():
+                break
+            if line.startswith(("model", "cpu family", "flags", "Features", "CPU part")):
+                lines.append(line)
+    return "".join(lines)

@@ -1,0 +1,80 @@
+"""Prints `hlo/maths/coefficients.py`: near-minimax fits, by Chebyshev interpolation in mpmath."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mpmath
+from mpmath import mp
+
+mp.dps = 80
+NEAR_ZERO = mp.mpf("1e-12")  # The quotients below are 0 / 0 at zero itself.
+HALF_LOG_2 = 0.3467
+QUARTER_PI_SQUARED = 0.63
+
+
+def of_square(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda square: function(mp.sqrt(square))
+
+
+# name: (what is approximated, the function, the interval, terms for each type)
+FITS: dict[str, tuple[str, Callable[[Any], Any], tuple[Any, Any], dict[str, int]]] = {
+    "EXP": (
+        "(exp(r) - 1 - r) / r**2, in r",
+        lambda r: (mp.expm1(r) - r) / r**2,
+        (-HALF_LOG_2, HALF_LOG_2 + NEAR_ZERO),
+        {"F32": 5, "F64": 11},
+    ),
+    "LOG": (
+        "(2 * atanh(s) - 2 * s) / s**3, in s**2",
+        of_square(lambda s: (2 * mp.atanh(s) - 2 * s) / s**3),
+        (NEAR_ZERO, 0.02944),
+        {"F32": 3, "F64": 7},
+    ),
+    "SIN": (
+        "(sin(r) - r) / r**3, in r**2",
+        of_square(lambda r: (mp.sin(r) - r) / r**3),
+        (NEAR_ZERO, QUARTER_PI_SQUARED),
+        {"F32": 4, "F64": 7},
+    ),
+    "COS": (
+        "(cos(r) - 1) / r**2, in r**2",
+        of_square(lambda r: (mp.cos(r) - 1) / r**2),
+        (NEAR_ZERO, QUARTER_PI_SQUARED),
+        {"F32": 4, "F64": 7},
+    ),
+    "ATAN": (
+        "(atan(t) - t) / t**3, in t**2 up to 1",
+        of_square(lambda t: (mp.atan(t) - t) / t**3),
+        (NEAR_ZERO, 1),
+        {"F32": 9},
+    ),
+    "ERF": (
+        "erf(x) / x - 1, in x**2 up to 1",
+        of_square(lambda x: mp.erf(x) / x - 1),
+        (NEAR_ZERO, 1),
+        {"F32": 7},
+    ),
+    "LOG_ERFC": (
+        "log(erfc(x)), in x - 1 for x from 1 to 4",
+        lambda t: mp.log(mp.erfc(t + 1)),
+        (0, 3),
+        {"F32": 9},
+    ),
+}
+
+
+def main() -> None:
+    print('"""Polynomials, highest power first. Written by `tools/fit_polynomials.py`."""\n')
+    print("from jax_kiln.hlo.dtypes import F32, F64")
+    for name, (meaning, function, interval, terms) in FITS.items():
+        print(f"\n# {meaning}\n{name} = {{")
+        for dtype, count in terms.items():
+            fit = mpmath.chebyfit(function, interval, count)
+            digits = 9 if dtype == "F32" else 17
+            print(f"    {dtype}: (", *(f"        {float(c):.{digits}g}," for c in fit), sep="\n")
+            print("    ),")
+        print("}")
+
+
+if __name__ == "__main__":
+    main()
