@@ -1,7 +1,6 @@
 """Finds the handler for each custom call, and prepares its call frame."""
 
 import ctypes
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,9 @@ from jax_kiln.hlo.formats.mlir import parse_dictionary
 from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.protos import Message
 from jax_kiln.runtime import host_callbacks
+from jax_kiln.runtime.ffi_registry import Handlers, finders
 from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
 from jax_kiln.support.errors import NotFound, Unimplemented
-
-Handlers = Mapping[str, Any]
-"""Capsules by stage: "execute", and perhaps "instantiate"."""
-
-finders: list[Callable[[str], Handlers | None]] = []
-"""Where to look for a target. The layer that knows JAX's registries adds them."""
 
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = 1, 2, 3, 4
 

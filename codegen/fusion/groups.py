@@ -12,6 +12,8 @@ class Group:
     def __init__(self, number: int, root: Instruction, grid: Index | None) -> None:
         self.results = [root]
         self.members: list[Instruction] = []
+        self.reads: set[Instruction] = set()
+        """The members' operands, except pieces of a concatenation that no index reaches."""
         self.grid = grid
         """None when the root writes its own loops; then nothing else can be a result."""
         self.code_size = 0.0
@@ -52,6 +54,7 @@ class Group:
         other._merged_into = self
         self.results += other.results
         self.members += other.members
+        self.reads |= other.reads
         self.code_size += other.code_size
         self.has_rows |= other.has_rows
         self._bit |= other._bit

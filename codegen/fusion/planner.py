@@ -112,6 +112,8 @@ class Planner:
         is_stored = bool(readers) or x is self.root or x in self.pinned
         if not _is_fusible(x):
             self._start_group(x, [*readers, *(each.group for each in demands)])
+        elif not demands and not is_stored:
+            return
         elif x.opcode in _GENERATED and self._all_admit(x, demands):
             self._inline(x, demands)
             if is_stored:
@@ -252,6 +254,7 @@ class Planner:
             while x is not source:
                 group.members.append(x)
                 x = x.operands[0]
+                group.reads.add(x)
             self.demands[source].append(Demand(group, position, grid))
         else:
             self._inline(x, [Demand(group, position, grid)])
@@ -269,6 +272,7 @@ class Planner:
             group.has_rows |= is_long_fold and not is_tiled
             for operand, inner in self.probe.operand_demands(x, demand, is_tiled):
                 self.demands[operand].append(inner)
+                group.reads.add(operand)
 
     def _protect_updated_operands(self, x: Instruction, group: Group) -> None:
         """An update in place must not read what it overwrites, so such operands are stored first."""

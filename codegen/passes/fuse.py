@@ -26,7 +26,9 @@ def _outline(group: Group, members: list[Instruction]) -> Instruction:
     for member in members:
         first = len(updated) if member is root else 0
         for operand in member.operands[first:]:
-            if operand not in inside:
+            if operand not in inside and operand not in group.reads:
+                inside[operand] = b.full(0, operand.dtype, operand.dims)
+            elif operand not in inside:
                 inside[operand] = b.parameter(operand.shape)
                 operands.append(operand)
         inside[member] = b.append(member.clone(updated[:first] + [inside[x] for x in member.operands[first:]]))

@@ -74,13 +74,16 @@ def elements(attribute: Any) -> Array:
     if dtype.wide is dtype and (dtype.is_float or dtype.is_integer):
         array = np.asarray(attribute)
         return np.array(array.flat[:1] if attribute.is_splat else array, dtype.numpy).reshape(-1)
-    # The buffer protocol covers only C's types. The printed form is exact for all of them.
-    body = str(attribute).rpartition("> : tensor")[0].removeprefix("dense<")
+    return printed_elements(str(attribute), shape_of(attribute.type))
+
+
+def printed_elements(text: str, shape: Shape) -> Array:
+    """The same, from text. The bindings give only C's types as arrays, but print all types exactly."""
+    dtype, body = shape.dtype, text.partition("dense<")[2].partition(">")[0]
     if body.startswith('"0x'):
         data = np.frombuffer(bytes.fromhex(body[3:-1]), np.uint8)
-        size = shape_of(attribute.type).size
-        is_packed = dtype is dtypes.PRED and len(data) < size
-        data = np.unpackbits(data, count=size, bitorder="little") if is_packed else data
+        is_packed = dtype is dtypes.PRED and len(data) < shape.size
+        data = np.unpackbits(data, count=shape.size, bitorder="little") if is_packed else data
         return data != 0 if dtype is dtypes.PRED else data.view(dtype.numpy)
     numbers = [_number(word, dtype.part) for word in re.findall(r"[^\s\[\](),]+", body)]
     return np.array(numbers, dtype.part.numpy).view(dtype.numpy)

@@ -130,7 +130,11 @@ _plain(
 
 @_converts("constant", "sdy.constant")
 def _constant(b: Builder, op: Operation) -> Instruction:
-    elements, dims = mlir.elements(op.attribute("value")), op.shapes[0].dims
+    (shape,), dims = op.shapes, op.shapes[0].dims
+    if shape.dtype.is_complex:  # The bindings cannot even return such an attribute.
+        elements = mlir.printed_elements(op.mlir.get_asm(use_local_scope=True), shape)
+    else:
+        elements = mlir.elements(op.attribute("value"))
     if Literal(elements).is_splat:
         return b.broadcast(b.constant(elements[0]), dims, ())
     return b.constant(elements.reshape(dims))

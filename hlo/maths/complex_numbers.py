@@ -2,6 +2,7 @@
 
 import math
 
+from jax_kiln.hlo.dtypes import C128
 from jax_kiln.hlo.maths import exponential, floats, trigonometric
 from jax_kiln.hlo.maths.floats import copy_sign, fma, hypot, is_infinite, is_nan
 from jax_kiln.hlo.scalar import Value
@@ -140,7 +141,8 @@ def rsqrt(z: Value) -> Value:
 
 
 def power(z: Value, w: Value) -> Value:
-    result = exp(multiply(w, log(z)))
+    # The product's rounding error is magnified by its size, so c64 works in c128.
+    result = exp(multiply(w.to(C128), log(z.to(C128)))).to(z.dtype)
     is_positive = (w.real > 0) & w.imag.eq(0)
     result = (_is_zero(z) & is_positive).where(0, result)
     result = (z.real.eq(math.inf) & z.imag.eq(0) & is_positive).where(z, result)

@@ -9,7 +9,18 @@ import importlib
 import logging
 from collections.abc import Sequence
 
-GATES = ("donation",)
+GATES = (
+    "compilation_cache",
+    "complex_sqrt",
+    "default_device",
+    "dlpack",
+    "donation",
+    "ffi_targets",
+    "host_callbacks",
+    "host_platform",
+    "lowering_rules",
+    "platform_dependent",
+)
 
 closed: dict[str, str] = {}
 """The features that are off because JAX has moved what they patch, and what went wrong."""

@@ -93,8 +93,8 @@ ENTRY(Client_CreateViewOfDeviceBuffer, kiln_client *client; void *data; pjrt_lis
   kiln_memory *memory = HAS(a, memory) ? a->memory : NULL;
   RETURN_IF_ERROR(make_shape(a->type, a->dims, a->layout, &shape));
   RETURN_IF_ERROR(choose_memory(a->device, &memory));
-  /* jaxlib looks for these words, and then copies. */
-  if ((uintptr_t)a->data % 16) return kiln_error_new(KILN_INVALID_ARGUMENT, "Cannot view unaligned data.");
+  if ((uintptr_t)a->data % 16) /* jaxlib looks for these words, and then copies. */
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The data is not aligned to 16 bytes.");
   kiln_storage *storage = kiln_storage_borrow(memory, a->data, kiln_shape_nbytes(&shape), a->give_back, a->argument);
   a->buffer = kiln_buffer_new(&shape, memory, storage, kiln_event_done());
   return NULL;
