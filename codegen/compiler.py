@@ -9,11 +9,12 @@ from jax_kiln.codegen.cpu import backend as cpu_backend
 from jax_kiln.codegen.cpu.host import ABI_VERSION
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.dump import Dump
+from jax_kiln.codegen.gpu import backend as gpu_backend
+from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.host_program import HostProgram, build_host_program
 from jax_kiln.codegen.kernel.table import KernelTable
 from jax_kiln.codegen.passes.assign_layouts import signature
 from jax_kiln.codegen.pipeline import optimize
-from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.formats.proto_fields import write_shape
 from jax_kiln.hlo.ir import Module
 from jax_kiln.protos import Message
@@ -23,7 +24,7 @@ from jax_kiln.support.options import Options
 _LARGEST_ARRAY = 1 << 60  # Bytes. Offsets within it must fit in 64 bits with room to spare.
 
 
-def compile_module(module: Module, target: Target, options: Options) -> Message:
+def compile_module(module: Module, target: CpuTarget | GpuTarget, options: Options) -> Message:
     """Returns an `Executable`, and leaves `module` optimised. It needs no device."""
     _check_sizes(module)
     kernels, dump = KernelTable(target), Dump(options.dump, module.name)
@@ -38,9 +39,7 @@ def compile_module(module: Module, target: Target, options: Options) -> Message:
     if isinstance(target, CpuTarget):
         cpu_backend.generate(executable, program, kernels, target, dump)
     else:
-        from jax_kiln.codegen.gpu import backend as gpu_backend
-
-        gpu_backend.generate(executable, program, kernels, dump)
+        gpu_backend.generate(executable, program, kernels, target, dump)
     return executable
 
 

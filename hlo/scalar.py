@@ -160,7 +160,7 @@ class ScalarBuilder(Protocol):
     def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value: ...
 
     def rarely(self, condition: Value, if_true: Value, if_false: Value) -> Value:
-        """`select`, where `if_true` is a library call worth skipping when no element needs it."""
+        """`select`, where `if_true` is a library call: right everywhere, but worth skipping."""
 
     def convert(self, x: Value, dtype: DType) -> Value:
         """HLO's `convert`, between any two types."""

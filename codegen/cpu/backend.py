@@ -22,7 +22,7 @@ def add_object_code(executable: Message, unit: Unit, target: CpuTarget, dump: Du
 
 def generate(executable: Message, program: HostProgram, kernels: KernelTable, target: CpuTarget, dump: Dump) -> None:
     unit = Unit()
-    entries = [emit_kernel(unit, kernels.name(n), kernel, target) for n, kernel in enumerate(kernels.kernels)]
+    entries = [emit_kernel(unit, f"k{n}_{kernels.name(n)}", kernel, target) for n, kernel in enumerate(kernels.kernels)]
     host.emit_host_program(unit, program.steps, host.Cpu(entries))
     executable.scratch_bytes_per_thread = max((e.scratch_bytes for each in entries for e in each), default=0)
     add_object_code(executable, unit, target, dump)

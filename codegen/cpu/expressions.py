@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_kiln.codegen.cpu.arithmetic import emit_primitive
-from jax_kiln.codegen.cpu.llvm import Function, literal, scalar_type, vector
+from jax_kiln.codegen.cpu.llvm import Function, Scope, literal, scalar_type, vector
 from jax_kiln.codegen.cpu.memory import Lanes, Memory, Register
 from jax_kiln.codegen.kernel.ir import Combiner, reachable
 from jax_kiln.hlo.dtypes import INDEX
@@ -26,27 +26,16 @@ class ExpressionEmitter:
         return self.buffers[number]
 
     def bind(self, axis: Value, lanes: Lanes) -> None:
-        scope = self.f.scope
-        scope.binds |= axis.free
-        scope.values[axis] = lanes
-        scope.homes.clear()
+        self.f.scope.bind(axis, lanes)
 
     def value(self, root: Value) -> Any:
-        f, pending = self.f, [root]
-        here = f.scope
-        while pending:
-            value = pending[-1]
-            home = here.home(value.free)
-            if value not in home.values:
-                missing = [x for x in self.needs(value) if x not in here.home(x.free).values]
-                if missing:
-                    pending += reversed(missing)
-                    continue
-                f.scope = home
-                home.values[value] = self.compute(value)
-                f.scope = here
-            pending.pop()
-        return here.home(root.free).values[root]
+        return self.f.scope.evaluate(root, self.needs, self._compute_in)
+
+    def _compute_in(self, value: Value, home: Scope) -> Any:
+        here, self.f.scope = self.f.scope, home
+        result = self.compute(value)
+        self.f.scope = here
+        return result
 
     def needs(self, value: Value) -> Sequence[Value]:
         """What must be emitted before `compute` is called."""

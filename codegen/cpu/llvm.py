@@ -1,8 +1,4 @@
-"""Writes LLVM IR as text.
-
-No optimiser runs on it, so hoisting is done here. A loop's lines join its parent's only when the
-loop closes: until then, whatever is written to the parent lands in front of the loop.
-"""
+"""Writes LLVM IR as text. No optimiser runs on it, so it is written in its final shape."""
 
 import contextlib
 import itertools
@@ -10,6 +6,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jax_kiln.codegen.kernel import scopes
 from jax_kiln.hlo.dtypes import F32, F64, PRED, DType
 
 
@@ -67,30 +64,12 @@ class Unit:
         return "\n".join([*self.declarations.values(), *(each.text() for each in self.functions.values())])
 
 
-class Scope:
-    """The body of a function or loop."""
-
-    __slots__ = ("binds", "block", "homes", "known", "lines", "parent", "values")
-
+class Scope(scopes.Scope):
     def __init__(self, parent: "Scope | None", block: str) -> None:
-        self.parent = parent
+        super().__init__(parent)
         self.block = block
-        self.lines: list[str] = []
+        """The label of the block that is being written."""
         self.known: dict[str, str] = {}
-        self.binds = 0
-        """The axes that get a value here."""
-        self.values: dict[Any, Any] = {}
-        self.homes: dict[int, Scope] = {}
-
-    def home(self, free: int) -> "Scope":
-        """The outermost scope in which all the axes of `free` have their present values."""
-        home = self.homes.get(free)
-        if home is None:
-            home = self
-            while home.parent and not home.binds & free:
-                home = home.parent
-            self.homes[free] = home
-        return home
 
 
 class Loop:

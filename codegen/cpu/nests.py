@@ -14,7 +14,7 @@ from jax_kiln.codegen.cpu.llvm import Function, Loop, Scope, lane_numbers, scala
 from jax_kiln.codegen.cpu.memory import Lanes, Register, tile_side
 from jax_kiln.codegen.cpu.schedule import Schedule, Tasks, Vector, choose_schedule, divide_into_tasks, transposable
 from jax_kiln.codegen.cpu.target import CpuTarget
-from jax_kiln.codegen.kernel.ir import Nest, mask_of, stride
+from jax_kiln.codegen.kernel.ir import Nest, mask_of, reads_what_it_writes, stride
 from jax_kiln.codegen.kernel.regions import Regions, fold_inits, fold_inputs
 from jax_kiln.codegen.kernel.substitution import builder_of, replace_axes, substitute
 from jax_kiln.hlo.scalar import Index, Value
@@ -22,18 +22,14 @@ from jax_kiln.hlo.scalar import Index, Value
 Range = tuple[str | int, str | int]
 
 
-def _reads_what_it_writes(nest: Nest, values: Sequence[Value]) -> bool:
-    """Whether it may run in place, so that doing a point twice would be wrong."""
-    offsets = {store.offset + n for store in nest.stores for n in range(len(store.values))}
-    return any(x.op == "scan" or (x.op == "load" and x.args[0] in offsets) for x in values)
-
-
 class PlannedNest:
     def __init__(self, nest: Nest, target: CpuTarget) -> None:
         self.nest, self.regions = nest, Regions(nest)
         self.schedule = choose_schedule(nest, self.regions, target)
         self.order = self.schedule.order
-        self.is_in_place = _reads_what_it_writes(nest, self.regions.values)
+        values = self.regions.values
+        self.is_in_place = reads_what_it_writes(nest, values) or any(x.op == "scan" for x in values)
+        """Whether doing a point twice would be wrong."""
         self.tiled_loads: dict[Value, Value] = {}
         """For a load that passes through a transposed tile, the axis that picks the tile's row."""
         if self.schedule.transposed:

@@ -16,6 +16,7 @@ CYCLES_PER_SECOND = 3e9
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _NAMED = {
+    "baseline": (llvm.get_process_triple(), "", ()),
     "avx2": ("x86_64-unknown-linux-gnu", "x86-64-v3", _AVX2),
     "avx512": ("x86_64-unknown-linux-gnu", "x86-64-v4", _AVX512),
     "aarch64": ("aarch64-unknown-linux-gnu", "generic", ("neon", "fp-armv8")),

@@ -85,8 +85,6 @@ def _philox_bits(b: Builder, state: list[Instruction], size: int, is_wide: bool)
 
 def expand(b: Builder, x: Instruction, target: Target) -> Instruction:
     (operand,), shape = x.operands, x.shape.elements[1]
-    if not shape.size:
-        return b.tuple([operand, b.full(0, shape.dtype, shape.dims)])
     state = [b.reshape(b.slice(operand, 0, n, n + 1), ()) for n in range(operand.dims[0])]
     if x["algorithm"] == "THREE_FRY":
         state, bits = _threefry_bits(b, state, shape.dims, shape.dtype.bits == 64)

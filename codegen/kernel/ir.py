@@ -115,6 +115,12 @@ def volume(axes: Iterable[Value]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
+def reads_what_it_writes(nest: Nest, values: Iterable[Value]) -> bool:
+    """Whether it loads from an offset that it stores to, and so may be run in place."""
+    offsets = {store.offset + n for store in nest.stores for n in range(len(store.values))}
+    return any(value.op == "load" and value.args[0] in offsets for value in values)
+
+
 def needs_wide_indices(values: Iterable[Value]) -> bool:
     """Whether 32 bits might overflow. The margin leaves room for partial sums and for padding."""
     return any(max(-value.low, value.high) >= 1 << 30 for value in values)

@@ -30,7 +30,7 @@ class KernelTable:
 
     def name(self, number: int) -> str:
         """Made from opcodes alone, so none of the user's text reaches generated code."""
-        return f"k{number}_{self.fusions[number].name.replace('-', '_').removesuffix('_fusion')}"
+        return self.fusions[number].name.replace("-", "_")
 
     def may_share(self, fusion: Instruction, operand: int, result: int) -> bool:
         number = self.number(fusion)

@@ -9,8 +9,23 @@ from jax_kiln.hlo.ir import Instruction, Module
 
 Expansion = Callable[[Builder, Instruction, Target], Instruction | None]
 
+_MOST_PIECES = 32
+
+
+def _in_groups(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    """A GPU kernel takes only so many arguments."""
+    pieces = x.operands
+    if not target.is_gpu or len(pieces) <= _MOST_PIECES:
+        return None
+    while len(pieces) > 1:
+        starts = range(0, len(pieces), _MOST_PIECES)
+        pieces = [b.concatenate(pieces[start : start + _MOST_PIECES], x["dimension"]) for start in starts]
+    return pieces[0]
+
+
 _EXPANSIONS: dict[str, Expansion] = {
     "cholesky": linear_algebra.expand_cholesky,
+    "concatenate": _in_groups,
     "convolution": complex_products.expand,
     "dot": complex_products.expand,
     "fft": fft.expand,

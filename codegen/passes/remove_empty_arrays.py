@@ -17,9 +17,11 @@ def _zeros(b: Builder, shape: Shape) -> Instruction:
 def _remove(b: Builder, x: Instruction) -> Instruction | None:
     if 0 not in x.dims and not x.shape.is_tuple and all(0 not in each.dims for each in x.operands):
         return None
-    if OPS[x.opcode].family is Family.HOST or x.opcode in ("constant", "rng-bit-generator"):
+    if OPS[x.opcode].family is Family.HOST or x.opcode == "constant":
         return None
     leaves = x.shape.leaves()
+    if x.opcode == "rng-bit-generator" and not leaves[1].size:
+        return b.tuple([x.operands[0], _zeros(b, leaves[1])])
     if x.opcode == "gather" and x.shape.size and x.operands[0].shape.size:
         return None  # Only the index vectors are empty.
     if not leaves[0].size or x.opcode in ("dot", "convolution", "gather", "fft"):

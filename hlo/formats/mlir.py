@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 import numpy as np
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
@@ -16,6 +16,7 @@ from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.shape import Shape, tuple_shape
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
+_EXPAND_CHLO = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
 _USES_PER_CONTEXT = 64
 _per_thread = threading.local()
 
@@ -43,7 +44,11 @@ def parse_module(code: bytes) -> Any:
     try:
         if code.startswith(b"ML\xefR"):
             return stablehlo.deserialize_portable_artifact(current, code)
-        return ir.Module.parse(code.decode("utf-8-sig"), current)
+        module = ir.Module.parse(code.decode("utf-8-sig"), current)
+        if b"chlo." in code:  # jaxlib expands these before it serialises, but not before it prints.
+            stablehlo.register_stablehlo_passes()
+            passmanager.PassManager.parse(_EXPAND_CHLO, current).run(module.operation)
+        return module
     except (ir.MLIRError, ValueError) as error:
         raise InvalidArgument(f"The program is not valid StableHLO: {error}") from None
 

@@ -88,8 +88,6 @@ for _name in """abs add after_all and atan2 bitcast_convert cbrt ceil complex co
     _plain(_name, _name.replace("_", "-"))
 
 _plain("create_token", "after-all")
-_plain("chlo.erf", "erf")
-_plain("chlo.top_k", "topk", k=lambda op: op.value("k"), largest=lambda op: True)
 _plain("iota", "iota", dimension=lambda op: op.value("iota_dimension"))
 _plain("transpose", "transpose", dimensions=lambda op: op.integers("permutation"))
 _plain("reverse", "reverse", dimensions=lambda op: op.integers("dimensions"))

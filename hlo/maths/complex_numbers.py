@@ -94,7 +94,7 @@ def _times_exp(x: Value, factor: Value) -> Value:
 def exp(z: Value) -> Value:
     x, y = z.real, z.imag
     imag = y.eq(0).where(y, _times_exp(x, trigonometric.sin(y)))
-    return x.eq(-math.inf).where(0, _of(_times_exp(x, trigonometric.cos(y)), imag))
+    return _of(_times_exp(x, trigonometric.cos(y)), imag)
 
 
 def expm1(z: Value) -> Value:
@@ -181,7 +181,7 @@ def tanh(z: Value) -> Value:
     cosh, sinh = _hyperbolic(x, x.like(1), x.like(1))
     sine, cosine = trigonometric.sin(y), trigonometric.cos(y)
     scale = fma(sinh, sinh, cosine * cosine)
-    is_saturated = abs(x) > 20
+    is_saturated = (abs(x) > 20) & (is_infinite(x) | ~is_nan(sine))
     real = is_saturated.where(copy_sign(x.like(1), x), sinh * cosh / scale)
     imag = is_infinite(x).where(0, sine * cosine / scale)
     return _of(real, y.eq(0).where(y, imag))

@@ -1,0 +1,79 @@
+"""The Triton expression for each primitive. Several obvious spellings are wrong, and say why here."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.dtypes import BF16, F16, F32, F64, PRED, DType
+from jax_kiln.hlo.scalar import Value
+
+_FLOATS = {F16: "float16", BF16: "bfloat16", F32: "float32", F64: "float64"}
+_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "rem": "%", "and": "&", "or": "|", "xor": "^",
+    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+_FUNCTIONS = {
+    "abs": "tl.abs", "ceil": "tl.ceil", "floor": "tl.floor", "fma": "tl.fma",
+    "round": "libdevice.rint", "select": "tl.where",
+}  # fmt: skip
+
+
+def type_name(dtype: DType) -> str:
+    """Floats narrower than 16 bits are just their bytes."""
+    if dtype is PRED:
+        return "tl.int1"
+    if dtype in _FLOATS:
+        return f"tl.{_FLOATS[dtype]}"
+    return f"tl.{'int' if dtype.is_signed and dtype.wide is dtype else 'uint'}{8 * dtype.itemsize}"
+
+
+def pointer_type(dtype: DType) -> str:
+    name = "uint8" if dtype is PRED else type_name(dtype).removeprefix("tl.")
+    return "*" + name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
+
+
+def bitcast(name: str, dtype: DType) -> str:
+    return f"{name}.to({type_name(dtype)}, bitcast=True)"
+
+
+def unsigned(dtype: DType) -> DType:
+    return dtypes.integer(8 * dtype.itemsize, signed=False)
+
+
+def constant(number: float, dtype: DType) -> str:
+    """A bare Python number would become f32 or i32, and Triton's -0.0 is +0.0."""
+    if dtype.is_float and (not math.isfinite(number) or str(number) == "-0.0"):
+        code = np.array(number, dtype.numpy).view(unsigned(dtype).numpy).item()
+        return bitcast(constant(code, unsigned(dtype)), dtype)
+    return f"tl.full([], {number!r}, {type_name(dtype)})"
+
+
+def expression(value: Value, args: Sequence[str]) -> str:
+    op, dtype, listed = value.op, value.args[-1].dtype, ", ".join(args)
+    if op in _OPERATORS:
+        return f"{args[0]} {_OPERATORS[op]} {args[1]}"
+    if op in _FUNCTIONS:
+        return f"{_FUNCTIONS[op]}({listed})"
+    if op in ("min", "max"):
+        return f"tl.{op}imum({listed}{', tl.PropagateNan.ALL' if dtype.is_float else ''})"
+    if op == "div":  # For f32, `/` and `tl.sqrt` are approximations.
+        return f"tl.div_rn({listed})" if dtype is F32 else f"{args[0]} {'/' if dtype is F64 else '//'} {args[1]}"
+    if op == "sqrt":
+        return f"tl.sqrt_rn({listed})" if dtype is F32 else f"tl.sqrt({listed})"
+    if op == "neg" and dtype.is_float:  # `-x` is 0 - x, which is wrong for 0.
+        sign = constant(1 << (dtype.bits - 1), unsigned(dtype))
+        return bitcast(f"({bitcast(args[0], unsigned(dtype))} ^ {sign})", dtype)
+    if op in ("neg", "not"):
+        return f"{'-' if op == 'neg' else '~'}{args[0]}"
+    if op in ("popcnt", "clz"):
+        wide = dtypes.integer(max(dtype.bits, 32), signed=True)
+        counted = f"libdevice.{'popc' if op == 'popcnt' else op}({args[0]}.to({type_name(wide)}))"
+        return f"({counted} - {(wide.bits - dtype.bits) * (op == 'clz')}).to({type_name(dtype)})"
+    if op == "convert":
+        return f"{args[0]}.to({type_name(value.dtype)})"
+    if op == "bitcast":
+        return bitcast(args[0], value.dtype)
+    assert op == "library", op
+    return f"libdevice.{value.attr}({listed})"

@@ -1,0 +1,137 @@
+"""Chooses the tile that one block of threads works on."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jax_kiln.codegen.gpu.target import GpuTarget
+from jax_kiln.codegen.kernel.ir import Nest, mask_of, stride, volume
+from jax_kiln.codegen.kernel.regions import Regions
+from jax_kiln.hlo.scalar import Index, Value
+
+_ELEMENTS_PER_TILE = 1024  # Eight for each of 128 threads: two 128-bit loads of f32.
+_LONGEST_RESIDENT_ROW = 16384
+_LONGEST_SEQUENTIAL_FOLD = 16
+_MOST_TILE_DIMENSIONS = 3
+_COALESCED = 32
+
+
+class Block(NamedTuple):
+    """An axis that a tile covers `size` steps of at once, along its dimension number `dimension`."""
+
+    axis: Value
+    size: int
+    dimension: int
+
+
+@dataclasses.dataclass
+class Schedule:
+    blocks: dict[Value, Block]
+    """For the grid's axes that are dimensions of the tile."""
+    fold_blocks: dict[Value, Block]
+    """For reductions that have one of their axes as a dimension. The rest are plain loops."""
+    looped: Index
+    """The grid's axes that a block of threads walks itself. The others are spread over blocks."""
+    rank: int
+    warps: int
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _block_size(extent: int, room: int) -> int:
+    """Tiles are powers of two. A smaller one is better than one that is mostly masked off."""
+    size = min(power_of_two_above(extent), max(room, 1))
+    while size > _COALESCED and -extent % size > extent / 4:
+        size //= 2
+    return size
+
+
+def _contiguous(axes: Iterable[Value], offsets: Sequence[Value]) -> list[Value]:
+    """Those of `axes` along which some access walks through memory, largest access first."""
+    by_size = sorted(offsets, key=lambda offset: offset.low - offset.high)
+    axes = list(axes)
+    return list(dict.fromkeys(a for offset in by_size for a in axes if stride(offset, a) in (1, -1, 2)))
+
+
+class _Planner:
+    def __init__(self, nest: Nest, regions: Regions, target: GpuTarget) -> None:
+        self.nest, self.regions, self.target = nest, regions, target
+        self.sizes: dict[Value, int] = {}
+        self.looped = list(nest.serial)
+        loads = [x.args[0] for x in regions.values if x.op == "load"]
+        self.offsets = [store.offset for store in nest.stores] + loads
+        self.free_axes = [axis for axis in nest.grid if axis not in nest.serial]
+
+    def _fold_block(self, fold: Value) -> tuple[Value, int, bool] | None:
+        """The axis to tile, its block, and whether it is the contiguous one."""
+        axes, outputs = fold.attr.axes, self.regions.trips(fold.free)
+        offsets = [load.args[0] for load in self.regions.of_fold[fold].loads if load.free & mask_of(axes)]
+        along = _contiguous((*axes, *(a for a in self.free_axes if a.free & fold.free)), offsets)
+        is_contiguous = not fold.free or (bool(along) and along[0] in axes and along[0].extent > 4)
+        axis = along[0] if is_contiguous and along else max(axes, key=lambda each: each.extent)
+        if fold.attr.ordered or axis.extent <= 4:
+            return None
+        if is_contiguous:
+            is_resident = axis in self.nest.grid and axis.extent <= _LONGEST_RESIDENT_ROW
+            return axis, power_of_two_above(axis.extent) if is_resident else _block_size(axis.extent, 2048), True
+        if volume(axes) <= _LONGEST_SEQUENTIAL_FOLD or outputs >= 1024 * self.target.multiprocessors:
+            return None
+        return axis, _block_size(axis.extent, 64), False
+
+    def _fill(self, room: int) -> None:
+        """Gives the tile about `room` more elements, along the axes that coalesce first."""
+        candidates = [axis for axis in self.free_axes if axis not in self.sizes and axis not in self.looped]
+        contiguous = _contiguous(candidates, self.offsets)[:2]
+        if len(contiguous) == 2 and room >= 256:  # A transpose: both directions need long runs.
+            room = max(room, _COALESCED**2)
+            self.sizes[contiguous[1]] = _block_size(contiguous[1].extent, _COALESCED)
+            room //= self.sizes[contiguous[1]]
+        for axis in dict.fromkeys([*contiguous, *reversed(candidates)]):
+            if room > 1 and axis not in self.sizes and len(self.sizes) < _MOST_TILE_DIMENSIONS:
+                self.sizes[axis] = _block_size(axis.extent, room)
+                room //= self.sizes[axis]
+
+    def plan(self) -> Schedule:
+        regions, grid = self.regions, self.nest.grid
+        folds = {fold: chosen for fold in regions.of_fold if (chosen := self._fold_block(fold))}
+        for region in regions.of_fold.values():  # A reduction inside another's loop is a plain loop.
+            for inner in region.folds:
+                if inner.free & ~mask_of(grid):
+                    folds.pop(inner, None)
+        needs_columns = any(not is_contiguous for _, _, is_contiguous in folds.values())
+        for axis, size, is_contiguous in folds.values():
+            if is_contiguous and axis in self.free_axes and not any(f.free & axis.free for f in folds):
+                self.sizes[axis] = size  # The rows of a softmax: one block does all of each.
+                self.looped.append(axis)
+        for scan in (x for x in regions.main.values if x.op == "scan"):
+            (axis,) = scan.attr.axes
+            needs_columns = _contiguous(grid, self.offsets)[:1] != [axis]
+            self.sizes[axis] = _block_size(axis.extent, 32 if needs_columns else 2048)
+            self.looped.append(axis)
+
+        taken = max([1, *self.sizes.values(), *(size for _, size, _ in folds.values())])
+        spread = volume(axis for axis in self.free_axes if axis not in self.looped)
+        operations = sum(regions.main.operations.values())
+        room = (_ELEMENTS_PER_TILE if operations < 100 else _ELEMENTS_PER_TILE // 2) // taken
+        # Small problems take smaller tiles, to reach more multiprocessors.
+        room = min(room, max(128 // taken, power_of_two_above(max(spread // (2 * self.target.multiprocessors), 1))))
+        self._fill(max(room, _COALESCED if needs_columns else 1))
+
+        ordered = [axis for axis in grid if self.sizes.get(axis, 1) > 1]
+        blocks = {axis: Block(axis, self.sizes[axis], n) for n, axis in enumerate(ordered)}
+        fold_blocks = {
+            fold: blocks[axis] if axis in self.looped and axis in blocks else Block(axis, size, len(blocks))
+            for fold, (axis, size, _) in folds.items()
+        }
+        extra = [block.size for block in fold_blocks.values() if block.dimension == len(blocks)]
+        elements = max(extra, default=1) * math.prod(block.size for block in blocks.values())
+        warps = min(max(elements // 512, min(elements // 32, 4), 1), 16)
+        looped = tuple(axis for axis in grid if axis in self.looped)
+        return Schedule(blocks, fold_blocks, looped, len(blocks) + bool(extra), warps)
+
+
+def choose_schedule(nest: Nest, regions: Regions, target: GpuTarget) -> Schedule:
+    return _Planner(nest, regions, target).plan()

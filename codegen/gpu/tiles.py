@@ -1,0 +1,160 @@
+"""Emits values as Triton tensors.
+
+All tensors of a nest have one rank. A value has size 1 along the dimensions that it does not
+depend on, and is a scalar if it depends on none.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax_kiln.codegen.gpu import primitives
+from jax_kiln.codegen.gpu.schedule import Block
+from jax_kiln.codegen.kernel.ir import Store, mask_of, terms
+from jax_kiln.codegen.kernel.scopes import Scope
+from jax_kiln.hlo.dtypes import INDEX, PRED, S32, S64
+from jax_kiln.hlo.scalar import Value
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return ["    " + line for line in lines]
+
+
+def needs(value: Value) -> Sequence[Value]:
+    if value.op in ("reduce", "dot"):
+        return ()
+    return value.args[1:2] if value.op == "rarely" else value.args  # Threads skip slow paths themselves.
+
+
+class TileEmitter:
+    def __init__(self, rank: int, has_wide_indices: bool, prefix: str) -> None:
+        self.rank = rank
+        self.index_type = primitives.type_name(S64 if has_wide_indices else S32)
+        self.top = self.scope = Scope(None)
+        self._names = (f"{prefix}{n}" for n in itertools.count())
+
+    def assign(self, expression: str) -> str:
+        name = next(self._names)
+        self.scope.lines.append(f"{name} = {expression}")
+        return name
+
+    # Axes
+
+    def bind(self, axis: Value, start: str, block: Block | None) -> None:
+        """`start` is the first of the block's positions."""
+        if block is None:
+            self.scope.bind(axis, start)
+            return
+        slots = ", ".join(":" if dimension == block.dimension else "None" for dimension in range(self.rank))
+        name = self.assign(f"{start} + tl.arange(0, {block.size})[{slots}].to({self.index_type})")
+        self.scope.bind(axis, name)
+        self.scope.values[axis.free, "block"] = block
+        if axis.extent % block.size:
+            self.scope.values[axis.free, "valid"] = self.assign(f"{name} < {axis.extent}")
+
+    def spread_over_programs(self, program: str, axes: Sequence[Value], blocks: dict[Value, Block]) -> int:
+        """Binds `axes` from a program's number, the last one fastest. Returns how many there are."""
+        count = 1
+        for axis in reversed(axes):
+            size = blocks[axis].size if axis in blocks else 1
+            steps = -(-axis.extent // size)
+            digit = program + (f" // {count}" if count > 1 else "") + (f" % {steps}" if axis is not axes[0] else "")
+            start = "0" if steps == 1 else self.assign(digit + (f" * {size}" if size > 1 else ""))
+            self.bind(axis, start, blocks.get(axis))
+            count *= steps
+        return count
+
+    @contextlib.contextmanager
+    def loop(self, extent: int, step: int) -> Iterator[str]:
+        outer, counter = self.scope, next(self._names)
+        body = self.scope = Scope(outer)
+        yield f"{counter}.to({self.index_type})" if extent > step else "0"
+        self.scope = outer
+        header = f"for {counter} in range(0, {extent}, {step}):"
+        outer.lines += [header, *indented(body.lines)] if extent > step else body.lines
+
+    @contextlib.contextmanager
+    def axis_loop(self, axis: Value, block: Block | None) -> Iterator[None]:
+        with self.loop(axis.extent, block.size if block else 1) as start:
+            self.bind(axis, start, block)
+            yield
+
+    def _about_axes(self, free: int, what: str) -> list[Any]:
+        bits = (1 << n for n in range(free.bit_length()) if free >> n & 1)
+        return [found for bit in bits if (found := self.scope.home(bit).values.get((bit, what)))]
+
+    def shape(self, free: int, *also: Block) -> list[int]:
+        blocks = [*self._about_axes(free, "block"), *also]
+        sizes = {block.dimension: block.size for block in blocks}
+        return [sizes.get(dimension, 1) for dimension in range(self.rank)] if blocks else []
+
+    def validity(self, free: int) -> list[str]:
+        """The masks that hide positions beyond the ends of these axes."""
+        return self._about_axes(free, "valid")
+
+    def broadcast(self, name: str, shape: list[int]) -> str:
+        return f"tl.broadcast_to({name}, {shape})" if shape else name
+
+    # Values
+
+    def value(self, root: Value) -> Any:
+        return self.scope.evaluate(root, needs, self._compute_in)
+
+    def _compute_in(self, value: Value, home: Scope) -> Any:
+        here, self.scope = self.scope, home
+        result = self.compute(value, [self.value(x) for x in needs(value)])
+        self.scope = here
+        return result
+
+    def compute(self, value: Value, args: list[Any]) -> Any:
+        op = value.op
+        if op in ("result", "rarely"):
+            return args[0][value.attr] if op == "result" else args[0]
+        if op == "constant":
+            return self.assign(primitives.constant(value.attr, value.dtype))
+        if op == "load":
+            address, mask = self._access(value.attr.buffer, value.args[0], value.args[1:], 0)
+            loaded = f"tl.load({address}{mask}{', other=0' * bool(mask)})"
+            return self.assign(f"{loaded} != 0" if value.dtype is PRED else loaded)
+        if value.dtype is INDEX or op == "within":
+            return self._index(value, args)
+        return self.assign(primitives.expression(value, args))
+
+    def _index(self, value: Value, args: list[str]) -> str:
+        op, limit = value.op, value.attr
+        if op == "affine":
+            coefficients, constant = terms(value)
+            parts = [name if c == 1 else f"{name} * {c}" for name, c in zip(args, coefficients.values(), strict=True)]
+            return self.assign(" + ".join([*parts, *([str(constant)] if constant else [])])) if parts else str(constant)
+        if op == "within":
+            (index,) = value.args
+            tests = [f"({args[0]} >= 0)"] * (index.low < 0) + [f"({args[0]} < {limit})"] * (index.high >= limit)
+            return self.assign(" & ".join(tests))
+        if op == "to_index":
+            return self.assign(f"{args[0]}.to({self.index_type})")
+        return self.assign(f"{args[0]} {'//' if op == 'floordiv' else '%'} {limit}")
+
+    def _access(self, buffer: int, offset: Value, masks: Sequence[Value], also_free: int) -> tuple[str, str]:
+        free = offset.free | mask_of(masks) | also_free
+        address = f"p{buffer} + {self.value(offset)}"
+        if self.shape(free) != self.shape(offset.free):
+            address = self.broadcast(address, self.shape(free))
+        conditions = [*self.validity(free), *map(self.value, masks)]
+        return address, f", mask={' & '.join(conditions)}" if conditions else ""
+
+    def store(self, stores: Sequence[Store], may_race: bool) -> None:
+        """With `may_race`, threads first wait until all of them have loaded."""
+        here = self.scope
+        for store in stores:
+            for value in store.inputs():
+                self.value(value)
+        if may_race:
+            here.lines.append("tl.debug_barrier()")
+        for store in stores:
+            self.scope = here.home(mask_of(store.inputs()))
+            address, mask = self._access(store.buffer, store.offset, [store.mask] if store.mask else [], mask_of(store.values))
+            for number, value in enumerate(store.values):
+                stored = f"{self.value(value)}.to(tl.uint8)" if value.dtype is PRED else self.value(value)
+                self.scope.lines.append(f"tl.store({address}{' + 1' * number}, {stored}{mask})")
+        self.scope = here
