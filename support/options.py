@@ -9,6 +9,8 @@ from jax_kiln.support.errors import InvalidArgument
 
 CPU_LEVELS = ("native", "avx2", "avx512", "aarch64")
 
+_XLA_OPTIONS = ("xla_", "exec_time_optimization_", "memory_fitting_", "optimization_level")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -27,11 +29,11 @@ class Options:
 
     @classmethod
     def read(cls, overrides: Mapping[str, object] | None = None) -> "Options":
-        """The environment's options, overridden by the `kiln_*` keys of `overrides`."""
+        """The environment's options, overridden by the `kiln_*` keys of `overrides`. XLA's are ignored."""
         defaults = dataclasses.asdict(cls())
         texts = {name: os.environ.get(f"KILN_{name.upper()}", "") for name in defaults}
         for key, value in (overrides or {}).items():
-            if key.startswith("kiln_"):
+            if not key.startswith(_XLA_OPTIONS):
                 texts[_known_name(key, list(defaults))] = str(value)
         given = {name: _parse(name, text, defaults[name]) for name, text in texts.items() if text}
         return cls(**(defaults | given))
@@ -39,11 +41,11 @@ class Options:
 
 def _known_name(key: str, names: list[str]) -> str:
     name = key.removeprefix("kiln_")
-    if name in names:
+    if name in names and name != key:
         return name
     close = difflib.get_close_matches(name, names, n=1)
     hint = f" Did you mean 'kiln_{close[0]}'?" if close else ""
-    raise InvalidArgument(f"kiln has no compiler option {key!r}.{hint}")
+    raise InvalidArgument(f"No such compile option: {key!r}.{hint}")
 
 
 def _parse(name: str, text: str, default: object) -> object:

@@ -61,12 +61,11 @@ class NestEmitter(ExpressionEmitter):
     def __init__(self, f: Function, index_type: str, target: CpuTarget) -> None:
         super().__init__(f, index_type)
         self.target = target
-        self._is_folding = False
         self._tiled_loads: dict[Value, Value] = {}
         self._staged: dict[Value, Value] = {}
         self._fresh: dict[Scope, str] = {}
-        self._rows: dict[Value, tuple[str, Scope]] = {}
-        """For a staged value: its row on the stack, and the loop body that fills the row."""
+        self._filling: dict[Scope, dict[tuple[Value, str], str]] = {}
+        """For a reduction's loop that is open, the staged rows that it is writing to the stack."""
 
     def digits(self, number: str, counts: Sequence[int]) -> list[str]:
         """`number`, written with `counts` as the bases."""
@@ -79,7 +78,7 @@ class NestEmitter(ExpressionEmitter):
     def emit(self, nest: Nest | PlannedNest) -> None:
         plan = self.plan = nest if isinstance(nest, PlannedNest) else PlannedNest(nest, self.target)
         f, tasks, chosen = self.f, plan.tasks, plan.schedule.vector
-        self._rows, self._tiled_loads, self._staged = {}, plan.tiled_loads, plan.schedule.staged
+        self._tiled_loads, self._staged = plan.tiled_loads, plan.schedule.staged
         with contextlib.ExitStack() as loops:
             loops.enter_context(f.loop(0, 1))
             ranges: dict[Value, Range] = {}
@@ -136,10 +135,13 @@ class NestEmitter(ExpressionEmitter):
 
     def _row_of(self, value: Value) -> str | None:
         """Where a staged value is, if an earlier pass over this same row has stored it."""
-        if value not in self._rows:
+        if value not in self._staged:
             return None
-        slot, filler = self._rows[value]
-        return slot if filler is not self.f.scope.home(value.free) else None
+        scope = self.f.scope.home(value.free)
+        outermost = scope.home(value.free & ~self._staged[value].free)
+        while scope is not outermost and scope.parent and (value, "row") not in scope.values:
+            scope = scope.parent
+        return scope.values.get((value, "row"))
 
     def needs(self, value: Value) -> Sequence[Value]:
         if value.op in ("reduce", "dot") or value in self._tiled_loads or self._row_of(value):
@@ -156,10 +158,10 @@ class NestEmitter(ExpressionEmitter):
             return super().compute(value)
         if slot := self._row_of(value):
             return self.memory.load(slot, value.dtype, self.value(row))
-        result, slot = super().compute(value), self.f.stack_slot(row.extent * value.dtype.itemsize)
-        if self._is_folding:
+        result, scope = super().compute(value), self.f.scope
+        if scope in self._filling and scope.home(row.free) is scope and result.width == self.value(row).width:
+            slot = self._filling[scope][value, "row"] = self.f.stack_slot(row.extent * value.dtype.itemsize)
             self.memory.store(slot, value.dtype, self.value(row), [result.name], None)
-            self._rows[value] = slot, self.f.scope
         return result
 
     def _load_through_tile(self, load: Value, row: Value) -> Register:
@@ -184,7 +186,10 @@ class NestEmitter(ExpressionEmitter):
             return step([name for _, name in carried])
         with self.axis_loop(axes[0], chosen.step(axes[0]), carried=carried) as loop:
             inner = [(type_name, name) for (type_name, _), name in zip(carried, loop.carried, strict=True)]
+            body = self.f.scope
+            self._filling[body] = {}
             loop.following = self._nested(axes[1:], chosen, inner, step)
+        self.f.scope.values.update(self._filling.pop(body))  # Only now are its rows complete.
         return loop.following
 
     def _fold_step(self, fold: Value, totals: Sequence[str], width: int) -> list[str]:
@@ -196,9 +201,9 @@ class NestEmitter(ExpressionEmitter):
     def _reduce(self, wanted: Value) -> list[Register]:
         """Runs one loop for `wanted` and its siblings."""
         f, folds = self.f, self.plan.regions.siblings[wanted]
-        own = self.plan.schedule.fold_vectors.get(folds[0])
-        width = own.width if own else self.plan.schedule.vector.width
-        own, inits = own or Vector(), [fold_inits(fold) for fold in folds]
+        around = [self.value(axis).width for axis in self.plan.regions.axes if axis.free & wanted.free]
+        own = self.plan.schedule.fold_vectors[folds[0]] if max(around, default=1) == 1 else Vector()
+        width, inits = max([own.width, *around]), [fold_inits(fold) for fold in folds]
         types = [vector(scalar_type(x.dtype), width) for group in inits for x in group]
         starts = [self.spread(x, width) for group in inits for x in group]
 
@@ -211,9 +216,7 @@ class NestEmitter(ExpressionEmitter):
             return self._select(self._fresh_lanes(own.axis), new, totals, types, width)
 
         axes = tuple(sorted(wanted.attr.axes, key=lambda axis: axis is own.axis))
-        was_folding, self._is_folding = self._is_folding, True
         totals = self._nested(axes, own, list(zip(types, starts, strict=True)), step)
-        self._is_folding = was_folding
         for fold, names in zip(folds, by_fold(totals), strict=True):
             results = self._across_lanes(fold, names, width) if own.axis else names
             f.scope.values[fold] = [Register(name, 1 if own.axis else width) for name in results]

@@ -29,7 +29,7 @@ class Schedule:
     order: Index
     vector: Vector
     fold_vectors: dict[Value, Vector]
-    """For the reductions that do not depend on the grid's vector axis."""
+    """For each reduction, if it depends on no vector axis around it."""
     seconds: float
     transposed: Value | None = None
     """An axis along which some loads are contiguous. It is tiled, and they pass through the stack."""
@@ -174,10 +174,9 @@ class _Planner:
         cost, axis = min(((self._cost(axis), axis) for axis in (*candidates, None)), key=lambda pair: pair[0])
         tile_axis, fold_vectors = self._tile_axis(axis), {}
         for fold, region in self.regions.of_fold.items():
-            if axis is None or not fold.free & axis.free:
-                accumulators = sum(len(each.args) // 2 for each in self.regions.siblings[fold])
-                most = 4 if accumulators <= 2 and self.regions.trips(mask_of(fold.attr.axes)) >= 16 * self.lanes else 1
-                fold_vectors[fold] = self._vector(self._own_axis(fold)[1], region, most)
+            accumulators = sum(len(each.args) // 2 for each in self.regions.siblings[fold])
+            most = 4 if accumulators <= 2 and self.regions.trips(mask_of(fold.attr.axes)) >= 16 * self.lanes else 1
+            fold_vectors[fold] = self._vector(self._own_axis(fold)[1], region, most)
         vector = self._grid_vector(axis, tile_axis)
         seconds = cost / CYCLES_PER_SECOND / 1.5
         return Schedule(self._order(axis), vector, fold_vectors, seconds, tile_axis, self._staged(axis))

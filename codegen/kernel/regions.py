@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jax_kiln.codegen.kernel.ir import Nest, sibling_folds
+from jax_kiln.codegen.kernel.ir import Nest, sibling_folds, volume
 from jax_kiln.hlo.dtypes import INDEX
 from jax_kiln.hlo.scalar import Value
 
@@ -45,10 +45,7 @@ class Regions:
             for fold, group in self.siblings.items()
             if fold is group[0]
         }
-        self._extents = {axis.free: axis.extent for axis in (*nest.grid, *self._fold_axes())}
-
-    def _fold_axes(self) -> list[Value]:
-        return [axis for fold in self.of_fold for axis in fold.attr.axes]
+        self.axes = list(dict.fromkeys([*nest.grid, *(a for fold in self.of_fold for a in fold.attr.axes)]))
 
     def _region(self, roots: Iterable[Value]) -> Region:
         seen = set(roots)
@@ -65,8 +62,4 @@ class Regions:
 
     def trips(self, free: int) -> int:
         """How many different values something that depends on these axes takes."""
-        total = 1
-        for bit, extent in self._extents.items():
-            if bit & free:
-                total *= extent
-        return total
+        return volume([axis for axis in self.axes if axis.free & free])

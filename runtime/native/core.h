@@ -39,23 +39,20 @@ void *kiln_record(size_t nbytes);
 
 kiln_error *kiln_error_retain(kiln_error *);
 
-typedef struct kiln_event kiln_event;
 typedef void kiln_callback(kiln_error *, void *argument); /* It owns the error. */
 
 kiln_event *kiln_event_new(void);
 kiln_event *kiln_event_done(void);
 kiln_event *kiln_event_retain(kiln_event *);
-void kiln_event_release(kiln_event *);
 void kiln_event_set(kiln_event *, kiln_error *);
 bool kiln_event_is_ready(kiln_event *);
-kiln_error *kiln_event_wait(kiln_event *);
 void kiln_event_on_ready(kiln_event *, kiln_callback *, void *argument);
 
 /* clients, devices and their queues: device.c */
 
 enum { KILN_SIZE_CLASSES = 64 * 8 };
 
-typedef struct kiln_memory {
+struct kiln_memory {
   const void *reserved; /* jaxlib looks for a table of functions here. */
   kiln_device *device;
   int id, kind;
@@ -64,7 +61,7 @@ typedef struct kiln_memory {
   pthread_mutex_t lock;
   struct kiln_block *spare_blocks[KILN_SIZE_CLASSES];
   size_t spare_bytes;
-} kiln_memory;
+};
 
 typedef struct kiln_job {
   struct kiln_job *next;
@@ -98,8 +95,6 @@ struct kiln_client {
 
 extern const char *const kiln_memory_kind_names[KILN_MEMORY_KINDS];
 
-/* A `device_count` of 0 asks for all the GPUs instead of CPUs. */
-kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **);
 /* Running loops stop, and the devices' threads end once their queues are empty. */
 void kiln_client_close(kiln_client *);
 bool kiln_start_thread(void *(*body)(void *), void *argument, const char *name);
@@ -133,7 +128,7 @@ kiln_error *kiln_copy_bytes(kiln_device *, void *target, const void *source, siz
 
 /* arrays: buffer.c */
 
-typedef struct kiln_buffer {
+struct kiln_buffer {
   int32_t references;
   kiln_storage *storage; /* NULL once deleted or donated. Guarded by kiln_buffer_lock. */
   kiln_storage *viewed;
@@ -142,7 +137,7 @@ typedef struct kiln_buffer {
   kiln_event *ready;
   kiln_shape shape;
   int64_t numbers[]; /* The shape's dimensions and layout. */
-} kiln_buffer;
+};
 
 /* One lock for all buffers, so that work on several of them is accepted in one order everywhere. */
 extern pthread_mutex_t kiln_buffer_lock;
@@ -152,14 +147,10 @@ bool kiln_shapes_match(const kiln_shape *, const kiln_shape *);
 void kiln_shape_strides(const kiln_shape *, int64_t *byte_strides);
 /* It takes over the references to `storage` and `ready`. A NULL layout means row-major. */
 kiln_buffer *kiln_buffer_new(const kiln_shape *, kiln_memory *, kiln_storage *, kiln_event *ready);
-void kiln_buffer_release(kiln_buffer *);
 void kiln_buffer_delete(kiln_buffer *);
 kiln_error *kiln_buffer_add_view(kiln_buffer *);
 kiln_error *kiln_buffer_drop_view(kiln_buffer *);
 kiln_error *kiln_buffer_address(kiln_buffer *, void **);
-kiln_error *kiln_buffer_from_host(const kiln_shape *, kiln_memory *, const void *data,
-                                  const int64_t *byte_strides, kiln_buffer **);
-kiln_error *kiln_buffer_to_host(kiln_buffer *, void *data, const int64_t *byte_strides, kiln_event **);
 kiln_error *kiln_buffer_copy(kiln_buffer *, kiln_memory *, kiln_buffer **);
 
 /* running programs: execute.c, thread_pool.c, ffi.c */
@@ -174,14 +165,10 @@ typedef struct kiln_run {
   uint64_t callers_float_mode;
 } kiln_run;
 
-/* `kept` lists parameters that may not be donated this time. */
-kiln_error *kiln_execute(kiln_program *, kiln_device *, kiln_buffer *const *arguments, size_t count,
-                         const int64_t *kept, size_t kept_count, kiln_buffer **results, kiln_event **done);
 int32_t kiln_run_fail(kiln_run *, kiln_error *);
 
 uint64_t kiln_flush_subnormals(void); /* Returns the mode that was set before. */
 void kiln_restore_float_mode(uint64_t);
-void kiln_pool_configure(int threads);
 int kiln_pool_threads(void);
 void kiln_parallel_for(kiln_context *, kiln_kernel *, void **args, int64_t tasks);
 

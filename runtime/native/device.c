@@ -59,6 +59,8 @@ int kiln_client_device_count(const kiln_client *client) { return (int)client->de
 
 kiln_device *kiln_client_device(kiln_client *client, int id) { return client->devices[id]; }
 
+kiln_memory *kiln_device_memory(kiln_device *device, int kind) { return device->memories[kind]; }
+
 int kiln_device_compute_capability(const kiln_device *device) { return device->compute_capability; }
 
 static void *serve(void *argument) {

@@ -174,11 +174,21 @@ static bool may_take_over(execution *e, size_t donor, kiln_memory *memory) {
   return true;
 }
 
+static bool is_donated_twice(execution *e, size_t result) {
+  const kiln_result *results = e->program->results;
+  kiln_storage *storage = e->arguments[results[result].donor].storage;
+  for (size_t n = 0; LOAD(storage->readers) > 1 && n < result; n++)
+    if (results[n].donor >= 0 && e->arguments[results[n].donor].storage == storage) return true;
+  return false;
+}
+
 static kiln_error *find_results(execution *e, const int64_t *kept, size_t kept_count) {
   for (size_t n = 0; n < e->program->result_count; n++) {
     const kiln_result *result = &e->program->results[n];
     kiln_memory *memory = e->device->memories[result->memory_kind];
     int32_t donor = result->donor;
+    if (donor >= 0 && is_donated_twice(e, n))
+      return kiln_error_new(KILN_INVALID_ARGUMENT, "Argument %d is a buffer that this call donates twice.", donor);
     if (donor >= 0 && !is_listed(donor, kept, kept_count) && may_take_over(e, (size_t)donor, memory)) {
       e->arguments[donor].is_taken_over = true;
       e->results[n].storage = kiln_storage_retain(e->arguments[donor].storage);

@@ -3,14 +3,24 @@
 typedef struct kiln_error kiln_error;
 typedef struct kiln_client kiln_client;
 typedef struct kiln_device kiln_device;
+typedef struct kiln_memory kiln_memory;
+typedef struct kiln_buffer kiln_buffer;
+typedef struct kiln_event kiln_event;
 
 kiln_error *kiln_error_new(int code, const char *format, ...);
 void kiln_error_release(kiln_error *);
 int kiln_error_code(const kiln_error *);
 const char *kiln_error_message(const kiln_error *);
 
+kiln_error *kiln_event_wait(kiln_event *);
+void kiln_event_release(kiln_event *);
+
+void kiln_pool_configure(int threads);
+/* A `device_count` of 0 asks for all the GPUs instead of CPUs. */
+kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **);
 int kiln_client_device_count(const kiln_client *);
 kiln_device *kiln_client_device(kiln_client *, int id);
+kiln_memory *kiln_device_memory(kiln_device *, int kind);
 /* 90 for sm_90, and 0 for a CPU. */
 int kiln_device_compute_capability(const kiln_device *);
 /* Returns once no device has work left. */
@@ -25,6 +35,11 @@ typedef struct kiln_shape {
   const int64_t *dims;
   const int64_t *minor_to_major;
 } kiln_shape;
+
+kiln_error *kiln_buffer_from_host(const kiln_shape *, kiln_memory *, const void *data,
+                                  const int64_t *byte_strides, kiln_buffer **);
+kiln_error *kiln_buffer_to_host(kiln_buffer *, void *data, const int64_t *byte_strides, kiln_event **);
+void kiln_buffer_release(kiln_buffer *);
 
 typedef struct kiln_result {
   kiln_shape shape;
@@ -151,6 +166,9 @@ typedef struct kiln_program {
 } kiln_program;
 
 kiln_error *kiln_program_set_constants(kiln_program *, kiln_device *, const void *data, size_t nbytes);
+/* `kept` lists parameters that may not be donated this time. `done` may be NULL. */
+kiln_error *kiln_execute(kiln_program *, kiln_device *, kiln_buffer *const *arguments, size_t count,
+                         const int64_t *kept, size_t kept_count, kiln_buffer **results, kiln_event **done);
 void kiln_program_release(kiln_program *);
 /* A list through `next_unused`. The caller may free them. */
 kiln_program *kiln_collect_programs(void);

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+# Further arguments to pip, such as "jax==0.10.2".
+PINS ?=
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+NATIVE := $(wildcard runtime/native/* pjrt_c_api_shim/native/*)
+PACKAGES := codegen hlo pjrt_c_api_shim protos runtime support
+
+.PHONY: setup demo test lint bench fuzz gpu-check protos clean
+
+setup: $(READY)
+
+$(READY): pyproject.toml setup.cfg $(NATIVE)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]" $(PINS)
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/train_transformer.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n auto $(TESTS)
+
+# mypy needs the folders under the package's own name, so it gets a tree of links.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typing && mkdir -p build/typing/jax_kiln
+	ln -s $(abspath $(wildcard jax_plugin/*.py) jax_plugin/gates $(PACKAGES)) build/typing/jax_kiln
+	MYPYPATH=build/typing $(BIN)/mypy -p jax_kiln
+	MYPYPATH=build/typing $(BIN)/mypy benchmarks examples tools
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.compare
+
+fuzz: $(READY)
+	$(BIN)/python -m tests.fuzzing.fuzz --first $$(date +%s) --seconds 600
+
+gpu-check: $(READY)
+	KILN_TEST_PLATFORM=kiln_cuda $(BIN)/python -m pytest -q -n 8
+	$(BIN)/python -m benchmarks.gpu_limits
+	$(BIN)/python -m benchmarks.compare --platform kiln_cuda
+
+protos: $(READY)
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --descriptor_set_out=protos/descriptors.binpb xla.proto executable.proto
+
+clean:
+	rm -rf build $(VENV) jax_plugin/*.so

@@ -1,0 +1,1 @@
+"""Speed, measured beside XLA in one run. docs/performance.md has the method and the results."""

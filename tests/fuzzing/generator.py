@@ -1,0 +1,329 @@
+"""Random well-typed programs whose results are exact, so that any difference is a bug.
+
+Elementwise IEEE operations are exact on any input. Sums and products of many numbers are not, so
+their operands are first tamed into small whole numbers.
+"""
+
+import math
+import random
+
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.builder import Builder, remove_dead_code
+from jax_kiln.hlo.dtypes import F32, PRED, S32
+from jax_kiln.hlo.ir import Module
+from jax_kiln.hlo.ops.contraction import ConvolutionNumbers, DotNumbers
+from jax_kiln.hlo.ops.indexing import GatherNumbers
+from jax_kiln.hlo.ops.movement import Padding, Range
+from jax_kiln.hlo.ops.reduction import identity
+from jax_kiln.hlo.ops.window import Window
+from jax_kiln.hlo.shape import Shape
+
+SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 33, 40, 64, 70, 130, 300]
+COMMON = [F32] * 8 + [S32] * 3 + [dtypes.F64, dtypes.BF16, dtypes.F16, PRED, dtypes.U8, dtypes.C64]
+EVERY = [dtype for dtype in dtypes.BY_NUMPY.values() if dtype is not dtypes.F8E8M0FNU]
+UNARY = {
+    "pred": ["not"],
+    "integer": ["not", "negate", "popcnt", "count-leading-zeros"],
+    "float": ["negate", "abs", "floor", "ceil", "sign", "sqrt", "round-nearest-even", "round-nearest-afz"],
+    "complex": ["negate", "real", "imag"],
+}
+BINARY = {
+    "pred": ["and", "or", "xor"],
+    "integer": """add subtract multiply divide remainder maximum minimum and or xor shift-left
+        shift-right-logical shift-right-arithmetic""".split(),
+    "float": ["add", "add", "subtract", "multiply", "multiply", "divide", "maximum", "minimum"],
+    "complex": ["add", "subtract"],
+}
+
+
+def _kind(dtype):
+    return "integer" if dtype.is_integer else dtype.kind
+
+
+class Generator:
+    def __init__(self, rng, builder, values, largest, depth=0):
+        self.rng, self.b, self.values, self.largest, self.depth = rng, builder, list(values), largest, depth
+
+    # Finding operands
+
+    def dtype(self):
+        return self.rng.choice(EVERY if self.rng.random() < 0.1 else COMMON)
+
+    def dims(self, rank=None, largest=None):
+        rank = self.rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]) if rank is None else rank
+        dims = [self.rng.choice(SIZES) if self.rng.random() > 0.005 else 0 for _ in range(rank)]
+        while math.prod(dims) > (largest or self.largest):
+            dims[dims.index(max(dims))] //= 2
+        return tuple(dims)
+
+    def any(self, least_rank=0, largest=math.inf):
+        fitting = [x for x in self.values if x.shape.rank >= least_rank and x.shape.size <= largest]
+        if fitting and self.rng.random() < 0.93:
+            return self.rng.choice(fitting[-4:] if self.rng.random() < 0.6 else fitting)
+        return self.like(self.dtype(), self.dims(max(least_rank, self.rng.randrange(4)), min(largest, self.largest)))
+
+    def like(self, dtype, dims):
+        dims = tuple(dims)
+        same = [x for x in self.values if x.dims == dims]
+        if same and self.rng.random() < 0.75:
+            return self.b.convert(self.rng.choice(same), dtype)
+        if dims and self.rng.random() < 0.3:
+            kept = self.subset(len(dims))
+            return self.b.broadcast(self.like(dtype, [dims[d] for d in kept]), dims, kept)
+        if self.depth == 0 and self.rng.random() < 0.9:
+            self.values.append(self.b.parameter(Shape(dtype, dims)))
+            return self.values[-1]
+        if dims:
+            return self.b.convert(self.b.iota(dims, self.rng.randrange(len(dims))), dtype)
+        return self.b.full(self.rng.randrange(4), dtype)
+
+    def subset(self, rank):
+        return [dim for dim in range(rank) if self.rng.random() < 0.5]
+
+    def shuffled(self, items):
+        return self.rng.sample(list(items), len(items))
+
+    def tamed(self, x, dtype=None):
+        small = self.b.apply("remainder", self.b.convert(x, S32), 3)
+        return self.b.convert(small, dtype or self.rng.choice([F32, F32, F32, S32, dtypes.F64]))
+
+    def positive_zeros(self, x):
+        """The sign of a zero sum depends on the order."""
+        return self.b.apply("add", x, 0) if x.dtype.part.is_float else x
+
+    def starts(self, dims):
+        raw = self.b.convert(self.like(S32, dims), S32)
+        return self.b.apply("add", self.b.apply("multiply", raw, self.rng.choice([1, 1, 3])), self.rng.randrange(4))
+
+    def window(self, size):
+        low, high = (self.rng.choice([0, 0, 1, 2, -1 if size > 2 else 0]) for _ in "lh")
+        rare = [1, 1, 1, 2]
+        return Window(self.rng.randint(1, 3), self.rng.choice(rare), low, high, self.rng.choice(rare), self.rng.choice(rare))
+
+    # Steps
+
+    def unary(self):
+        x = self.any()
+        return self.b.apply(self.rng.choice(UNARY[_kind(x.dtype)]), x)
+
+    def binary(self):
+        x = self.any()
+        return self.b.apply(self.rng.choice(BINARY[_kind(x.dtype)]), x, self.like(x.dtype, x.dims))
+
+    def convert(self):
+        return self.b.convert(self.any(), self.dtype())
+
+    def select(self):
+        x = self.any()
+        direction = self.rng.choice(["EQ", "NE"] if x.dtype.is_complex else ["EQ", "NE", "LT", "LE", "GT", "GE"])
+        test, dtype = self.b.compare(x, direction, self.like(x.dtype, x.dims)), self.dtype()
+        return self.b.select(test, self.like(dtype, x.dims), self.like(dtype, x.dims))
+
+    def transpose(self):
+        x = self.any(2)
+        return self.b.transpose(x, self.shuffled(range(x.shape.rank)))
+
+    def reshape(self):
+        x = self.any(1)
+        dims, rest = [], x.shape.size
+        for _ in range(self.rng.randrange(3)):
+            dims.append(self.rng.choice([n for n in SIZES if rest % n == 0]))
+            rest //= dims[-1]
+        return self.b.reshape(x, self.shuffled([*dims, rest]))
+
+    def reverse(self):
+        x = self.any(1)
+        return self.b.reverse(x, *self.subset(x.shape.rank))
+
+    def slice(self):
+        x = self.any(1)
+        bounds = [(self.rng.randint(0, n // 3), n - self.rng.randint(0, n // 3)) for n in x.dims]
+        return self.b.make("slice", [x], ranges=tuple(Range(*each, self.rng.choice([1, 1, 1, 2, 3])) for each in bounds))
+
+    def pad(self):
+        x = self.any(1, self.largest // 4)
+        padding = tuple(self.window(size).padding if self.rng.random() < 0.6 else Padding() for size in x.dims)
+        return self.b.make("pad", [x, self.like(x.dtype, ())], padding=padding)
+
+    def concatenate(self):
+        x = self.any(1, self.largest // 2)
+        dim = self.rng.randrange(x.shape.rank)
+        sizes = [self.rng.choice([1, 2, 9, x.dims[dim]]) for _ in range(self.rng.choice([1, 1, 2, 5]))]
+        others = [self.like(x.dtype, (*x.dims[:dim], size, *x.dims[dim + 1 :])) for size in sizes]
+        return self.b.concatenate(self.shuffled([x, *others]), dim)
+
+    def box(self, x):
+        return tuple(self.rng.choice([n, self.rng.randint(min(n, 1), n)]) for n in x.dims)
+
+    def dynamic_slice(self):
+        x = self.any(1)
+        return self.b.make("dynamic-slice", [x, *(self.starts(()) for _ in x.dims)], sizes=self.box(x))
+
+    def dynamic_update(self):
+        x = self.any(1)
+        sizes = self.box(x)
+        own = self.b.make("dynamic-slice", [x, *(self.starts(()) for _ in x.dims)], sizes=sizes)
+        update = own if self.rng.random() < 0.3 else self.like(x.dtype, sizes)
+        return self.b.make("dynamic-update-slice", [x, update, *(self.starts(()) for _ in x.dims)])
+
+    def indexing(self, x, most):
+        """Dimension numbers, indices and slice sizes, and the shape that a gather would have."""
+        roles = [self.rng.choice(["window", "collapsed", "sliding", "batch"]) if n else "window" for n in x.dims]
+        of = {role: tuple(d for d, each in enumerate(roles) if each == role) for role in ("collapsed", "sliding", "batch")}
+        sizes = tuple(1 if role in ("collapsed", "batch") else n for role, n in zip(roles, self.box(x), strict=True))
+        mapped, paired = tuple(self.shuffled(of["collapsed"] + of["sliding"])), [x.dims[d] for d in of["batch"]]
+        extra = self.dims(self.rng.randrange(3), max(1, most // max(1, math.prod(sizes) * math.prod(paired))))
+        batch, windows = [*paired, *extra], [n for n, role in zip(sizes, roles, strict=True) if role in ("window", "sliding")]
+        offsets = tuple(sorted(self.rng.sample(range(len(batch) + len(windows)), len(windows))))
+        numbers = GatherNumbers(offsets, of["collapsed"], mapped, len(batch), of["batch"], tuple(range(len(paired))))
+        dims = list(batch)
+        for offset, size in zip(offsets, windows, strict=True):
+            dims.insert(offset, size)
+        return numbers, self.starts([*batch, len(mapped)]), sizes, dims
+
+    def gather(self):
+        x = self.any(1)
+        numbers, indices, sizes, _ = self.indexing(x, self.largest)
+        return self.b.make("gather", [x, indices], numbers=numbers, sizes=sizes)
+
+    def scatter(self):
+        x = self.tamed(self.any(1, 800))
+        numbers, indices, _, dims = self.indexing(x, 800)
+        update, combine = self.tamed(self.like(S32, dims), x.dtype), self.b.binary_function(self.rng.choice(["add", "maximum"]), x.dtype)
+        return self.positive_zeros(self.b.make("scatter", [x, indices, update], called=[combine], numbers=numbers, unique=False))
+
+    def fold(self, x, opcode, **attrs):
+        step = self.rng.choice(["add", "add", "maximum", "minimum"])
+        x = self.tamed(x) if step == "add" or x.dtype.is_complex or x.dtype.bits < 16 else x
+        operands = [x, self.b.full(identity(step, x.dtype), x.dtype)]
+        return self.positive_zeros(self.b.make(opcode, operands, called=[self.b.binary_function(step, x.dtype)], **attrs))
+
+    def reduce(self):
+        x = self.any(1)
+        return self.fold(x, "reduce", dimensions=tuple(self.subset(x.shape.rank)))
+
+    def normalize(self):
+        x = self.values[-1] if self.values and self.values[-1].dims else self.any(1)
+        reduced = self.rng.choice([[x.shape.rank - 1], self.subset(x.shape.rank)])
+        total = self.fold(x, "reduce", dimensions=tuple(reduced))
+        spread = self.b.broadcast(total, x.dims, [d for d in range(x.shape.rank) if d not in reduced])
+        return self.b.apply("subtract", self.b.convert(x, total.dtype), spread)
+
+    def argmax(self):
+        def better(b, value, place, other_value, other_place):
+            is_tied = b.apply("and", b.compare(value, "EQ", other_value), b.compare(place, "LT", other_place))
+            keeps = b.apply("or", b.compare(value, "GT", other_value), is_tied)
+            return b.tuple([b.select(keeps, value, other_value), b.select(keeps, place, other_place)])
+
+        x = self.tamed(self.any(1), F32)
+        dim, reducer = self.rng.randrange(x.shape.rank), self.b.function("better", [Shape(F32), Shape(S32)] * 2, better)
+        operands = [x, self.b.iota(x.dims, dim), self.b.full(-math.inf, F32), self.b.full(0, S32)]
+        value, place = self.b.unpack(self.b.make("reduce", operands, called=[reducer], dimensions=(dim,)))
+        self.values.append(value)
+        return place
+
+    def reduce_window(self):
+        x = self.any(1, self.largest // 4)
+        return self.fold(x, "reduce-window", window=tuple(self.window(n) if self.rng.random() < 0.5 else Window() for n in x.dims))
+
+    def cumulative(self):
+        x = self.any(1)
+        dim, window = self.rng.randrange(x.shape.rank), [Window()] * x.shape.rank
+        size = max(x.dims[dim], 1)
+        window[dim] = Window(size, **{self.rng.choice(["padding_low", "padding_high"]): size - 1})
+        return self.fold(x, "reduce-window", window=tuple(window)) if size <= 600 else x
+
+    def dot(self):
+        x = self.tamed(self.any(1))
+        roles = [self.rng.choice(["free", "free", "inner", "inner", "batch"]) for _ in x.dims]
+        inner, batch = ([d for d, each in enumerate(roles) if each == role] for role in ("inner", "batch"))
+        shared, free = [x.dims[d] for d in inner + batch], math.prod(n for n, r in zip(x.dims, roles, strict=True) if r != "inner")
+        sizes = [*shared, *self.dims(self.rng.randrange(3), max(1, 4 * self.largest // max(1, free, math.prod(shared))))]
+        order = self.shuffled(range(len(sizes)))
+        y, places = self.tamed(self.like(S32, [sizes[n] for n in order]), x.dtype), [order.index(n) for n in range(len(shared))]
+        numbers = DotNumbers(tuple(inner), tuple(places[: len(inner)]), tuple(batch), tuple(places[len(inner) :]))
+        operands = [self.b.convert(each, dtypes.BF16) for each in (x, y)] if x.dtype is F32 and self.rng.random() < 0.2 else [x, y]
+        precision = self.rng.choice(["default", "highest"])
+        return self.positive_zeros(self.b.make("dot", operands, x.shape, numbers=numbers, precision=precision))
+
+    def convolution(self):
+        spatial = self.dims(self.rng.randint(1, 2), 150)
+        groups, by_batch = self.rng.choice([1, 1, 1, 2, 3, 16]), self.rng.random() < 0.2
+        batch, inputs, outputs = self.rng.randint(1, 3), self.rng.choice([1, 3, 8]), self.rng.choice([1, 2, 8, 19])
+        window = tuple(self.window(n)._replace(window_reversal=self.rng.random() < 0.2) for n in spatial)
+        image = (batch * groups, inputs, *spatial) if by_batch else (batch, inputs * groups, *spatial)
+        operands, fields = [], []
+        for sizes in (image, (outputs * groups, inputs, *(each.size for each in window)), None):
+            order = self.shuffled(range(len(image)))
+            fields += [order[0], order[1], tuple(order[2:])]
+            if sizes:
+                operands.append(self.tamed(self.like(S32, [sizes[order.index(d)] for d in range(len(sizes))]), F32))
+        counts = {"feature_groups": 1 if by_batch else groups, "batch_groups": groups if by_batch else 1}
+        numbers = ConvolutionNumbers(*fields)
+        return self.positive_zeros(self.b.make("convolution", operands, Shape(F32), numbers=numbers, window=window, **counts, precision="default"))
+
+    def sort(self):
+        key = self.positive_zeros(self.tamed(self.any(1, 400)))
+        payload, is_total = self.like(self.dtype(), key.dims), key.dtype.is_float and self.rng.random() < 0.5
+        direction, shapes = self.rng.choice(["LT", "GT"]), [Shape(x.dtype) for x in (key, payload) for _ in "lr"]
+        less = self.b.function("less", shapes, lambda b, x, y, *_: b.compare(x, direction, y, is_total))
+        return self.b.element(self.b.make("sort", [key, payload], called=[less], dimension=self.rng.randrange(key.shape.rank)), 1)
+
+    def top_k(self):
+        x = self.tamed(self.any(1))
+        return self.b.element(self.b.make("topk", [x], k=min(x.dims[-1], self.rng.choice([1, 2, 7])), largest=True), self.rng.randrange(2))
+
+    def nested(self, b, inputs, wanted):
+        """A body that returns arrays like `wanted`: some new, some its inputs, perhaps swapped."""
+        inner = Generator(self.rng, b, inputs, self.largest, self.depth + 1)
+        inner.grow(self.rng.randrange(6))
+        updates = [x for x in inner.values if x.opcode in ("dynamic-update-slice", "scatter")]
+        inner.values += updates * 3
+        return [inner.like(x.dtype, x.dims) for x in wanted]
+
+    def loop(self):
+        state = [self.any() for _ in range(self.rng.randint(1, 3))]
+        state.append(self.like(state[0].dtype, state[0].dims))
+        results = self.b.repeat(self.rng.randrange(4), state, lambda b, *inputs: self.nested(b, inputs, state))
+        self.values += results[1:]
+        return results[0]
+
+    def conditional(self):
+        inputs = [self.any() for _ in range(2)]
+        args = self.b.tuple(inputs)
+        branches = [
+            self.b.function("branch", [args.shape], lambda b, packed: b.tuple(self.nested(b, b.unpack(packed), inputs)))
+            for _ in range(self.rng.randint(2, 3))
+        ]
+        results = self.b.unpack(self.b.make("conditional", [self.starts(()), *[args] * len(branches)], called=branches))
+        self.values.append(results[1])
+        return results[0]
+
+    STEPS = """unary unary binary binary binary binary convert select transpose transpose reshape reshape
+        reverse slice pad concatenate dynamic_slice dynamic_update dynamic_update gather scatter reduce
+        normalize normalize argmax reduce_window cumulative dot dot convolution sort top_k""".split()
+
+    def grow(self, steps):
+        names = self.STEPS + ["loop", "loop", "conditional"] * (self.depth < 2)
+        for _ in range(steps):
+            made = getattr(self, self.rng.choice(names))()
+            if made.shape.size <= 8 * self.largest and made.shape.rank <= 6:
+                self.values.append(made)
+
+
+def random_module(seed, steps):
+    """With fewer steps, the same seed gives the start of the same program."""
+    rng, b = random.Random(seed), Builder()
+    generator = Generator(rng, b, [], rng.choice([200, 3000, 3000, 40000]))
+    generator.grow(steps)
+    rng = random.Random(seed)
+    values = generator.values or [b.full(0, F32)]
+    results = [values[-1], *rng.sample(values, min(len(values), rng.randrange(5)))]
+    module = Module(f"seed_{seed}", b.finish("main", b.tuple(results)))
+    remove_dead_code(module.entry)
+    module.donors = {n for n in range(len(b.parameters)) if rng.random() < 0.4}
+    for layouts, arrays in ((module.parameter_layouts, b.parameters), (module.result_layouts, results)):
+        for n, x in enumerate(arrays):
+            if x.dims and rng.random() < 0.15:
+                layouts[n] = tuple(rng.sample(range(x.shape.rank), x.shape.rank))
+    return module

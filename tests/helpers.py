@@ -1,0 +1,131 @@
+"""What many tests share. `KILN_TEST_PLATFORM=kiln_cuda` turns the tests that run programs on a GPU."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+from jax_kiln.codegen.compiler import compile_module
+from jax_kiln.codegen.cpu.target import cpu_target
+from jax_kiln.codegen.gpu.target import gpu_target
+from jax_kiln.hlo.evaluator import evaluate
+from jax_kiln.hlo.formats import read_module
+from jax_kiln.hlo.verifier import verify
+from jax_kiln.runtime import direct
+from jax_kiln.runtime.loader import gpu_architecture
+from jax_kiln.support.options import Options
+
+PLATFORM = os.environ.get("KILN_TEST_PLATFORM", "kiln")
+ON_GPU = PLATFORM == "kiln_cuda"
+
+
+def parse(entry, others="", header=""):
+    """A module from the lines of its entry computation, and the text of any others."""
+    text = f"HloModule test{header}\n{others}\nENTRY main {{\n{entry}\n}}"
+    return read_module(text.encode(), "hlo_text")
+
+
+def random_array(rng, shape):
+    """Small whole numbers, whose sums and products are exact in any order."""
+    numbers = rng.integers(0 if shape.dtype.kind in ("pred", "unsigned") else -4, 5, shape.dims)
+    if shape.dtype.kind == "pred":
+        numbers = numbers % 2
+    if shape.dtype.is_complex:
+        numbers = numbers + 1j * rng.integers(-4, 5, shape.dims)
+    return np.asarray(numbers).astype(shape.dtype.numpy)
+
+
+def random_arguments(module, seed=0):
+    rng = np.random.default_rng(seed)
+    return [random_array(rng, parameter.shape) for parameter in module.entry.parameters]
+
+
+def leaves(value):
+    return [x for each in value for x in leaves(each)] if isinstance(value, tuple) else [value]
+
+
+def reference(module, args):
+    return leaves(evaluate(module.entry, args))
+
+
+def compile_and_run(module, args):
+    options = Options.read({"kiln_verify": True})
+    target = gpu_target(gpu_architecture(direct.first_device(True))) if ON_GPU else cpu_target(options.cpu)
+    return direct.run(compile_module(module, target, options), args)
+
+
+def assert_same(actual, expected, rtol=0.0):
+    """NaN equals NaN. `rtol` is relative to each array's largest element."""
+    for got, want in zip(actual, expected, strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if got.dtype.kind not in "biu":
+            got, want = got.astype(np.complex128), want.astype(np.complex128)
+        if rtol and got.dtype.kind == "c":
+            scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+            np.testing.assert_allclose(got, want, rtol=0, atol=rtol * scale)
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
+def check_against_reference(module, args=None, rtol=0.0):
+    args = random_arguments(module) if args is None else args
+    expected = reference(module, args)
+    assert_same(compile_and_run(module, args), expected, rtol)
+
+
+def _expression(instruction, names):
+    attrs = ", ".join(f"{k}={v}" for k, v in instruction.attrs.items())
+    callees = [describe(callee) for callee in instruction.called]
+    return instruction.opcode, str(instruction.shape), attrs, callees, [names[x] for x in instruction.operands]
+
+
+def describe(computation):
+    """Equal for computations that differ only in their names and order."""
+    names = {}
+    for each in computation.instructions:
+        names[each] = _expression(each, names)
+    return len(computation.instructions), names[computation.root]
+
+
+def apply_pass(run_pass, module):
+    """Runs a pass, and checks that the module still verifies and means the same."""
+    args = random_arguments(module)
+    expected = reference(module, args)
+    changed = run_pass(module)
+    verify(module)
+    assert_same(reference(module, args), expected, rtol=1e-6)
+    return changed
+
+
+def check_pass(run_pass, before, after, others=""):
+    module = parse(before, others)
+    assert apply_pass(run_pass, module)
+    assert describe(module.entry) == describe(parse(after, others).entry)
+
+
+def check_unchanged(run_pass, entry, others=""):
+    module = parse(entry, others)
+    assert not apply_pass(run_pass, module)
+    assert describe(module.entry) == describe(parse(entry, others).entry)
+
+
+def opcodes(computation):
+    return [each.opcode for each in computation.instructions if each.opcode != "parameter"]
+
+
+def run_python(code, **environment):
+    """Runs `code` in a new interpreter. A value of None removes a variable."""
+    merged = {k: v for k, v in (os.environ | environment).items() if v is not None}
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=merged, capture_output=True, text=True, timeout=200, check=False)
+
+
+def output_of(code, **environment):
+    done = run_python(code, **environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+ADD = "add {\n a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] add(a, b)\n}\n"
+MAX = ADD.replace("add {", "max {").replace("add(", "maximum(")
