@@ -25,7 +25,10 @@ SECONDS_PER_ROUND = 0.1
 
 # XLA:CPU runs with its defaults and with 512-bit vectors. Its better run time counts.
 RIVALS = {
-    "kiln": [{"JAX_PLATFORMS": "cpu"}, {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_cpu_prefer_vector_width=512"}],
+    "kiln": [
+        {"JAX_PLATFORMS": "cpu"},
+        {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_cpu_prefer_vector_width=512"},
+    ],
     "kiln_cuda": [{"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}],
 }
 
@@ -42,7 +45,9 @@ class Loaded(NamedTuple):
 def _start(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     jax.config.update("jax_platforms", environment["JAX_PLATFORMS"])
-    _loaded[:] = [functools.partial(jax.jit(lambda x: x + 1), jax.device_put(np.zeros(8, np.float32)))]
+    _loaded[:] = [
+        functools.partial(jax.jit(lambda x: x + 1), jax.device_put(np.zeros(8, np.float32)))
+    ]
     _loaded[0]().block_until_ready()
 
 
@@ -56,7 +61,11 @@ def _load(number: int, precision: str | None) -> Loaded:
     outputs = jax.block_until_ready(compiled(*args))
     seconds = time.perf_counter() - start
     _loaded[:] = [functools.partial(compiled, *args)]
-    return Loaded(seconds, compiled.memory_analysis().temp_size_in_bytes, [np.array(x) for x in jax.tree.leaves(outputs)])
+    return Loaded(
+        seconds,
+        compiled.memory_analysis().temp_size_in_bytes,
+        [np.array(x) for x in jax.tree.leaves(outputs)],
+    )
 
 
 def median_seconds(call: Callable[[], Any]) -> float:
@@ -83,22 +92,34 @@ def _steady_seconds(workers: Sequence[ProcessPoolExecutor]) -> list[float]:
 def agree(actual: Any, expected: Any, rtol: float) -> bool:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
-    slack = 0 if actual.dtype.kind in "biu" else rtol * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    slack = (
+        0
+        if actual.dtype.kind in "biu"
+        else rtol * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    )
     return bool(np.allclose(actual, expected, rtol=0, atol=slack, equal_nan=True))
 
 
-def _measure(workers: Sequence[ProcessPoolExecutor], number: int, is_gpu: bool) -> tuple[float, float]:
+def _measure(
+    workers: Sequence[ProcessPoolExecutor], number: int, is_gpu: bool
+) -> tuple[float, float]:
     workload = WORKLOADS[number]
     loads = checked = [worker.submit(_load, number, None).result() for worker in workers]
     own, *rivals = runs = _steady_seconds(workers)
     if is_gpu:  # By default products use TF32, which is too coarse to compare.
         checked = [worker.submit(_load, number, "highest").result() for worker in workers]
-    if not all(map(functools.partial(agree, rtol=workload.rtol), checked[0].outputs, checked[1].outputs)):
+    if not all(
+        map(functools.partial(agree, rtol=workload.rtol), checked[0].outputs, checked[1].outputs)
+    ):
         raise SystemExit(f"{workload.name}: kiln and XLA disagree.")
     compiles = [max(load.seconds - run, 1e-3) for load, run in zip(loads, runs, strict=True)]
     run_ratio, compile_ratio = min(rivals) / own, statistics.mean(compiles[1:]) / compiles[0]
     memory = " / ".join(f"{load.temporary_bytes / 2**20:.1f}" for load in loads[:2])
-    print(f"| {workload.name} | {own * 1e3:.3f} | {run_ratio:.2f}x | {compiles[0] * 1e3:.0f} | {compile_ratio:.2f}x | {memory} |", flush=True)
+    print(
+        f"| {workload.name} | {own * 1e3:.3f} | {run_ratio:.2f}x | {compiles[0] * 1e3:.0f} | "
+        f"{compile_ratio:.2f}x | {memory} |",
+        flush=True,
+    )
     return run_ratio, compile_ratio
 
 
@@ -113,11 +134,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         contenders = [{"JAX_PLATFORMS": options.platform}, *RIVALS[options.platform]]
         spawn = multiprocessing.get_context("spawn")
-        workers = [ProcessPoolExecutor(1, spawn, _start, (each | {"XDG_CACHE_HOME": cache},)) for each in contenders]
+        workers = [
+            ProcessPoolExecutor(1, spawn, _start, (each | {"XDG_CACHE_HOME": cache},))
+            for each in contenders
+        ]
         own_call, *rival_calls = _steady_seconds(workers)
-        print("| Workload | Run (ms) | Speed-up | Compile (ms) | Speed-up | Temporary MiB, kiln / XLA |")
+        print(
+            "| Workload | Run (ms) | Speed-up | Compile (ms) | Speed-up | Temporary MiB, "
+            "kiln / XLA |"
+        )
         print("| --- | ---: | ---: | ---: | ---: | ---: |")
-        runs, compiles = zip(*(_measure(workers, n, options.platform == "kiln_cuda") for n in numbers), strict=True)
+        runs, compiles = zip(
+            *(_measure(workers, n, options.platform == "kiln_cuda") for n in numbers), strict=True
+        )
     print(
         f"\njax {jax.__version__}. Run: geometric mean {statistics.geometric_mean(runs):.2f}x, "
         f"median {statistics.median(runs):.2f}x, worst {min(runs):.2f}x. "

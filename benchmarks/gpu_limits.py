@@ -35,7 +35,9 @@ MEMORY_BOUND: dict[str, tuple[Callable[[Any], Any], int]] = {
 
 def _seconds(function: Callable[..., Any], platform: str, *shapes: jax.ShapeDtypeStruct) -> float:
     with jax.default_device(jax.devices(platform)[0]):
-        args = [jax.random.normal(jax.random.key(n), x.shape, x.dtype) for n, x in enumerate(shapes)]
+        args = [
+            jax.random.normal(jax.random.key(n), x.shape, x.dtype) for n, x in enumerate(shapes)
+        ]
         return median_seconds(functools.partial(jax.jit(function), *args))
 
 
@@ -47,12 +49,27 @@ def main() -> None:
     print(f"{jax.devices()[0].device_kind}: a copy moves {copy / 1e12:.2f} TB/s.\n")
     print("| Kernel | kiln | Share of the limit | XLA:GPU |\n| --- | ---: | ---: | ---: |")
     for name, (function, passes) in MEMORY_BOUND.items():
-        own, rival = (passes * 4 * array.size / _seconds(function, p, array) for p in ("kiln_cuda", "cuda"))
-        print(f"| {name} | {own / 1e12:.2f} TB/s | {own / copy:.0%} | {rival / 1e12:.2f} TB/s |", flush=True)
-    for name, dtype, side in (("bf16", jnp.bfloat16, 8192), ("bf16", jnp.bfloat16, 4096), ("TF32", jnp.float32, 8192)):
+        own, rival = (
+            passes * 4 * array.size / _seconds(function, p, array) for p in ("kiln_cuda", "cuda")
+        )
+        print(
+            f"| {name} | {own / 1e12:.2f} TB/s | {own / copy:.0%} | {rival / 1e12:.2f} TB/s |",
+            flush=True,
+        )
+    for name, dtype, side in (
+        ("bf16", jnp.bfloat16, 8192),
+        ("bf16", jnp.bfloat16, 4096),
+        ("TF32", jnp.float32, 8192),
+    ):
         matrix = jax.ShapeDtypeStruct((side, side), dtype)
-        own, rival = (2 * side**3 / _seconds(jnp.matmul, p, matrix, matrix) for p in ("kiln_cuda", "cuda"))
-        print(f"| {name} product, side {side} | {own / 1e12:.0f} TFLOP/s | {own / rival:.0%} | {rival / 1e12:.0f} TFLOP/s |", flush=True)
+        own, rival = (
+            2 * side**3 / _seconds(jnp.matmul, p, matrix, matrix) for p in ("kiln_cuda", "cuda")
+        )
+        print(
+            f"| {name} product, side {side} | {own / 1e12:.0f} TFLOP/s | {own / rival:.0%} | "
+            f"{rival / 1e12:.0f} TFLOP/s |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -25,13 +25,17 @@ class Arena:
         self._holes: list[tuple[int, int]] = []
 
     def allocate(self, size: int) -> int:
-        fitting = [(end - start, n) for n, (start, end) in enumerate(self._holes) if end - start >= size]
+        fitting = [
+            (end - start, n) for n, (start, end) in enumerate(self._holes) if end - start >= size
+        ]
         if fitting:
             _, n = min(fitting)
             start, end = self._holes[n]
             self._holes[n : n + 1] = [(start + size, end)] if start + size < end else []
             return start
-        start = self._holes.pop()[0] if self._holes and self._holes[-1][1] == self.size else self.size
+        start = (
+            self._holes.pop()[0] if self._holes and self._holes[-1][1] == self.size else self.size
+        )
         self.size = start + size
         return start
 
@@ -59,11 +63,16 @@ class Frame:
 
 
 def assign_buffers(
-    computation: Computation, frames: dict[Computation, Frame], may_share: MayShare, is_condition: bool
+    computation: Computation,
+    frames: dict[Computation, Frame],
+    may_share: MayShare,
+    is_condition: bool,
 ) -> Frame:
     """`frames` must hold the callees already."""
     lifetimes, arena = Lifetimes(computation, may_share), Arena()
-    results = {} if is_condition else {lifetimes.chain(x): n for n, x in enumerate(computation.results)}
+    results = (
+        {} if is_condition else {lifetimes.chain(x): n for n, x in enumerate(computation.results)}
+    )
     offsets: dict[Array, int] = {}
     callee_offsets = {}
     dying: dict[int, list[Array]] = collections.defaultdict(list)

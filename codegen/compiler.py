@@ -34,7 +34,9 @@ def compile_module(module: Module, target: CpuTarget | GpuTarget, options: Optio
     _describe_signature(executable, module)
     _describe_memory(executable, program)
     counts = count_module(module)
-    executable.costs.update(zip(("flops", "transcendentals", "bytes accessed"), counts, strict=True))
+    executable.costs.update(
+        zip(("flops", "transcendentals", "bytes accessed"), counts, strict=True)
+    )
     executable.estimated_seconds = module_seconds(target, module)
     if isinstance(target, CpuTarget):
         cpu_backend.generate(executable, program, kernels, target, dump)
@@ -47,7 +49,9 @@ def _check_sizes(module: Module) -> None:
     for computation in module.computations():
         for each in computation.instructions:
             if math.prod(each.dims) * 16 > _LARGEST_ARRAY:
-                raise ResourceExhausted(f"Out of memory: no machine can hold {each.shape}, made by {each.source}.")
+                raise ResourceExhausted(
+                    f"Out of memory: no machine can hold {each.shape}, made by {each.source}."
+                )
 
 
 def _describe_signature(executable: Message, module: Module) -> None:
@@ -57,7 +61,10 @@ def _describe_signature(executable: Message, module: Module) -> None:
         write_shape(shape, executable.parameters.add(memory_kind=memory_kind).shape)
     for number, shape in enumerate(results):
         memory_kind = module.result_memories.get(number, "device")
-        write_shape(shape, executable.results.add(memory_kind=memory_kind, donor=module.aliases.get(number)).shape)
+        write_shape(
+            shape,
+            executable.results.add(memory_kind=memory_kind, donor=module.aliases.get(number)).shape,
+        )
 
 
 def _describe_memory(executable: Message, program: HostProgram) -> None:
@@ -65,7 +72,9 @@ def _describe_memory(executable: Message, program: HostProgram) -> None:
     for space, number, offset in program.bindings:
         executable.bindings.add(space=space, number=number, offset=offset)
     for call in program.custom_calls:
-        proto = executable.custom_calls.add(target=call["target"], attributes=call["config"], origin=str(call.source))
+        proto = executable.custom_calls.add(
+            target=call["target"], attributes=call["config"], origin=str(call.source)
+        )
         for operand in call.operands:
             write_shape(operand.shape, proto.operands.add())
         for result in call.shape.leaves():

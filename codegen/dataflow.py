@@ -50,7 +50,11 @@ def inputs_of(x: Instruction) -> list[Instruction]:
     """What `x` reads, looking through the tuples that control flow takes."""
     if is_plumbing(x):
         return []
-    return [leaf for each in x.operands for leaf in (each.operands if each.opcode == "tuple" else [each])]
+    return [
+        leaf
+        for each in x.operands
+        for leaf in (each.operands if each.opcode == "tuple" else [each])
+    ]
 
 
 def overwritten_inputs(x: Instruction) -> dict[int, int]:
@@ -116,7 +120,9 @@ class Lifetimes:
             inputs = [self.chain(x) for x in inputs_of(each)]
             overwritten = overwritten_inputs(each)
             for array in made_by(each):
-                self.chains[array] = inputs[overwritten[array.leaf]] if array.leaf in overwritten else array
+                self.chains[array] = (
+                    inputs[overwritten[array.leaf]] if array.leaf in overwritten else array
+                )
                 self.last_use[self.chains[array]] = place
             self.last_use.update(dict.fromkeys(inputs, place))
         self.last_use.update(dict.fromkeys(map(self.chain, computation.results), len(self.places)))
@@ -127,7 +133,10 @@ class Lifetimes:
     def may_follow(self, old: Array, new: Array) -> bool:
         """Whether the chain `new` can use the memory of the chain `old`."""
         maker, start = new.instruction, self.places[new.instruction]
-        if old.instruction.opcode == "parameter" and self.last_use[old] == self.places[old.instruction]:
+        if (
+            old.instruction.opcode == "parameter"
+            and self.last_use[old] == self.places[old.instruction]
+        ):
             return True
         if self.last_use[old] != start or maker.opcode != "fusion":
             return self.last_use[old] < start

@@ -62,9 +62,13 @@ class _Writer:
         self.frames: dict[Computation, Frame] = {}
         self._constants: dict[Literal, Place] = {}
         computations = module.host_computations()
-        conditions = {x.called[0] for each in computations for x in each.instructions if x.opcode == "while"}
+        conditions = {
+            x.called[0] for each in computations for x in each.instructions if x.opcode == "while"
+        }
         for each in computations:
-            self.frames[each] = assign_buffers(each, self.frames, kernels.may_share, each in conditions)
+            self.frames[each] = assign_buffers(
+                each, self.frames, kernels.may_share, each in conditions
+            )
 
     def _bind(self, places: Sequence[Place]) -> int:
         self.program.bindings += places
@@ -79,7 +83,11 @@ class _Writer:
         return self._constants[literal]
 
     def write(
-        self, computation: Computation, arguments: Sequence[Place], results: Sequence[Place], base: int
+        self,
+        computation: Computation,
+        arguments: Sequence[Place],
+        results: Sequence[Place],
+        base: int,
     ) -> tuple[list[Step], list[Place]]:
         """The steps, and where the results are afterwards."""
         frame, steps = self.frames[computation], list[Step]()
@@ -88,7 +96,7 @@ class _Writer:
             chain = frame.lifetimes.chains[array]
             maker = chain.instruction
             if maker.opcode == "parameter":
-                return arguments[maker["number"] + chain.leaf]
+                return arguments[int(maker["number"]) + chain.leaf]
             if maker.opcode == "constant":
                 return self._constant(maker["literal"])
             if chain in frame.results:
@@ -99,12 +107,20 @@ class _Writer:
             if each.opcode in ("fusion", "custom-call", "while", "conditional"):
                 inputs = [place(array_of(x)) for x in inputs_of(each)]
                 outputs = [place(array) for array in made_by(each)]
-                steps += self._steps(each, inputs, outputs, base + frame.callee_offsets.get(each, 0))
+                steps += self._steps(
+                    each, inputs, outputs, base + frame.callee_offsets.get(each, 0)
+                )
         return steps, [place(array_of(x)) for x in computation.results]
 
-    def _steps(self, x: Instruction, inputs: list[Place], outputs: list[Place], base: int) -> list[Step]:
+    def _steps(
+        self, x: Instruction, inputs: list[Place], outputs: list[Place], base: int
+    ) -> list[Step]:
         if x.opcode == "fusion":
-            return [Launch(self.kernels.number(x), self._bind(inputs + outputs))] if x.shape.nbytes else []
+            return (
+                [Launch(self.kernels.number(x), self._bind(inputs + outputs))]
+                if x.shape.nbytes
+                else []
+            )
         if x.opcode == "custom-call":
             self.program.custom_calls.append(x)
             return [Call(len(self.program.custom_calls) - 1, self._bind(inputs + outputs))]
@@ -116,7 +132,9 @@ class _Writer:
             return [Loop(body, None, condition, self._bind(predicate))]
         branches, first = [], 1
         for branch, argument in zip(x.called, x.operands[1:], strict=True):
-            branches.append(self.write(branch, inputs[first : first + len(argument.operands)], outputs, base)[0])
+            branches.append(
+                self.write(branch, inputs[first : first + len(argument.operands)], outputs, base)[0]
+            )
             first += len(argument.operands)
         return [Switch(self._bind(inputs[:1]), branches)]
 

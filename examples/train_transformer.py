@@ -23,7 +23,9 @@ def initial_parameters(rng: np.random.Generator) -> Tree:
 
     def layer() -> Tree:
         sizes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
-        return {name: matrix(rows * WIDTH, columns * WIDTH) for name, (rows, columns) in sizes.items()}
+        return {
+            name: matrix(rows * WIDTH, columns * WIDTH) for name, (rows, columns) in sizes.items()
+        }
 
     return {
         "symbols": matrix(SYMBOLS, WIDTH),
@@ -37,11 +39,15 @@ def loss_and_accuracy(parameters: Tree, tokens: jax.Array) -> tuple[jax.Array, j
     x = parameters["symbols"][tokens] + parameters["positions"]
     for layer in parameters["layers"]:
         qkv = jnp.split(jax.nn.standardize(x) @ layer["qkv"], 3, -1)
-        attended = jax.nn.dot_product_attention(*(part.reshape(BATCH, LENGTH, HEADS, -1) for part in qkv))
+        attended = jax.nn.dot_product_attention(
+            *(part.reshape(BATCH, LENGTH, HEADS, -1) for part in qkv)
+        )
         x += attended.reshape(x.shape) @ layer["out"]
         x += jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"]
     scores, wanted = jax.nn.log_softmax(jax.nn.standardize(x) @ parameters["head"]), tokens[:, ::-1]
-    return -jnp.take_along_axis(scores, wanted[..., None], -1).mean(), (scores.argmax(-1) == wanted).mean()
+    return -jnp.take_along_axis(scores, wanted[..., None], -1).mean(), (
+        scores.argmax(-1) == wanted
+    ).mean()
 
 
 def train_step(state: Tree, tokens: jax.Array) -> tuple[Tree, Tree]:
@@ -51,7 +57,9 @@ def train_step(state: Tree, tokens: jax.Array) -> tuple[Tree, Tree]:
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradients)
     square = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * g * g, square, gradients)
     rate = 3e-3 * jnp.sqrt(1 - 0.99 ** (count + 1)) / (1 - 0.9 ** (count + 1))
-    parameters = jax.tree.map(lambda p, m, v: p - rate * m / (jnp.sqrt(v) + 1e-8), parameters, mean, square)
+    parameters = jax.tree.map(
+        lambda p, m, v: p - rate * m / (jnp.sqrt(v) + 1e-8), parameters, mean, square
+    )
     return (parameters, mean, square, count + 1), figures
 
 
@@ -73,7 +81,12 @@ def train(platform: str, steps: int) -> tuple[float, float, float]:
         state, (loss, accuracy) = jax.block_until_ready(step(state, tokens))
         step_seconds.append(time.perf_counter() - start)
         if number % 10 == 0 or number == steps:
-            print(f"\r{platform:>4}: step {number}/{steps}, loss {loss:.3f}, accuracy {accuracy:4.0%}", end="", flush=True)
+            print(
+                f"\r{platform:>4}: step {number}/{steps}, loss {loss:.3f}, "
+                f"accuracy {accuracy:4.0%}",
+                end="",
+                flush=True,
+            )
     print()
     return compile_seconds, statistics.median(step_seconds), float(loss)
 

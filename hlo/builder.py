@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_kiln.hlo.dtypes import PRED, S32, DType
-from jax_kiln.hlo.ir import Computation, Instruction, Source
+from jax_kiln.hlo.ir import NOWHERE, Computation, Instruction, Source
 from jax_kiln.hlo.literal import Array, Literal
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.movement import Padding, Range
@@ -19,7 +19,7 @@ Input = Instruction | Number
 class Builder:
     """Appends instructions, inferring their shapes and stamping them with `source`."""
 
-    def __init__(self, source: Source = Source()) -> None:
+    def __init__(self, source: Source = NOWHERE) -> None:
         self.source = source
         self.parameters: list[Instruction] = []
         self.instructions: list[Instruction] = []
@@ -108,7 +108,9 @@ class Builder:
         return self.make("broadcast", [x], Shape(x.dtype, tuple(dims)), dimensions=dimensions)
 
     def reshape(self, x: Instruction, dims: Sequence[int]) -> Instruction:
-        return x if x.dims == tuple(dims) else self.make("reshape", [x], Shape(x.dtype, tuple(dims)))
+        return (
+            x if x.dims == tuple(dims) else self.make("reshape", [x], Shape(x.dtype, tuple(dims)))
+        )
 
     def transpose(self, x: Instruction, order: Iterable[int]) -> Instruction:
         dimensions = tuple(order)
@@ -119,7 +121,9 @@ class Builder:
     def reverse(self, x: Instruction, *dimensions: int) -> Instruction:
         return self.make("reverse", [x], dimensions=dimensions)
 
-    def slice(self, x: Instruction, dim: int, start: int, limit: int, stride: int = 1) -> Instruction:
+    def slice(
+        self, x: Instruction, dim: int, start: int, limit: int, stride: int = 1
+    ) -> Instruction:
         ranges = [Range(0, size) for size in x.dims]
         ranges[dim] = Range(start, limit, stride)
         return self.make("slice", [x], ranges=tuple(ranges))

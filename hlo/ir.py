@@ -22,6 +22,9 @@ class Source(NamedTuple):
         return f"{self.op_name} at {place}" if self.op_name else place
 
 
+NOWHERE = Source()
+
+
 class Instruction:
     """One operation. Its attributes are hashable, and are described where its op is defined."""
 
@@ -34,7 +37,7 @@ class Instruction:
         operands: Sequence["Instruction"] = (),
         attrs: dict[str, Any] | None = None,
         called: tuple["Computation", ...] = (),
-        source: Source = Source(),
+        source: Source = NOWHERE,
     ) -> None:
         self.opcode = opcode
         self.shape = shape

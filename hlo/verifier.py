@@ -29,7 +29,8 @@ def _verify_computation(computation: Computation) -> None:
             # The last two come from shape rules that unpack too few operands or callees.
             operands = ", ".join(str(x.shape) for x in each.operands)
             raise InvalidArgument(
-                f"Invalid {each.opcode}({operands}) in {computation.name}, from {each.source}: {error}."
+                f"Invalid {each.opcode}({operands}) in {computation.name}, "
+                f"from {each.source}: {error}."
             ) from None
         defined.add(each)
     require(computation.root in defined, f"The root of {computation.name} is not in it.")

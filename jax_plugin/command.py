@@ -24,7 +24,9 @@ def _compile(arguments: argparse.Namespace) -> None:
     is_gpu = arguments.target.startswith("sm_")
     if not is_gpu:
         options.env_option_overrides["kiln_cpu"].string_field = arguments.target
-    executable = Executable.compile(code, _form_of(code), options.SerializeToString(), arguments.target * is_gpu)
+    executable = Executable.compile(
+        code, _form_of(code), options.SerializeToString(), arguments.target * is_gpu
+    )
     files.write_atomically(arguments.output, executable.serialize())
 
 
@@ -32,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kiln", description="kiln, a JAX backend.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     compile_parser = commands.add_parser("compile", help="compile a program to an executable file")
-    compile_parser.add_argument("file", type=Path, help="StableHLO (text or bytecode), HLO text, or an HloModuleProto")
+    compile_parser.add_argument(
+        "file", type=Path, help="StableHLO (text or bytecode), HLO text, or an HloModuleProto"
+    )
     targets = f"{', '.join(CPU_LEVELS)}, or a GPU such as sm_90; the machine itself is not needed"
     compile_parser.add_argument("--target", default="native", help=targets)
     compile_parser.add_argument("-o", "--output", type=Path, required=True)

@@ -31,7 +31,9 @@ def _compiler_digest() -> str:
             digest.update(path.read_bytes())
     for package in ("llvmlite", "triton"):
         if importlib.util.find_spec(package):
-            digest.update(str(sorted(x.name for x in _folder(package).parent.glob(f"{package}-*"))).encode())
+            digest.update(
+                str(sorted(x.name for x in _folder(package).parent.glob(f"{package}-*"))).encode()
+            )
     return digest.hexdigest()[:16]
 
 
@@ -48,7 +50,9 @@ def _is_selected(platform: str) -> bool:
 def _device_count() -> int:
     if jax.config.jax_num_cpu_devices > 0:
         return int(jax.config.jax_num_cpu_devices)
-    _, found, rest = os.environ.get("XLA_FLAGS", "").partition("--xla_force_host_platform_device_count=")
+    _, found, rest = os.environ.get("XLA_FLAGS", "").partition(
+        "--xla_force_host_platform_device_count="
+    )
     return int(rest.split()[0]) if found else 1
 
 
@@ -69,7 +73,9 @@ def _client_options(platform: str) -> dict[str, Any]:
 def initialize() -> None:
     for platform in PLATFORMS:
         options = functools.partial(_client_options, platform)
-        xla_bridge.register_plugin(platform, priority=_PRIORITY, library_path=_native.__file__, options=options)
+        xla_bridge.register_plugin(
+            platform, priority=_PRIORITY, library_path=_native.__file__, options=options
+        )
         factory = xla_bridge._backend_factories[platform]
         # A client that fails would otherwise break JAX for programs that never asked for it.
         factory.fail_quietly, factory.experimental = not _is_selected(platform), False

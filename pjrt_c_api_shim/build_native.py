@@ -23,12 +23,20 @@ builder.cdef("""
 builder.set_source(
     "jax_kiln._native",
     '#include "python.c"',
-    sources=sorted(str(c) for folder in _FOLDERS for c in folder.glob("*.c") if c.name != "python.c"),
+    sources=sorted(
+        str(c) for folder in _FOLDERS for c in folder.glob("*.c") if c.name != "python.c"
+    ),
     depends=sorted(str(file) for folder in _FOLDERS for file in folder.iterdir()),
     include_dirs=[str(_FOLDERS[1])],
     libraries=["dl", "pthread"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
-    extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra",
-                        *shlex.split(os.environ.get("KILN_CFLAGS", ""))],
-)  # fmt: skip
+    extra_compile_args=[
+        "-std=gnu11",
+        "-O2",
+        "-fvisibility=hidden",
+        "-Wall",
+        "-Wextra",
+        *shlex.split(os.environ.get("KILN_CFLAGS", "")),
+    ],
+)

@@ -13,8 +13,9 @@ from jax_kiln.protos import Message
 from jax_kiln.runtime.loader import LoadedProgram
 from jax_kiln.runtime.native_calls import CData, Owner
 
-_PJRT_TYPES = """invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2 f8e4m3fn
-    f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz s4 u4 token s2 u2 f8e4m3 f8e3m4 f8e8m0fnu f4e2m1fn""".split()
+_PJRT_TYPES = """invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2
+    f8e4m3fn f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz s4 u4 token s2 u2 f8e4m3 f8e3m4
+    f8e8m0fnu f4e2m1fn""".split()
 _FLOAT_VALUE = 3
 
 
@@ -29,13 +30,22 @@ def _arrays(owner: Owner, arrays: Sequence[Message], shapes: Sequence[Shape]) ->
         len(arrays),
         owner.array("const char *", [text for text, _ in kinds]),
         owner.array("size_t", [size for _, size in kinds]),
-        owner.array("pjrt_text *", [owner.new("pjrt_text", owner.text(layout)) for layout in layouts]),
+        owner.array(
+            "pjrt_text *", [owner.new("pjrt_text", owner.text(layout)) for layout in layouts]
+        ),
     )
 
 
-def _memory_stats(proto: Message, parameters: Sequence[Shape], results: Sequence[Shape]) -> dict[str, int]:
-    stats = dict.fromkeys(("arguments", "outputs", "aliases", "host_arguments", "host_outputs", "host_aliases"), 0)
-    for name, arrays, shapes in (("arguments", proto.parameters, parameters), ("outputs", proto.results, results)):
+def _memory_stats(
+    proto: Message, parameters: Sequence[Shape], results: Sequence[Shape]
+) -> dict[str, int]:
+    stats = dict.fromkeys(
+        ("arguments", "outputs", "aliases", "host_arguments", "host_outputs", "host_aliases"), 0
+    )
+    for name, arrays, shapes in (
+        ("arguments", proto.parameters, parameters),
+        ("outputs", proto.results, results),
+    ):
         for array, shape in zip(arrays, shapes, strict=True):
             prefix = "" if array.memory_kind == "device" else "host_"
             stats[prefix + name] += shape.nbytes
@@ -45,16 +55,25 @@ def _memory_stats(proto: Message, parameters: Sequence[Shape], results: Sequence
     return stats | {"code": code, "temporaries": proto.arena_bytes, "peak": peak, "total": peak}
 
 
-def describe(loaded: LoadedProgram, proto: Message, device_id: int, compile_options: bytes) -> CData:
+def describe(
+    loaded: LoadedProgram, proto: Message, device_id: int, compile_options: bytes
+) -> CData:
     """Returns a `pjrt_executable`."""
-    parameters, results = ([read_shape(x.shape) for x in side] for side in (proto.parameters, proto.results))
+    parameters, results = (
+        [read_shape(x.shape) for x in side] for side in (proto.parameters, proto.results)
+    )
     assignment = protos.DeviceAssignmentProto(replica_count=1, computation_count=1)
     assignment.computation_devices.add(replica_device_ids=[device_id])
     costs = [
-        {"struct_size": ffi.sizeof("pjrt_named_value"), "name": loaded.text(name.encode()), "type": _FLOAT_VALUE,
-         "float_value": value, "value_size": 1}
+        {
+            "struct_size": ffi.sizeof("pjrt_named_value"),
+            "name": loaded.text(name.encode()),
+            "type": _FLOAT_VALUE,
+            "float_value": value,
+            "value_size": 1,
+        }
         for name, value in sorted(proto.costs.items())
-    ]  # fmt: skip
+    ]
     return loaded.new(
         "pjrt_executable",
         {
@@ -67,7 +86,9 @@ def describe(loaded: LoadedProgram, proto: Message, device_id: int, compile_opti
             "parameters": _arrays(loaded, proto.parameters, parameters),
             "results": _arrays(loaded, proto.results, results),
             "result_types": loaded.array("int32_t", [pjrt_type(shape.dtype) for shape in results]),
-            "result_dims": loaded.array("int64_t", [size for shape in results for size in shape.dims]),
+            "result_dims": loaded.array(
+                "int64_t", [size for shape in results for size in shape.dims]
+            ),
             "result_ranks": loaded.array("size_t", [shape.rank for shape in results]),
             "costs": loaded.array("pjrt_named_value", costs),
             "cost_count": len(costs),

@@ -42,7 +42,9 @@ def python_compile(args: CData) -> None:
     options, program = _bytes(args.options), args.program
     architecture = gpu_architecture(find_device(args.client, read_request(options)))
     code, form = bytes(ffi.buffer(program.code, program.code_size)), _bytes(program.format).decode()
-    args.executable = _load(args.client, Executable.compile(code, form, options, architecture), options)
+    args.executable = _load(
+        args.client, Executable.compile(code, form, options, architecture), options
+    )
 
 
 @entry_point
@@ -64,11 +66,17 @@ def python_optimized_program(args: CData) -> None:
     """It is called once for the size, and again with room for the bytes."""
     module = _executables[loaded_program(args.executable.program)].optimized()
     # jaxlib aborts on a config without the entry's layout.
-    config = {"entry_computation_layout": module.host_program_shape, "replica_count": 1, "num_partitions": 1}
+    config = {
+        "entry_computation_layout": module.host_program_shape,
+        "replica_count": 1,
+        "num_partitions": 1,
+    }
     data = protos.HloModuleProtoWithConfig(hlo_module=module, config=config).SerializeToString()
     program = args.program
     if program.code != ffi.NULL:
         if program.code_size < len(data):
-            raise InvalidArgument(f"The program has {len(data)} bytes, but there is room for {program.code_size}.")
+            raise InvalidArgument(
+                f"The program has {len(data)} bytes, but there is room for {program.code_size}."
+            )
         ffi.memmove(program.code, data, len(data))
     program.code_size, program.format = len(data), (_OPTIMIZED_FORMAT, len(_OPTIMIZED_FORMAT) - 1)

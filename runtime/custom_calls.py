@@ -23,7 +23,10 @@ def _address(capsule: Any) -> CData:
         return ctypes.PYFUNCTYPE(returns, ctypes.py_object, *types)((name, ctypes.pythonapi))
 
     name = python_api("PyCapsule_GetName", ctypes.c_char_p)(capsule)
-    return ffi.cast("void *", python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)(capsule, name))
+    return ffi.cast(
+        "void *",
+        python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)(capsule, name),
+    )
 
 
 def _attribute(owner: Owner, value: Any) -> tuple[int, CData]:
@@ -31,7 +34,10 @@ def _attribute(owner: Owner, value: Any) -> tuple[int, CData]:
         return _DICTIONARY, _attributes(owner, value)
     if isinstance(value, bytes):
         return _STRING, owner.new("ffi_bytes", owner.text(value))
-    dtype, data = dtypes.BY_NUMPY[value.dtype].xla_number, owner.keep(ffi.from_buffer(np.array(value, ndmin=1)))
+    dtype, data = (
+        dtypes.BY_NUMPY[value.dtype].xla_number,
+        owner.keep(ffi.from_buffer(np.array(value, ndmin=1))),
+    )
     if isinstance(value, np.ndarray):
         return _ARRAY, owner.new("ffi_array", (dtype, value.size, data))
     return _SCALAR, owner.new("ffi_scalar", (dtype, data))
@@ -46,7 +52,9 @@ def _attributes(owner: Owner, values: dict[str, Any]) -> CData:
             "struct_size": ffi.sizeof("ffi_attributes"),
             "size": len(names),
             "types": owner.array("int32_t", [kind for kind, _ in made]),
-            "names": owner.array("ffi_bytes *", [owner.new("ffi_bytes", owner.text(n.encode())) for n in names]),
+            "names": owner.array(
+                "ffi_bytes *", [owner.new("ffi_bytes", owner.text(n.encode())) for n in names]
+            ),
             "values": owner.array("void *", [value for _, value in made]),
         },
     )
@@ -67,16 +75,28 @@ def prepare(owner: Owner, call: CData, proto: Message) -> None:
     is_callback = proto.target in host_callbacks.TARGETS
     handlers = {} if is_callback else _handlers(proto)
     if proto.attributes and not proto.attributes.startswith("{"):
-        raise Unimplemented(f"kiln runs only typed FFI calls, and {proto.target!r}, used by {proto.origin}, is not one.")
+        raise Unimplemented(
+            f"kiln runs only typed FFI calls, and {proto.target!r}, used by {proto.origin}, "
+            "is not one."
+        )
     attributes = parse_dictionary(proto.attributes)
-    operands, results = ([read_shape(each) for each in side] for side in (proto.operands, proto.results))
+    operands, results = (
+        [read_shape(each) for each in side] for side in (proto.operands, proto.results)
+    )
     call.attributes = _attributes(owner, attributes)
     call.operand_count, call.result_count = len(operands), len(results)
     call.nbytes = owner.array("size_t", [shape.nbytes for shape in operands + results])
     call.buffers = owner.array(
         "ffi_buffer",
         [
-            (ffi.sizeof("ffi_buffer"), ffi.NULL, s.dtype.xla_number, ffi.NULL, s.rank, owner.array("int64_t", s.dims))
+            (
+                ffi.sizeof("ffi_buffer"),
+                ffi.NULL,
+                s.dtype.xla_number,
+                ffi.NULL,
+                s.rank,
+                owner.array("int64_t", s.dims),
+            )
             for s in operands + results
         ],
     )

@@ -17,7 +17,9 @@ _START = protos.Envelope(magic=MAGIC).SerializeToString()
 def seal(executable: Message) -> bytes:
     payload = executable.SerializeToString(deterministic=True)
     digest = hashlib.sha256(payload).digest()
-    envelope = protos.Envelope(magic=MAGIC, format_version=FORMAT_VERSION, sha256=digest, executable=payload)
+    envelope = protos.Envelope(
+        magic=MAGIC, format_version=FORMAT_VERSION, sha256=digest, executable=payload
+    )
     return bytes(envelope.SerializeToString())
 
 

@@ -34,15 +34,26 @@ def read_request(compile_options: bytes) -> Request:
         raise InvalidArgument("The compile options are not a CompileOptionsProto.") from None
     build = proto.executable_build_options
     if (count := max(build.num_replicas, 1) * max(build.num_partitions, 1)) > 1:
-        raise Unimplemented(f"kiln cannot compile one program for {count} devices: it has no partitioner.")
-    assigned = [n for each in build.device_assignment.computation_devices for n in each.replica_device_ids]
-    overrides = {name: getattr(x, x.WhichOneof("value") or "string_field") for name, x in proto.env_option_overrides.items()}
-    return Request(assigned[0] if assigned else max(build.device_ordinal, 0), Options.read(overrides))
+        raise Unimplemented(
+            f"kiln cannot compile one program for {count} devices: it has no partitioner."
+        )
+    assigned = [
+        n for each in build.device_assignment.computation_devices for n in each.replica_device_ids
+    ]
+    overrides = {
+        name: getattr(x, x.WhichOneof("value") or "string_field")
+        for name, x in proto.env_option_overrides.items()
+    }
+    return Request(
+        assigned[0] if assigned else max(build.device_ordinal, 0), Options.read(overrides)
+    )
 
 
 def find_device(client: CData, request: Request) -> CData:
     if not 0 <= request.device_id < lib.kiln_client_device_count(client):
-        raise InvalidArgument(f"The program is for device {request.device_id}, which does not exist.")
+        raise InvalidArgument(
+            f"The program is for device {request.device_id}, which does not exist."
+        )
     return lib.kiln_client_device(client, request.device_id)
 
 
@@ -52,11 +63,15 @@ class Executable:
         self._optimized = optimized
 
     @classmethod
-    def compile(cls, code: bytes, form: str, compile_options: bytes, architecture: str) -> "Executable":
+    def compile(
+        cls, code: bytes, form: str, compile_options: bytes, architecture: str
+    ) -> "Executable":
         """`architecture` is a GPU's, such as sm_90, or else empty."""
         options = read_request(compile_options).options
         module = read_module(code, form)
-        proto = compile_module(module, gpu_target(architecture) if architecture else cpu_target(options.cpu), options)
+        proto = compile_module(
+            module, gpu_target(architecture) if architecture else cpu_target(options.cpu), options
+        )
         proto.source, proto.source_format, proto.compile_options = code, form, compile_options
         return cls(proto, module)
 
@@ -64,7 +79,9 @@ class Executable:
     def deserialize(cls, data: bytes) -> "Executable":
         proto = envelope.unseal(data)
         if proto.abi_version != ABI_VERSION:
-            return cls.compile(proto.source, proto.source_format, proto.compile_options, proto.gpu_architecture)
+            return cls.compile(
+                proto.source, proto.source_format, proto.compile_options, proto.gpu_architecture
+            )
         return cls(proto)
 
     def optimized(self) -> Message:

@@ -33,7 +33,9 @@ def register(callback: Callback) -> int:
     return key
 
 
-def bind(attributes: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Callable[[CData], None]:
+def bind(
+    attributes: dict[str, Any], operands: list[Shape], results: list[Shape]
+) -> Callable[[CData], None]:
     callback = _callbacks.get(int(attributes.get(KEY_ATTRIBUTE, -1)))
     if callback is None:
         raise NotFound("The program calls a Python function that does not exist in this process.")
@@ -43,7 +45,9 @@ def bind(attributes: dict[str, Any], operands: list[Shape], results: list[Shape]
 def _view(buffer: CData, shape: Shape) -> Any:
     if not shape.nbytes:
         return np.empty(shape.dims, shape.dtype.numpy) if shape.is_array else None
-    return np.frombuffer(ffi.buffer(buffer.data, shape.nbytes), shape.dtype.numpy).reshape(shape.dims)
+    return np.frombuffer(ffi.buffer(buffer.data, shape.nbytes), shape.dtype.numpy).reshape(
+        shape.dims
+    )
 
 
 def _call(callback: Callback, operands: list[Shape], results: list[Shape], frame: CData) -> None:

@@ -32,15 +32,24 @@ def gpu_architecture(device: CData) -> str:
 def _check_machine(executable: Message, device: CData) -> None:
     wanted, present = executable.gpu_architecture, gpu_architecture(device)
     if wanted != present:
-        raise FailedPrecondition(f"The executable is for {wanted or 'a CPU'}, but this device is {present or 'a CPU'}.")
+        raise FailedPrecondition(
+            f"The executable is for {wanted or 'a CPU'}, but this device is {present or 'a CPU'}."
+        )
     if executable.triple.split("-")[0] != llvm.get_process_triple().split("-")[0]:
-        raise FailedPrecondition(f"The executable is for {executable.triple}, not {llvm.get_process_triple()}.")
+        raise FailedPrecondition(
+            f"The executable is for {executable.triple}, not {llvm.get_process_triple()}."
+        )
     if missing := set(executable.cpu_features) - set(host_features()) - _IRRELEVANT_FEATURES:
-        raise FailedPrecondition(f"The executable needs CPU features that this machine lacks: {', '.join(sorted(missing))}.")
+        raise FailedPrecondition(
+            "The executable needs CPU features that this machine lacks: "
+            f"{', '.join(sorted(missing))}."
+        )
     kinds = MEMORY_KINDS[:2] if present else MEMORY_KINDS
     for array in (*executable.parameters, *executable.results):
         if array.memory_kind not in kinds:
-            raise Unimplemented(f"This device has no {array.memory_kind!r} memory, only {', '.join(kinds)}.")
+            raise Unimplemented(
+                f"This device has no {array.memory_kind!r} memory, only {', '.join(kinds)}."
+            )
 
 
 @functools.cache
@@ -52,7 +61,9 @@ def _prepare_llvm() -> None:
 class LoadedProgram(Owner):
     """Owns a `kiln_program` and all that it points to, until the C core has no more use for it."""
 
-    def __init__(self, executable: Message, device: CData, type_number: Callable[[DType], int]) -> None:
+    def __init__(
+        self, executable: Message, device: CData, type_number: Callable[[DType], int]
+    ) -> None:
         super().__init__()
         collect_unused()
         _check_machine(executable, device)
@@ -73,33 +84,61 @@ class LoadedProgram(Owner):
     def _describe(self, executable: Message, type_number: Callable[[DType], int]) -> None:
         def c_shape(array: Message) -> tuple[Any, ...]:
             shape = read_shape(array.shape)
-            dims, layout = self.array("int64_t", shape.dims), self.array("int64_t", shape.minor_to_major)
+            dims, layout = (
+                self.array("int64_t", shape.dims),
+                self.array("int64_t", shape.minor_to_major),
+            )
             return type_number(shape.dtype), shape.dtype.itemsize, shape.rank, dims, layout
 
         program = self.program
-        program.parameter_count, program.result_count = len(executable.parameters), len(executable.results)
-        program.parameters = self.array("kiln_shape", [c_shape(each) for each in executable.parameters])
+        program.parameter_count, program.result_count = (
+            len(executable.parameters),
+            len(executable.results),
+        )
+        program.parameters = self.array(
+            "kiln_shape", [c_shape(each) for each in executable.parameters]
+        )
         results = [
-            (c_shape(each), MEMORY_KINDS.index(each.memory_kind), each.donor if each.HasField("donor") else -1)
+            (
+                c_shape(each),
+                MEMORY_KINDS.index(each.memory_kind),
+                each.donor if each.HasField("donor") else -1,
+            )
             for each in executable.results
         ]
         program.results = self.array("kiln_result", results)
         program.binding_count = len(executable.bindings)
-        program.bindings = self.array("kiln_binding", [(x.space, x.number, x.offset) for x in executable.bindings])
-        program.arena_bytes, program.scratch_bytes = executable.arena_bytes, executable.scratch_bytes_per_thread
+        program.bindings = self.array(
+            "kiln_binding", [(x.space, x.number, x.offset) for x in executable.bindings]
+        )
+        program.arena_bytes, program.scratch_bytes = (
+            executable.arena_bytes,
+            executable.scratch_bytes_per_thread,
+        )
         program.runs_inline = executable.estimated_seconds <= _LONGEST_INLINE_SECONDS
         if constants := executable.constants:
-            raise_if_error(lib.kiln_program_set_constants(program, self.device, constants, len(constants)))
+            raise_if_error(
+                lib.kiln_program_set_constants(program, self.device, constants, len(constants))
+            )
 
     def _link(self, executable: Message) -> None:
         program = self.program
-        program.custom_calls = self.keep(ffi.new("kiln_custom_call[]", len(executable.custom_calls)))
+        program.custom_calls = self.keep(
+            ffi.new("kiln_custom_call[]", len(executable.custom_calls))
+        )
         for number, call in enumerate(executable.custom_calls):
             custom_calls.prepare(self, program.custom_calls + number, call)
 
         functions = [self._load_gpu_kernel(kernel) for kernel in executable.gpu_kernels]
         launches = [
-            (functions[x.kernel], x.blocks, kernel.threads, kernel.shared_bytes, x.first_binding, x.binding_count)
+            (
+                functions[x.kernel],
+                x.blocks,
+                kernel.threads,
+                kernel.shared_bytes,
+                x.first_binding,
+                x.binding_count,
+            )
             for x in executable.gpu_launches
             for kernel in [executable.gpu_kernels[x.kernel]]
         ]
@@ -110,14 +149,20 @@ class LoadedProgram(Owner):
         self._jit, library = llvm.create_lljit_compiler(), llvm.JITLibraryBuilder()
         for code in executable.objects:
             library.add_object_img(code)
-        self._code = library.add_current_process().export_symbol(ENTRY_POINT).link(self._jit, "program")
+        self._code = (
+            library.add_current_process().export_symbol(ENTRY_POINT).link(self._jit, "program")
+        )
         program.entry_point = ffi.cast("void *", self._code[ENTRY_POINT])
 
     def _load_gpu_kernel(self, kernel: Message) -> CData:
         module, function = ffi.new("void **"), ffi.new("void **")
         self._gpu_modules.append(module)
         name = kernel.name.encode()
-        raise_if_error(lib.kiln_cuda_load(self.device, kernel.cubin, name, kernel.shared_bytes, module, function))
+        raise_if_error(
+            lib.kiln_cuda_load(
+                self.device, kernel.cubin, name, kernel.shared_bytes, module, function
+            )
+        )
         return function[0]
 
     def unload(self) -> None:

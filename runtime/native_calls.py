@@ -35,7 +35,9 @@ def raise_if_error(error: CData) -> None:
     if error == ffi.NULL:
         return
     exception = KilnError(ffi.string(lib.kiln_error_message(error)).decode(errors="replace"))
-    exception.code = next((code for code in Code if code == lib.kiln_error_code(error)), Code.UNKNOWN)
+    exception.code = next(
+        (code for code in Code if code == lib.kiln_error_code(error)), Code.UNKNOWN
+    )
     lib.kiln_error_release(error)
     raise exception
 
@@ -44,7 +46,9 @@ def new_error(code: Code, message: str) -> CData:
     return lib.kiln_error_new(code, b"%s", ffi.new("char[]", message.encode(errors="replace")))
 
 
-def error_for(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> CData:
+def error_for(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> CData:
     """cffi's `onerror`. Without one, an exception returns NULL, which C reads as success."""
     if isinstance(error, KilnError):
         return new_error(error.code, str(error))

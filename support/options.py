@@ -1,9 +1,13 @@
-"""kiln's options. `dump` is `KILN_DUMP` in the environment and `kiln_dump` in `compiler_options`."""
+"""kiln's options.
+
+`dump` is `KILN_DUMP` in the environment and `kiln_dump` in `compiler_options`.
+"""
 
 import dataclasses
 import difflib
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from jax_kiln.support.errors import InvalidArgument
 
@@ -29,8 +33,11 @@ class Options:
 
     @classmethod
     def read(cls, overrides: Mapping[str, object] | None = None) -> "Options":
-        """The environment's options, overridden by the `kiln_*` keys of `overrides`. XLA's are ignored."""
-        defaults = dataclasses.asdict(cls())
+        """The environment's options, overridden by the `kiln_*` keys of `overrides`.
+
+        XLA's are ignored.
+        """
+        defaults: dict[str, Any] = dataclasses.asdict(cls())
         texts = {name: os.environ.get(f"KILN_{name.upper()}", "") for name in defaults}
         for key, value in (overrides or {}).items():
             if not key.startswith(_XLA_OPTIONS):
@@ -48,7 +55,7 @@ def _known_name(key: str, names: list[str]) -> str:
     raise InvalidArgument(f"No such compile option: {key!r}.{hint}")
 
 
-def _parse(name: str, text: str, default: object) -> object:
+def _parse(name: str, text: str, default: object) -> Any:
     if isinstance(default, bool):
         if text.lower() not in ("0", "1", "false", "true"):
             raise InvalidArgument(f"KILN_{name.upper()} is {text!r}; it must be 0 or 1.")

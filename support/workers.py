@@ -26,10 +26,19 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _start() -> "subprocess.Popen[bytes]":
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "OPENBLAS_NUM_THREADS": "1",
+    }
     command = [sys.executable, "-P", "-m", __name__]
     # A session of its own keeps the terminal's Ctrl-C away from it.
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True)
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
+    )
 
 
 def _call(function: Callable[..., Result], args: Sequence[Any]) -> Result:
@@ -65,9 +74,10 @@ def _dismiss() -> None:
 def _serve() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a compiler prints is not an answer.
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    requests = os.fdopen(sys.stdin.fileno(), "rb")
+    while requests.peek(1):
         try:
-            function, args = pickle.load(sys.stdin.buffer)
+            function, args = pickle.load(requests)
             answer = function(*args)
         except KilnError as error:
             answer = error

@@ -1,4 +1,7 @@
-"""What many tests share. `KILN_TEST_PLATFORM=kiln_cuda` turns the tests that run programs on a GPU."""
+"""What many tests share.
+
+`KILN_TEST_PLATFORM=kiln_cuda` turns the tests that run programs on a GPU.
+"""
 
 import os
 import subprocess
@@ -51,7 +54,11 @@ def reference(module, args):
 
 def compile_and_run(module, args):
     options = Options.read({"kiln_verify": True})
-    target = gpu_target(gpu_architecture(direct.first_device(True))) if ON_GPU else cpu_target(options.cpu)
+    target = (
+        gpu_target(gpu_architecture(direct.first_device(True)))
+        if ON_GPU
+        else cpu_target(options.cpu)
+    )
     return direct.run(compile_module(module, target, options), args)
 
 
@@ -77,7 +84,13 @@ def check_against_reference(module, args=None, rtol=0.0):
 def _expression(instruction, names):
     attrs = ", ".join(f"{k}={v}" for k, v in instruction.attrs.items())
     callees = [describe(callee) for callee in instruction.called]
-    return instruction.opcode, str(instruction.shape), attrs, callees, [names[x] for x in instruction.operands]
+    return (
+        instruction.opcode,
+        str(instruction.shape),
+        attrs,
+        callees,
+        [names[x] for x in instruction.operands],
+    )
 
 
 def describe(computation):
@@ -118,7 +131,9 @@ def run_python(code, **environment):
     """Runs `code` in a new interpreter. A value of None removes a variable."""
     merged = {k: v for k, v in (os.environ | environment).items() if v is not None}
     command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=merged, capture_output=True, text=True, timeout=200, check=False)
+    return subprocess.run(
+        command, env=merged, capture_output=True, text=True, timeout=200, check=False
+    )
 
 
 def output_of(code, **environment):

@@ -37,7 +37,9 @@ def _bytes_accessed(fused: Computation) -> int:
 def count_fusion(fusion: Instruction) -> Counts:
     (fused,) = fusion.called
     flops = sum(OPS[each.opcode].flops(each) for each in fused.instructions)
-    functions = sum(each.shape.size for each in fused.instructions if OPS[each.opcode].is_transcendental)
+    functions = sum(
+        each.shape.size for each in fused.instructions if OPS[each.opcode].is_transcendental
+    )
     return Counts(flops, functions, _bytes_accessed(fused))
 
 
@@ -55,6 +57,8 @@ def count_module(module: Module) -> Counts:
             elif each.opcode == "conditional":
                 total = total.plus(max(totals[branch] for branch in each.called))
             elif each.opcode == "custom-call":
-                total = total.plus(Counts(0, 0, sum(x.shape.nbytes for x in (each, *each.operands))))
+                total = total.plus(
+                    Counts(0, 0, sum(x.shape.nbytes for x in (each, *each.operands)))
+                )
         totals[computation] = total
     return totals[module.entry]

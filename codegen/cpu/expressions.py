@@ -22,7 +22,9 @@ class ExpressionEmitter:
     def buffer(self, number: int) -> str:
         if number not in self.buffers:
             with self.f.within(self.f.entry):
-                self.buffers[number] = self.f.emit(f"load ptr, ptr {self.f.advance('%args', 'ptr', number)}")
+                self.buffers[number] = self.f.emit(
+                    f"load ptr, ptr {self.f.advance('%args', 'ptr', number)}"
+                )
         return self.buffers[number]
 
     def bind(self, axis: Value, lanes: Lanes) -> None:
@@ -80,11 +82,15 @@ class ExpressionEmitter:
         condition, *args, usual = names
         anywhere = condition
         if width > 1:
-            anywhere = f.emit(f"icmp ne i{width} {f.emit(f'bitcast <{width} x i1> {condition} to i{width}')}, 0")
+            anywhere = f.emit(
+                f"icmp ne i{width} {f.emit(f'bitcast <{width} x i1> {condition} to i{width}')}, 0"
+            )
         type_name, before = vector(scalar_type(value.dtype), width), f.scope.block
         with f.when(anywhere):
             rare = emit_primitive(f, value.args[1], args, width)
-            mixed = f.emit(f"select {vector('i1', width)} {condition}, {type_name} {rare}, {type_name} {usual}")
+            mixed = f.emit(
+                f"select {vector('i1', width)} {condition}, {type_name} {rare}, {type_name} {usual}"
+            )
             inside = f.scope.block
         return f.emit(f"phi {type_name} [{usual}, %{before}], [{mixed}, %{inside}]")
 
@@ -111,7 +117,8 @@ class ExpressionEmitter:
             scopes.append(scopes[-1].parent)
         base, width, stride, offsets = "0", 1, 0, None
         for term, factor in sorted(
-            zip(value.args, coefficients, strict=True), key=lambda pair: -scopes.index(here.home(pair[0].free))
+            zip(value.args, coefficients, strict=True),
+            key=lambda pair: -scopes.index(here.home(pair[0].free)),
         ):
             f.scope = here.home(term.free)
             lanes = f.scope.values[term]
@@ -119,12 +126,16 @@ class ExpressionEmitter:
             if lanes.base[0] != "%":
                 constant += int(lanes.base) * factor
             else:
-                scaled = lanes.base if factor == 1 else f.pure(f"mul nsw i64 {lanes.base}, {factor}")
+                scaled = (
+                    lanes.base if factor == 1 else f.pure(f"mul nsw i64 {lanes.base}, {factor}")
+                )
                 base = scaled if base == "0" else f.pure(f"add nsw i64 {base}, {scaled}")
             if lanes.offsets:
                 type_name, scaled = vector(index_type, width), lanes.offsets
                 if factor != 1:
-                    scaled = f.pure(f"mul {type_name} {scaled}, {literal(factor, index_type, width)}")
+                    scaled = f.pure(
+                        f"mul {type_name} {scaled}, {literal(factor, index_type, width)}"
+                    )
                 offsets = f.pure(f"add {type_name} {offsets}, {scaled}") if offsets else scaled
         f.scope = here
         if constant:
@@ -135,7 +146,9 @@ class ExpressionEmitter:
         if before == after:
             return name
         instruction = extend if int(after[1:]) > int(before[1:]) else "trunc"
-        return self.f.emit(f"{instruction} {vector(before, width)} {name} to {vector(after, width)}")
+        return self.f.emit(
+            f"{instruction} {vector(before, width)} {name} to {vector(after, width)}"
+        )
 
     def _to_index(self, value: Value, integer: Register) -> Lanes:
         name, width = integer
@@ -146,14 +159,19 @@ class ExpressionEmitter:
     def _from_index(self, value: Value, index: Lanes) -> Lanes | Register:
         f, op, width = self.f, value.op, index.width
         scalar = "i64" if width == 1 else self.memory.index_type
-        name, type_name = index.base if width == 1 else self.memory.as_vector(index), vector(scalar, width)
+        name, type_name = (
+            index.base if width == 1 else self.memory.as_vector(index),
+            vector(scalar, width),
+        )
         if op == "convert":
             return Register(self._resized(name, scalar, scalar_type(value.dtype), width), width)
         limit = literal(value.attr, scalar, width)
         if op == "within":
             return Register(f.emit(f"icmp ult {type_name} {name}, {limit}"), width)
         if op == "cap":
-            name = f.intrinsic(type_name, "smin", [type_name], f"{type_name} {name}", f"{type_name} {limit}")
+            name = f.intrinsic(
+                type_name, "smin", [type_name], f"{type_name} {name}", f"{type_name} {limit}"
+            )
         else:
             name = f.emit(f"{'udiv' if op == 'floordiv' else 'urem'} {type_name} {name}, {limit}")
         return Lanes(name) if width == 1 else Lanes("0", width, 0, name)

@@ -42,7 +42,9 @@ class _Gemm:
         self.builder, self.dtype = builder_of(s.lane), s.product.a.dtype
         self.width = s.lanes * s.vectors
         (column,) = substitute([s.column], s.panels.positions)
-        self.positions = s.m.positions | s.panels.positions | s.k.positions | {s.product.n[-1]: column}
+        self.positions = (
+            s.m.positions | s.panels.positions | s.k.positions | {s.product.n[-1]: column}
+        )
         a, b = substitute([s.product.a, s.product.b], self.positions)
         self.a, self.b, self.c = self._left(a), self._right(b), self._result(nest)
 
@@ -65,8 +67,12 @@ class _Gemm:
         loads = [x.args[0] for x in reachable([a]) if x.op == "load"]
         if s.m.inner and any(stride(offset, s.m.inner[-1]) == 1 for offset in loads):
             if not any(stride(offset, s.k.inner[-1]) == 1 for offset in loads):
-                return self._packed(a, s.k.inner + s.m.inner, s.k.flat() * _padded(s.m.size, size) + s.m.flat())
-        return self._packed(a, s.m.inner + s.k.inner, s.m.flat() * _padded(s.k.size, size) + s.k.flat())
+                return self._packed(
+                    a, s.k.inner + s.m.inner, s.k.flat() * _padded(s.m.size, size) + s.m.flat()
+                )
+        return self._packed(
+            a, s.m.inner + s.k.inner, s.m.flat() * _padded(s.k.size, size) + s.k.flat()
+        )
 
     def _right(self, b: Value) -> _Matrix:
         s = self.s
@@ -90,15 +96,21 @@ class _Gemm:
         buffer = self.scratch.buffer(s.m.size * row * self.dtype.itemsize)
         total = self.builder.load(Access(buffer), self.dtype, offset)
         stores = substitute_nest(nest, self.positions | {s.product.result: total}).stores
-        return _Matrix(buffer, offset, simplify_axes(Nest((*s.m.inner, *s.panels.inner, s.lane), stores)))
+        return _Matrix(
+            buffer, offset, simplify_axes(Nest((*s.m.inner, *s.panels.inner, s.lane), stores))
+        )
 
     def _pointer(self, matrix: _Matrix, row: int = 0) -> str:
         """To the first element of a block that is still to be multiplied, `row` rows down."""
         s, zero = self.s, self.builder.index(0)
-        (corner,) = substitute([matrix.offset], dict.fromkeys((*s.m.inner, *s.k.inner, s.lane), zero))
+        (corner,) = substitute(
+            [matrix.offset], dict.fromkeys((*s.m.inner, *s.k.inner, s.lane), zero)
+        )
         corner += row * (s.m.uniform_stride(matrix.offset) or 0)
         corner += s.k.overlap * (s.k.uniform_stride(matrix.offset) or 0)
-        return self.e.f.advance(self.e.buffer(matrix.buffer), scalar_type(self.dtype), self.e.value(corner).base)
+        return self.e.f.advance(
+            self.e.buffer(matrix.buffer), scalar_type(self.dtype), self.e.value(corner).base
+        )
 
     def _multiply_panel(self) -> None:
         e, s = self.e, self.s
@@ -110,8 +122,14 @@ class _Gemm:
         tiles, rest = divmod(s.m.size, s.rows)
         for first, rows, count in ((0, s.rows, tiles), (tiles * s.rows, rest, 1)):
             if rows:
-                kernel = Microkernel(self.dtype, s.lanes, rows, s.vectors, a_down or 0, a_across or 0, b_down or 0)
-                pointers = self._pointer(self.a, first), self._pointer(self.b), self._pointer(self.c, first)
+                kernel = Microkernel(
+                    self.dtype, s.lanes, rows, s.vectors, a_down or 0, a_across or 0, b_down or 0
+                )
+                pointers = (
+                    self._pointer(self.a, first),
+                    self._pointer(self.b),
+                    self._pointer(self.c, first),
+                )
                 kernel.call(e.f, *pointers, c_down or 0, depth, count, adds)
 
     def emit(self) -> int:
@@ -120,7 +138,9 @@ class _Gemm:
         with contextlib.ExitStack() as block:
             if s.is_parallel:
                 block.enter_context(e.f.loop(0, 1))
-                for axis, digit in zip(blocks, e.digits("%task", [axis.extent for axis in blocks]), strict=True):
+                for axis, digit in zip(
+                    blocks, e.digits("%task", [axis.extent for axis in blocks]), strict=True
+                ):
                     e.bind(axis, Lanes(digit))
             for axis in () if s.is_parallel else blocks:
                 block.enter_context(e.axis_loop(axis))

@@ -54,7 +54,9 @@ def cut(axes: Index, zero: Value, limit: int) -> Blocks:
         return Blocks({}, axes[:whole], axes[whole:], zero)
     axis = axes[whole - 1]
     fewest = -(-axis.extent // room)
-    count = next((n for n in range(fewest, fewest + fewest // 2 + 2) if axis.extent % n == 0), fewest)
+    count = next(
+        (n for n in range(fewest, fewest + fewest // 2 + 2) if axis.extent % n == 0), fewest
+    )
     piece = -(-axis.extent // count)
     block, within = b.new_axis(-(-axis.extent // piece)), b.new_axis(piece)
     start = b.cap(block * piece, axis.extent - piece)
@@ -88,7 +90,8 @@ def _moving_cost(value: Value, axis: Value) -> float:
 
 
 def _tile_shape(target: CpuTarget, lanes: int, m: int, columns: int) -> tuple[float, int, int]:
-    """(cycles for each row and step of k, rows, vectors) of the best tile that the registers hold."""
+    """(cycles for each row and step of k, rows, vectors) of the best tile that the
+    registers hold."""
     shapes = []
     for vectors in (2, 4, 3, 1) if target.registers == 16 else (4, 3, 2, 1):
         tiles = -(-m // min((target.registers - vectors - 1) // vectors, 12))
@@ -107,7 +110,9 @@ def _oriented(nest: Nest, product: Product, target: CpuTarget) -> Product:
         multiplying = _tile_shape(target, lanes, m, axis.extent)[0] * m * k * n / axis.extent
         packing = n * k * _moving_cost(p.b, axis) * -(-m // _ROWS_PER_BLOCK)
         packing += m * k * (0 if p.a.op == "load" else 0.2) * -(-n // _COLUMNS_PER_BLOCK)
-        storing = m * n * sum(0.1 if stride(store.offset, axis) == 1 else 1 for store in nest.stores)
+        storing = (
+            m * n * sum(0.1 if stride(store.offset, axis) == 1 else 1 for store in nest.stores)
+        )
         return multiplying + packing + storing
 
     candidates = [
@@ -145,4 +150,6 @@ def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedu
     rows = -(-m.size // -(-m.size // rows))
     # A panel of `b` stays in the first-level cache while the rows of `a` stream past it.
     depth = min(max(target.l1_bytes * 2 // 3 // (lanes * vectors * dtype.itemsize), 128), 384)
-    return GemmSchedule(p, lanes, rows, vectors, m, panels, cut(p.k, zero, depth), lane, column, wanted >= 2)
+    return GemmSchedule(
+        p, lanes, rows, vectors, m, panels, cut(p.k, zero, depth), lane, column, wanted >= 2
+    )

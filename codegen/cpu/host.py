@@ -16,7 +16,15 @@ from jax_kiln.support.errors import Code
 ABI_VERSION = 1
 ENTRY_POINT = "kiln_run"
 
-_CONTEXT = ("abi_version", "cancelled", "scratch", "parallel_for", "custom_call", "launch", "read_back")
+_CONTEXT = (
+    "abi_version",
+    "cancelled",
+    "scratch",
+    "parallel_for",
+    "custom_call",
+    "launch",
+    "read_back",
+)
 _PARAMETERS = "ptr %context, ptr %buffers"
 _STEPS_PER_FUNCTION = 128
 
@@ -59,7 +67,10 @@ class Cpu:
                 if tasks == 1:
                     f.do(f"call void @{name}(ptr {args}, i64 0, ptr {context_field(f, 'scratch')})")
                 else:
-                    f.do(f"call void {context_field(f, 'parallel_for')}(ptr %context, ptr @{name}, ptr {args}, i64 {tasks})")
+                    f.do(
+                        f"call void {context_field(f, 'parallel_for')}(ptr %context, "
+                        f"ptr @{name}, ptr {args}, i64 {tasks})"
+                    )
 
     def readable(self, f: Function, pointer: str, nbytes: int) -> str:
         return pointer
@@ -95,7 +106,12 @@ class _HostEmitter:
                 continue
             for step in run:
                 if isinstance(step, Call):
-                    call_runtime(f, "custom_call", f"i64 {step.custom_call}", f"ptr {f.advance('%buffers', 'ptr', step.first)}")
+                    call_runtime(
+                        f,
+                        "custom_call",
+                        f"i64 {step.custom_call}",
+                        f"ptr {f.advance('%buffers', 'ptr', step.first)}",
+                    )
                 elif isinstance(step, Loop):
                     self._loop(f, step)
                 elif isinstance(step, Switch):
@@ -103,8 +119,16 @@ class _HostEmitter:
 
     def _iteration(self, f: Function, body: Sequence[Step]) -> None:
         self._call(f, body)
-        cancelled = f.emit(f"load atomic i32, ptr {context_field(f, 'cancelled')} monotonic, align 4")
-        check(f, f.emit(f"select i1 {f.emit(f'icmp ne i32 {cancelled}, 0')}, i32 {Code.CANCELLED.value}, i32 0"))
+        cancelled = f.emit(
+            f"load atomic i32, ptr {context_field(f, 'cancelled')} monotonic, align 4"
+        )
+        check(
+            f,
+            f.emit(
+                f"select i1 {f.emit(f'icmp ne i32 {cancelled}, 0')}, "
+                f"i32 {Code.CANCELLED.value}, i32 0"
+            ),
+        )
 
     def _loop(self, f: Function, loop: Loop) -> None:
         context_field(f, "cancelled")
@@ -116,7 +140,10 @@ class _HostEmitter:
         f.do(f"br label %{test}")
         f.start_block(test)
         self._call(f, loop.condition)
-        f.do(f"br i1 {f.emit(f'icmp ne i8 {self._read(f, loop.predicate, 1)}, 0')}, label %{body}, label %{done}")
+        f.do(
+            f"br i1 {f.emit(f'icmp ne i8 {self._read(f, loop.predicate, 1)}, 0')}, "
+            f"label %{body}, label %{done}"
+        )
         f.start_block(body)
         self._iteration(f, loop.body)
         f.do(f"br label %{test}")

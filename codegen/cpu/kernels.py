@@ -40,4 +40,7 @@ def _emit_nest(unit: Unit, name: str, nest: Nest, target: CpuTarget) -> Entry:
 
 
 def emit_kernel(unit: Unit, name: str, kernel: Kernel, target: CpuTarget) -> list[Entry]:
-    return [_emit_nest(unit, f"{name}_{n}" if n else name, nest, target) for n, nest in enumerate(kernel.nests)]
+    return [
+        _emit_nest(unit, f"{name}_{n}" if n else name, nest, target)
+        for n, nest in enumerate(kernel.nests)
+    ]

@@ -50,18 +50,24 @@ class Unit:
         if name not in self.functions:
             self.declarations[name] = f"declare {returns} @{name}({types})"
 
-    def function(self, name: str, returns: str, parameters: str, linkage: str = "internal") -> "Function":
+    def function(
+        self, name: str, returns: str, parameters: str, linkage: str = "internal"
+    ) -> "Function":
         self.functions[name] = Function(self, f"define {linkage} {returns} @{name}({parameters})")
         return self.functions[name]
 
-    def helper(self, name: str, returns: str, parameters: str, body: Callable[["Function"], None]) -> str:
+    def helper(
+        self, name: str, returns: str, parameters: str, body: Callable[["Function"], None]
+    ) -> str:
         """Writes a function the first time that `name` is asked for."""
         if name not in self.functions:
             body(self.function(name, returns, parameters))
         return f"@{name}"
 
     def text(self) -> str:
-        return "\n".join([*self.declarations.values(), *(each.text() for each in self.functions.values())])
+        return "\n".join(
+            [*self.declarations.values(), *(each.text() for each in self.functions.values())]
+        )
 
 
 class Scope(scopes.Scope):
@@ -77,7 +83,8 @@ class Loop:
         self.counter = counter
         self.carried = carried
         self.following = list(carried)
-        """Set by the body: what the next iteration starts with, and so the result after the last."""
+        """Set by the body: what the next iteration starts with, and so the result after
+        the last."""
 
 
 class Function:
@@ -89,7 +96,9 @@ class Function:
         self._slots: list[str] = []
 
     def text(self) -> str:
-        lines = (line if line[-1] == ":" else "  " + line for line in self._slots + self.entry.lines)
+        lines = (
+            line if line[-1] == ":" else "  " + line for line in self._slots + self.entry.lines
+        )
         return "\n".join([f"{self.header} nounwind {{", "entry:", *lines, "}"])
 
     def do(self, instruction: str) -> None:
@@ -115,7 +124,9 @@ class Function:
     def call(self, returns: str, name: str, *args: str) -> str:
         """Calls an external function. Each argument is a type and a value."""
         if name not in self.unit.declarations:
-            types = ", ".join(arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args)
+            types = ", ".join(
+                arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args
+            )
             self.unit.declare(name, returns, types)
         instruction = f"call {returns} @{name}({', '.join(args)})"
         if returns != "void":
@@ -126,10 +137,15 @@ class Function:
     def intrinsic(self, returns: str, name: str, overloads: Sequence[str], *args: str) -> str:
         return self.call(returns, ".".join(["llvm", name, *map(_mangled, overloads)]), *args)
 
-    def masked(self, name: str, returns: str, overloads: Sequence[str], align: int, *args: str) -> str:
-        """Older LLVM takes the alignment as an argument after the pointer; newer LLVM upgrades that."""
+    def masked(
+        self, name: str, returns: str, overloads: Sequence[str], align: int, *args: str
+    ) -> str:
+        """Older LLVM takes the alignment as an argument after the pointer; newer LLVM
+        upgrades that."""
         place = 2 if returns == "void" else 1
-        return self.intrinsic(returns, f"masked.{name}", overloads, *args[:place], f"i32 {align}", *args[place:])
+        return self.intrinsic(
+            returns, f"masked.{name}", overloads, *args[:place], f"i32 {align}", *args[place:]
+        )
 
     def advance(self, pointer: str, scalar: str, count: str | int) -> str:
         if count in (0, "0"):
@@ -141,7 +157,9 @@ class Function:
 
     def multiply_add(self, type_name: str, x: str, y: str, total: str) -> str:
         if "float" in type_name or "double" in type_name:
-            return self.intrinsic(type_name, "fma", [type_name], *(f"{type_name} {v}" for v in (x, y, total)))
+            return self.intrinsic(
+                type_name, "fma", [type_name], *(f"{type_name} {v}" for v in (x, y, total))
+            )
         return self.emit(f"add {type_name} {total}, {self.emit(f'mul {type_name} {x}, {y}')}")
 
     def splat(self, name: str, scalar: str, width: int) -> str:
@@ -150,10 +168,16 @@ class Function:
         if name[0] != "%":
             return f"splat ({scalar} {name})"
         one = self.pure(f"insertelement <1 x {scalar}> poison, {scalar} {name}, i32 0")
-        return self.pure(f"shufflevector <1 x {scalar}> {one}, <1 x {scalar}> poison, <{width} x i32> zeroinitializer")
+        return self.pure(
+            f"shufflevector <1 x {scalar}> {one}, <1 x {scalar}> poison, "
+            f"<{width} x i32> zeroinitializer"
+        )
 
     def shuffle(self, type_name: str, x: str, y: str, picks: Sequence[int]) -> str:
-        return self.emit(f"shufflevector {type_name} {x}, {type_name} {y}, <{len(picks)} x i32> {lane_numbers(picks)}")
+        return self.emit(
+            f"shufflevector {type_name} {x}, {type_name} {y}, "
+            f"<{len(picks)} x i32> {lane_numbers(picks)}"
+        )
 
     def label(self, hint: str) -> str:
         return f"{hint}{next(self._numbers)}"
@@ -182,11 +206,23 @@ class Function:
 
     @contextlib.contextmanager
     def loop(
-        self, start: str | int, end: str | int, step: str | int = 1, carried: Sequence[tuple[str, str]] = ()
+        self,
+        start: str | int,
+        end: str | int,
+        step: str | int = 1,
+        carried: Sequence[tuple[str, str]] = (),
     ) -> Iterator[Loop]:
-        """A loop that runs at least once. `carried` gives the type and first value of each variable."""
+        """A loop that runs at least once.
+
+        `carried` gives the type and first value of each variable.
+        """
         outer = self.scope
-        is_single = isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and end - start <= step
+        is_single = (
+            isinstance(start, int)
+            and isinstance(end, int)
+            and isinstance(step, int)
+            and end - start <= step
+        )
         if is_single:
             # It has no block of its own to hoist in front of, so start one.
             head = self.label("once")
@@ -203,10 +239,15 @@ class Function:
             outer.block = body.block
             return
         variables = zip(
-            [loop.counter, *loop.carried], [("i64", start), *carried], [f"%{head}.next", *loop.following], strict=True
+            [loop.counter, *loop.carried],
+            [("i64", start), *carried],
+            [f"%{head}.next", *loop.following],
+            strict=True,
         )
         for name, (type_name, first), following in variables:
-            outer.lines.append(f"{name} = phi {type_name} [{first}, %{outer.block}], [{following}, %{body.block}]")
+            outer.lines.append(
+                f"{name} = phi {type_name} [{first}, %{outer.block}], [{following}, %{body.block}]"
+            )
         outer.lines += body.lines
         outer.lines.append(f"%{head}.next = add nsw i64 {loop.counter}, {step}")
         again = self.emit(f"icmp slt i64 %{head}.next, {end}")

@@ -1,4 +1,7 @@
-"""LLVM IR to object code. The result depends only on the arguments, and only llvmlite is imported."""
+"""LLVM IR to object code.
+
+The result depends only on the arguments, and only llvmlite is imported.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -18,13 +21,18 @@ def _target_machine(processor: Processor) -> Any:
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in processor.features)
     target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(processor.name, features, opt=1, reloc="pic", codemodel="small")
+    return target.create_target_machine(
+        processor.name, features, opt=1, reloc="pic", codemodel="small"
+    )
 
 
 def _parse(text: str, processor: Processor) -> Any:
     # A context of its own frees its types and constants with it.
     module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = processor.triple, str(_target_machine(processor).target_data)
+    module.triple, module.data_layout = (
+        processor.triple,
+        str(_target_machine(processor).target_data),
+    )
     module.verify()  # The code generator aborts the process on bad IR; this raises.
     return module
 

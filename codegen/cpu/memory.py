@@ -55,19 +55,27 @@ class Memory:
         if self.index_type != "i64":
             base = f.pure(f"trunc i64 {base} to {self.index_type}")
         spread = f.splat(base, self.index_type, index.width)
-        return f.pure(f"add {vector(self.index_type, index.width)} {spread}, {self.varying_part(index)}")
+        return f.pure(
+            f"add {vector(self.index_type, index.width)} {spread}, {self.varying_part(index)}"
+        )
 
     def _pointers(self, scalar: str, start: str, offsets: str, width: int) -> str:
-        return self.f.emit(f"getelementptr {scalar}, ptr {start}, {vector(self.index_type, width)} {offsets}")
+        return self.f.emit(
+            f"getelementptr {scalar}, ptr {start}, {vector(self.index_type, width)} {offsets}"
+        )
 
-    def load(self, buffer: str, dtype: DType, index: Lanes, mask: Register | None = None) -> Register:
+    def load(
+        self, buffer: str, dtype: DType, index: Lanes, mask: Register | None = None
+    ) -> Register:
         scalar, width = _stored_type(dtype), max(index.width, mask.width if mask else 1)
         name = self._load(buffer, scalar, dtype.itemsize, index._replace(width=width), mask)
         if dtype is PRED:
             name = self.f.emit(f"icmp ne {vector(scalar, width)} {name}, zeroinitializer")
         return Register(name, width)
 
-    def _load(self, buffer: str, scalar: str, align: int, index: Lanes, mask: Register | None) -> str:
+    def _load(
+        self, buffer: str, scalar: str, align: int, index: Lanes, mask: Register | None
+    ) -> str:
         f, width, stride = self.f, index.width, index.stride
         type_name, masks = vector(scalar, width), vector("i1", width)
         start = f.advance(buffer, scalar, index.base)
@@ -76,7 +84,9 @@ class Memory:
                 args = f"ptr {start}", f"{masks} {mask.name}", f"{type_name} zeroinitializer"
                 return f.masked("load", type_name, [type_name, "ptr"], align, *args)
             if mask:
-                f.unit.declarations["zeros"] = "@zeros = private constant [1024 x i8] zeroinitializer, align 64"
+                f.unit.declarations["zeros"] = (
+                    "@zeros = private constant [1024 x i8] zeroinitializer, align 64"
+                )
                 start = f.emit(f"select i1 {mask.name}, ptr {start}, ptr @zeros")
             return f.emit(f"load {type_name}, ptr {start}, align {align}")
         if not mask and not index.offsets:
@@ -85,8 +95,13 @@ class Memory:
             pointers = self._pointers(scalar, start, self.varying_part(index), width)
             return self._gather(pointers, scalar, align, width)
         # Lanes that are off read element 0, since gathering under a mask takes a branch for each.
-        condition, indices = f"{vector('i1', mask.width)} {mask.name}", vector(self.index_type, width)
-        safe = f.emit(f"select {condition}, {indices} {self.as_vector(index)}, {indices} zeroinitializer")
+        condition, indices = (
+            f"{vector('i1', mask.width)} {mask.name}",
+            vector(self.index_type, width),
+        )
+        safe = f.emit(
+            f"select {condition}, {indices} {self.as_vector(index)}, {indices} zeroinitializer"
+        )
         loaded = self._gather(self._pointers(scalar, buffer, safe, width), scalar, align, width)
         return f.emit(f"select {condition}, {type_name} {loaded}, {type_name} zeroinitializer")
 
@@ -113,14 +128,25 @@ class Memory:
             return f.shuffle(halves, at(0, halves), at(span - half, halves), picks)
         result = "poison"
         for lane in range(width):
-            result = f.emit(f"insertelement {type_name} {result}, {scalar} {at(lane * stride, scalar)}, i32 {lane}")
+            result = f.emit(
+                f"insertelement {type_name} {result}, {scalar} {at(lane * stride, scalar)}, "
+                f"i32 {lane}"
+            )
         return result
 
     def store(
-        self, buffer: str, dtype: DType, index: Lanes, names: Sequence[str], mask: Register | None,
+        self,
+        buffer: str,
+        dtype: DType,
+        index: Lanes,
+        names: Sequence[str],
+        mask: Register | None,
         fresh: str | None = None,
-    ) -> None:  # fmt: skip
-        """Stores neighbours `names` where `mask` holds. Lanes outside `fresh` keep what this thread wrote."""
+    ) -> None:
+        """Stores neighbours `names` where `mask` holds.
+
+        Lanes outside `fresh` keep what this thread wrote.
+        """
         f, scalar, width = self.f, _stored_type(dtype), index.width
         if mask and mask.width == 1:
             with f.when(mask.name):
@@ -149,10 +175,19 @@ class Memory:
             else:
                 for lane in range(width):
                     element = f.emit(f"extractelement {type_name} {name}, i32 {lane}")
-                    f.do(f"store {scalar} {element}, ptr {f.advance(first, scalar, lane * index.stride)}, align {align}")
+                    f.do(
+                        f"store {scalar} {element}, "
+                        f"ptr {f.advance(first, scalar, lane * index.stride)}, align {align}"
+                    )
 
     def _store_contiguous(
-        self, start: str, scalar: str, align: int, names: Sequence[str], width: int, fresh: str | None
+        self,
+        start: str,
+        scalar: str,
+        align: int,
+        names: Sequence[str],
+        width: int,
+        fresh: str | None,
     ) -> None:
         f, name = self.f, names[0]
         if len(names) == 2:
@@ -163,7 +198,9 @@ class Memory:
         type_name = vector(scalar, width)
         if fresh:
             old = f.emit(f"load {type_name}, ptr {start}, align {align}")
-            name = f.emit(f"select {vector('i1', width)} {fresh}, {type_name} {name}, {type_name} {old}")
+            name = f.emit(
+                f"select {vector('i1', width)} {fresh}, {type_name} {name}, {type_name} {old}"
+            )
         f.do(f"store {type_name} {name}, ptr {start}, align {align}")
 
     def transposed_tile(self, buffer: str, dtype: DType, base: str, stride: int) -> str:
@@ -171,7 +208,10 @@ class Memory:
         f, scalar, side = self.f, f"i{dtype.bits}", tile_side(dtype)
         tile = f.stack_slot(side * _LINE)
         helper = f.unit.helper(
-            f"transpose_{scalar}", "void", "ptr %source, i64 %stride, ptr %tile", lambda g: _write_transpose(g, dtype)
+            f"transpose_{scalar}",
+            "void",
+            "ptr %source, i64 %stride, ptr %tile",
+            lambda g: _write_transpose(g, dtype),
         )
         f.do(f"call void {helper}(ptr {f.advance(buffer, scalar, base)}, i64 {stride}, ptr {tile})")
         return tile
@@ -183,15 +223,27 @@ def tile_side(dtype: DType) -> int:
 
 def _write_transpose(f: Function, dtype: DType) -> None:
     """Rows are paired while loading, so that every shuffle stays within a 16-byte half."""
-    scalar, side, count = "float" if dtype.itemsize == 4 else "double", tile_side(dtype), 16 // dtype.itemsize
+    scalar, side, count = (
+        "float" if dtype.itemsize == 4 else "double",
+        tile_side(dtype),
+        16 // dtype.itemsize,
+    )
     half, whole = vector(scalar, count), vector(scalar, 2 * count)
     with f.loop(0, side, 2 * count) as rows:
         first = f.advance("%source", scalar, f.emit(f"mul i64 {rows.counter}, %stride"))
-        starts = [f.advance(first, scalar, f.emit(f"mul i64 {n}, %stride")) for n in range(2 * count)]
+        starts = [
+            f.advance(first, scalar, f.emit(f"mul i64 {n}, %stride")) for n in range(2 * count)
+        ]
         target = f.advance("%tile", scalar, rows.counter)
         for column in range(0, side, count):
-            pieces = [f.emit(f"load {half}, ptr {f.advance(start, scalar, column)}, align 1") for start in starts]
-            vectors = [f.shuffle(half, pieces[n], pieces[n + count], range(2 * count)) for n in range(count)]
+            pieces = [
+                f.emit(f"load {half}, ptr {f.advance(start, scalar, column)}, align 1")
+                for start in starts
+            ]
+            vectors = [
+                f.shuffle(half, pieces[n], pieces[n + count], range(2 * count))
+                for n in range(count)
+            ]
             for _ in range(count.bit_length() - 1):
                 vectors = [
                     f.shuffle(whole, vectors[n], vectors[n + count // 2], _zipped(count, upper))
@@ -199,7 +251,10 @@ def _write_transpose(f: Function, dtype: DType) -> None:
                     for upper in (0, 1)
                 ]
             for n, name in enumerate(vectors):
-                f.do(f"store {whole} {name}, ptr {f.advance(target, scalar, (column + n) * side)}, align 32")
+                f.do(
+                    f"store {whole} {name}, "
+                    f"ptr {f.advance(target, scalar, (column + n) * side)}, align 32"
+                )
     f.do("ret void")
 
 

@@ -12,7 +12,14 @@ from typing import Any
 from jax_kiln.codegen.cpu.expressions import ExpressionEmitter
 from jax_kiln.codegen.cpu.llvm import Function, Loop, Scope, lane_numbers, scalar_type, vector
 from jax_kiln.codegen.cpu.memory import Lanes, Register, tile_side
-from jax_kiln.codegen.cpu.schedule import Schedule, Tasks, Vector, choose_schedule, divide_into_tasks, transposable
+from jax_kiln.codegen.cpu.schedule import (
+    Schedule,
+    Tasks,
+    Vector,
+    choose_schedule,
+    divide_into_tasks,
+    transposable,
+)
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.kernel.ir import Nest, mask_of, reads_what_it_writes, stride
 from jax_kiln.codegen.kernel.regions import Regions, fold_inits, fold_inputs
@@ -44,12 +51,18 @@ class PlannedNest:
         self.nest = replace_axes(self.nest, {axis: (position, (block, row))})
         if self.is_in_place and axis.extent % side:
             is_new = b.within(position - block * side, side)
-            self.nest.stores = [s._replace(mask=s.mask & is_new if s.mask else is_new) for s in self.nest.stores]
+            self.nest.stores = [
+                s._replace(mask=s.mask & is_new if s.mask else is_new) for s in self.nest.stores
+            ]
         self.regions = Regions(self.nest)
-        outer = [each for each in (*self.order, block) if each.op == "axis" and each not in (axis, lanes)]
+        outer = [
+            each for each in (*self.order, block) if each.op == "axis" and each not in (axis, lanes)
+        ]
         self.order = (*outer, lanes, row)
         loads = self.regions.main.loads
-        self.tiled_loads = {x: row for x in loads if transposable(x, row, lanes) and tile_side(x.dtype) == side}
+        self.tiled_loads = {
+            x: row for x in loads if transposable(x, row, lanes) and tile_side(x.dtype) == side
+        }
 
     def divide(self) -> int:
         """Lets threads share it. Returns the number of tasks."""
@@ -85,8 +98,14 @@ class NestEmitter(ExpressionEmitter):
             for axis, digit in zip(tasks.axes, self.digits("%task", tasks.counts), strict=True):
                 span = tasks.chunk * chosen.step(axis)
                 if axis is tasks.axes[-1] and span > 1:
-                    start, is_last = f.emit(f"mul i64 {digit}, {span}"), f.emit(f"icmp eq i64 {digit}, {tasks.counts[-1] - 1}")
-                    end = f.emit(f"select i1 {is_last}, i64 {axis.extent}, i64 {f.emit(f'add i64 {start}, {span}')}")
+                    start, is_last = (
+                        f.emit(f"mul i64 {digit}, {span}"),
+                        f.emit(f"icmp eq i64 {digit}, {tasks.counts[-1] - 1}"),
+                    )
+                    end = f.emit(
+                        f"select i1 {is_last}, i64 {axis.extent}, "
+                        f"i64 {f.emit(f'add i64 {start}, {span}')}"
+                    )
                     ranges[axis] = start, end
                 else:
                     self.bind(axis, Lanes(digit))
@@ -100,7 +119,11 @@ class NestEmitter(ExpressionEmitter):
 
     @contextlib.contextmanager
     def axis_loop(
-        self, axis: Value, width: int = 1, limits: Range | None = None, carried: Sequence[tuple[str, str]] = ()
+        self,
+        axis: Value,
+        width: int = 1,
+        limits: Range | None = None,
+        carried: Sequence[tuple[str, str]] = (),
     ) -> Iterator[Loop]:
         f = self.f
         with f.loop(*(limits or (0, axis.extent)), width, carried) as loop:
@@ -127,9 +150,14 @@ class NestEmitter(ExpressionEmitter):
                 axis, width = plan.schedule.vector
                 width = width if axis and free & axis.free else 1
                 names = [self.spread(value, width) for value in store.values]
-                index, mask = self.value(store.offset)._replace(width=width), store.mask and self.value(store.mask)
+                index, mask = (
+                    self.value(store.offset)._replace(width=width),
+                    self.value(store.mask) if store.mask else None,
+                )
                 fresh = self._fresh_lanes(axis) if plan.is_in_place and width > 1 else None
-                self.memory.store(self.buffer(store.buffer), store.values[0].dtype, index, names, mask, fresh)
+                self.memory.store(
+                    self.buffer(store.buffer), store.values[0].dtype, index, names, mask, fresh
+                )
 
     # Values that need more than an instruction
 
@@ -159,8 +187,14 @@ class NestEmitter(ExpressionEmitter):
         if slot := self._row_of(value):
             return self.memory.load(slot, value.dtype, self.value(row))
         result, scope = super().compute(value), self.f.scope
-        if scope in self._filling and scope.home(row.free) is scope and result.width == self.value(row).width:
-            slot = self._filling[scope][value, "row"] = self.f.stack_slot(row.extent * value.dtype.itemsize)
+        if (
+            scope in self._filling
+            and scope.home(row.free) is scope
+            and result.width == self.value(row).width
+        ):
+            slot = self._filling[scope][value, "row"] = self.f.stack_slot(
+                row.extent * value.dtype.itemsize
+            )
             self.memory.store(slot, value.dtype, self.value(row), [result.name], None)
         return result
 
@@ -175,17 +209,36 @@ class NestEmitter(ExpressionEmitter):
 
     # Folds
 
-    def _select(self, condition: str | None, new: Sequence[str], old: Sequence[str], types: Sequence[str], width: int) -> list[str]:
+    def _select(
+        self,
+        condition: str | None,
+        new: Sequence[str],
+        old: Sequence[str],
+        types: Sequence[str],
+        width: int,
+    ) -> list[str]:
         if condition is None:
             return list(new)
         choices = zip(types, new, old, strict=True)
-        return [self.f.emit(f"select <{width} x i1> {condition}, {t} {x}, {t} {y}") for t, x, y in choices]
+        return [
+            self.f.emit(f"select <{width} x i1> {condition}, {t} {x}, {t} {y}")
+            for t, x, y in choices
+        ]
 
-    def _nested(self, axes: Index, chosen: Vector, carried: list[tuple[str, str]], step: Callable[[list[str]], list[str]]) -> list[str]:
+    def _nested(
+        self,
+        axes: Index,
+        chosen: Vector,
+        carried: list[tuple[str, str]],
+        step: Callable[[list[str]], list[str]],
+    ) -> list[str]:
         if not axes:
             return step([name for _, name in carried])
         with self.axis_loop(axes[0], chosen.step(axes[0]), carried=carried) as loop:
-            inner = [(type_name, name) for (type_name, _), name in zip(carried, loop.carried, strict=True)]
+            inner = [
+                (type_name, name)
+                for (type_name, _), name in zip(carried, loop.carried, strict=True)
+            ]
             body = self.f.scope
             self._filling[body] = {}
             loop.following = self._nested(axes[1:], chosen, inner, step)
@@ -196,12 +249,18 @@ class NestEmitter(ExpressionEmitter):
         f, inputs = self.f, [self.spread(x, width) for x in fold_inputs(fold)]
         if fold.op == "reduce":
             return self.combine(fold.attr.combiner, [*totals, *inputs], width)
-        return [f.multiply_add(vector(scalar_type(fold.args[0].dtype), width), *inputs, totals[0])]
+        return [
+            f.multiply_add(
+                vector(scalar_type(fold.args[0].dtype), width), inputs[0], inputs[1], totals[0]
+            )
+        ]
 
     def _reduce(self, wanted: Value) -> list[Register]:
         """Runs one loop for `wanted` and its siblings."""
         f, folds = self.f, self.plan.regions.siblings[wanted]
-        around = [self.value(axis).width for axis in self.plan.regions.axes if axis.free & wanted.free]
+        around = [
+            self.value(axis).width for axis in self.plan.regions.axes if axis.free & wanted.free
+        ]
         own = self.plan.schedule.fold_vectors[folds[0]] if max(around, default=1) == 1 else Vector()
         width, inits = max([own.width, *around]), [fold_inits(fold) for fold in folds]
         types = [vector(scalar_type(x.dtype), width) for group in inits for x in group]
@@ -212,7 +271,11 @@ class NestEmitter(ExpressionEmitter):
             return [[next(remaining) for _ in group] for group in inits]
 
         def step(totals: list[str]) -> list[str]:
-            new = [x for fold, old in zip(folds, by_fold(totals), strict=True) for x in self._fold_step(fold, old, width)]
+            new = [
+                x
+                for fold, old in zip(folds, by_fold(totals), strict=True)
+                for x in self._fold_step(fold, old, width)
+            ]
             return self._select(self._fresh_lanes(own.axis), new, totals, types, width)
 
         axes = tuple(sorted(wanted.attr.axes, key=lambda axis: axis is own.axis))
@@ -242,16 +305,24 @@ class NestEmitter(ExpressionEmitter):
         width = chosen.width if chosen.axis and scan.free & chosen.axis.free else 1
         types = [vector(scalar_type(x.dtype), width) for x in fold_inits(scan)]
         identities = [self.spread(x, width) for x in fold_inits(scan)]
-        with self.axis_loop(axis, chosen.step(axis), limits, list(zip(types, identities, strict=True))) as loop:
+        with self.axis_loop(
+            axis, chosen.step(axis), limits, list(zip(types, identities, strict=True))
+        ) as loop:
             names = [self.spread(x, width) for x in fold_inputs(scan)]
             if axis is chosen.axis:  # Scan within the vector, doubling the distance each round.
                 names = self._select(self._fresh_lanes(axis), names, identities, types, width)
                 for distance in (1 << bit for bit in range(width.bit_length() - 1)):
                     picks = [width] * distance + list(range(width - distance))
-                    earlier = [f.shuffle(*each, picks) for each in zip(types, names, identities, strict=True)]
+                    earlier = [
+                        f.shuffle(*each, picks)
+                        for each in zip(types, names, identities, strict=True)
+                    ]
                     names = self.combine(combiner, earlier + names, width)
             loop.following = names = self.combine(combiner, loop.carried + names, width)
             if axis is chosen.axis:
-                loop.following = [f.shuffle(t, x, "poison", [width - 1] * width) for t, x in zip(types, names, strict=True)]
+                loop.following = [
+                    f.shuffle(t, x, "poison", [width - 1] * width)
+                    for t, x in zip(types, names, strict=True)
+                ]
             f.scope.values[scan] = [Register(name, width) for name in names]
             yield

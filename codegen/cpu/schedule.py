@@ -32,14 +32,24 @@ class Schedule:
     """For each reduction, if it depends on no vector axis around it."""
     seconds: float
     transposed: Value | None = None
-    """An axis along which some loads are contiguous. It is tiled, and they pass through the stack."""
+    """An axis along which some loads are contiguous.
+
+    It is tiled, and they pass through the stack.
+    """
     staged: dict[Value, Value] = dataclasses.field(default_factory=dict)
-    """Values that several passes over a row need, and the row's axis. The first pass stores them."""
+    """Values that several passes over a row need, and the row's axis.
+
+    The first pass stores them.
+    """
 
 
 def transposable(load: Value, along: Value, vector: Value) -> bool:
     side, step = tile_side(load.dtype), stride(load.args[0], vector)
-    fits = len(load.args) == 1 and load.dtype.itemsize >= 4 and min(along.extent, vector.extent) >= side
+    fits = (
+        len(load.args) == 1
+        and load.dtype.itemsize >= 4
+        and min(along.extent, vector.extent) >= side
+    )
     return fits and step is not None and abs(step) > 4 and stride(load.args[0], along) == 1
 
 
@@ -50,7 +60,11 @@ def _floor_power_of_two(number: int) -> int:
 class _Planner:
     def __init__(self, nest: Nest, regions: Regions, target: CpuTarget) -> None:
         self.nest, self.regions, self.target = nest, regions, target
-        sizes = [x.dtype.itemsize for x in regions.values if x.free and x.dtype not in (INDEX, PRED, TUPLE)]
+        sizes = [
+            x.dtype.itemsize
+            for x in regions.values
+            if x.free and x.dtype not in (INDEX, PRED, TUPLE)
+        ]
         self.lanes = min(target.lanes * 4 // max(sizes, default=4), 32)
         self.scans = [value for value in regions.main.values if value.op == "scan"]
         self._own_axes: dict[Value, tuple[float, Value | None]] = {}
@@ -62,7 +76,15 @@ class _Planner:
         if axis is None or self.regions.of_fold or self.scans or self.nest.serial:
             return None
         loads = self.regions.main.loads
-        return next((u for u in self.nest.grid for x in loads if u is not axis and transposable(x, u, axis)), None)
+        return next(
+            (
+                u
+                for u in self.nest.grid
+                for x in loads
+                if u is not axis and transposable(x, u, axis)
+            ),
+            None,
+        )
 
     def _access_cost(self, offset: Value, axis: Value | None, parts: int = 1) -> float:
         trips = self.regions.trips(offset.free)
@@ -71,9 +93,14 @@ class _Planner:
         step, width = stride(offset, axis), self._base_width(axis)
         return trips / width * parts * access_cost(1 if step == parts else step, width)
 
-    def _region_cost(self, region: Region, axis: Value | None, tile_axis: Value | None = None) -> float:
+    def _region_cost(
+        self, region: Region, axis: Value | None, tile_axis: Value | None = None
+    ) -> float:
         bit, width = axis.free if axis else 0, self._base_width(axis)
-        cost = sum(n * self.regions.trips(free) / (width if free & bit else 1) for free, n in region.operations.items())
+        cost = sum(
+            n * self.regions.trips(free) / (width if free & bit else 1)
+            for free, n in region.operations.items()
+        )
         for load in region.loads:
             if axis and tile_axis and transposable(load, tile_axis, axis):
                 cost += 6 * self.regions.trips(load.free) / width
@@ -85,10 +112,16 @@ class _Planner:
 
     def _fold_cost(self, fold: Value, axis: Value | None) -> float:
         steps = self.regions.trips(fold.free | mask_of(fold.attr.axes))
-        combining = len(self.regions.siblings[fold]) * sum(map(is_arithmetic, reachable(fold.attr.combiner.results)))
-        cost = self._region_cost(self.regions.of_fold[fold], axis) + combining * steps / self._base_width(axis)
+        combining = len(self.regions.siblings[fold]) * sum(
+            map(is_arithmetic, reachable(fold.attr.combiner.results))
+        )
+        cost = self._region_cost(
+            self.regions.of_fold[fold], axis
+        ) + combining * steps / self._base_width(axis)
         if axis in fold.attr.axes:  # The lanes are combined at the end.
-            cost += 2 * combining * self._base_width(axis).bit_length() * self.regions.trips(fold.free)
+            cost += (
+                2 * combining * self._base_width(axis).bit_length() * self.regions.trips(fold.free)
+            )
         return cost
 
     def _own_axis(self, fold: Value) -> tuple[float, Value | None]:
@@ -102,44 +135,69 @@ class _Planner:
         cost = self._region_cost(self.regions.main, axis, self._tile_axis(axis))
         for store in self.nest.stores:  # A scattered store is worse than a scattered load.
             is_contiguous = axis is None or stride(store.offset, axis) in (0, len(store.values))
-            cost += self._access_cost(store.offset, axis, len(store.values)) * (1 if is_contiguous else 3)
+            cost += self._access_cost(store.offset, axis, len(store.values)) * (
+                1 if is_contiguous else 3
+            )
         for scan in self.scans:
             rounds = self._base_width(axis).bit_length() if axis in scan.attr.axes else 2
             cost += 2 * rounds * self.regions.trips(scan.free) / self._base_width(axis)
         return cost
 
     def _vector(self, axis: Value | None, region: Region, most: int) -> Vector:
-        """Up to `most` machine vectors at once, which hides latency, if little of that is wasted."""
+        """Up to `most` machine vectors at once, which hides latency, if little of that
+        is wasted."""
         if axis is None:
             return Vector()
         operations = sum(n for free, n in region.operations.items() if free & axis.free)
-        if any(stride(load.args[0], axis) not in (0, 1) for load in region.loads) or operations > 200:
+        if (
+            any(stride(load.args[0], axis) not in (0, 1) for load in region.loads)
+            or operations > 200
+        ):
             most = 1
-        width = self._base_width(axis) * min(most, 8 if operations <= 2 else 4 if operations <= 12 else 2)
-        while width > self._base_width(axis) and (width > min(axis.extent, 128) or -axis.extent % width > axis.extent / 8):
+        width = self._base_width(axis) * min(
+            most, 8 if operations <= 2 else 4 if operations <= 12 else 2
+        )
+        while width > self._base_width(axis) and (
+            width > min(axis.extent, 128) or -axis.extent % width > axis.extent / 8
+        ):
             width //= 2
         return Vector(axis, width)
 
     def _grid_vector(self, axis: Value | None, tile_axis: Value | None) -> Vector:
         if axis and tile_axis:
-            loads = [load for load in self.regions.main.loads if transposable(load, tile_axis, axis)]
+            loads = [
+                load for load in self.regions.main.loads if transposable(load, tile_axis, axis)
+            ]
             return Vector(axis, tile_side(loads[0].dtype))
         if axis is None or any(axis in scan.attr.axes for scan in self.scans):
             return Vector(axis, self._base_width(axis))
         main = self.regions.main
         most = 2 if self.regions.trips(-1) >= 1 << 14 else 1
-        if any(stride(store.offset, axis) not in (0, len(store.values)) for store in self.nest.stores):
+        if any(
+            stride(store.offset, axis) not in (0, len(store.values)) for store in self.nest.stores
+        ):
             return self._vector(axis, main, 1)
         carrying = [fold for fold in self.regions.of_fold if fold.free & axis.free]
         if not carrying:
             return self._vector(axis, main, 4 if self.scans else most)
-        accumulators = sum(len(each.args) // 2 for fold in carrying for each in self.regions.siblings[fold])
-        most = _floor_power_of_two(max(1, 4 * most // accumulators)) if sum(main.operations.values()) < 40 else 2
-        return min((self._vector(axis, self.regions.of_fold[fold], most) for fold in carrying), key=lambda v: v.width)
+        accumulators = sum(
+            len(each.args) // 2 for fold in carrying for each in self.regions.siblings[fold]
+        )
+        most = (
+            _floor_power_of_two(max(1, 4 * most // accumulators))
+            if sum(main.operations.values()) < 40
+            else 2
+        )
+        return min(
+            (self._vector(axis, self.regions.of_fold[fold], most) for fold in carrying),
+            key=lambda v: v.width,
+        )
 
     def _order(self, axis: Value | None) -> Index:
         nest = self.nest
-        if any(fold.free & mask_of(nest.grid) != mask_of(nest.grid) for fold in self.regions.main.folds):
+        if any(
+            fold.free & mask_of(nest.grid) != mask_of(nest.grid) for fold in self.regions.main.folds
+        ):
             return nest.grid  # Fusion put the rows first.
         last = [*([axis] if axis else []), *(scan.attr.axes[0] for scan in self.scans)]
         others = [each for each in nest.grid if each not in nest.serial and each not in last]
@@ -150,13 +208,24 @@ class _Planner:
         regions, staged = self.regions, {}
         for fold, region in regions.of_fold.items():
             row = fold.attr.axes[-1]
-            if len(fold.attr.axes) > 1 or row.extent > _LONGEST_STAGED_ROW or (vector and fold.free & vector.free):
+            if (
+                len(fold.attr.axes) > 1
+                or row.extent > _LONGEST_STAGED_ROW
+                or (vector and fold.free & vector.free)
+            ):
                 continue
-            later = [regions.main, *(r for other, r in regions.of_fold.items() if other.number > fold.number)]
+            later = [
+                regions.main,
+                *(r for other, r in regions.of_fold.items() if other.number > fold.number),
+            ]
             for other in later:
                 users = [x for x in other.values - region.values if x.free & row.free]
                 for value in {arg for user in users for arg in user.args} & region.values:
-                    if value.dtype.is_float and value.free & row.free and self._depth_in_row(value, row) >= _WORTH_STAGING:
+                    if (
+                        value.dtype.is_float
+                        and value.free & row.free
+                        and self._depth_in_row(value, row) >= _WORTH_STAGING
+                    ):
                         staged[value] = row
         return dict(sorted(staged.items(), key=lambda pair: pair[0].number)[-4:])
 
@@ -171,15 +240,24 @@ class _Planner:
 
     def plan(self) -> Schedule:
         candidates = [axis for axis in reversed(self.nest.grid) if axis not in self.nest.serial]
-        cost, axis = min(((self._cost(axis), axis) for axis in (*candidates, None)), key=lambda pair: pair[0])
+        cost, axis = min(
+            ((self._cost(axis), axis) for axis in (*candidates, None)), key=lambda pair: pair[0]
+        )
         tile_axis, fold_vectors = self._tile_axis(axis), {}
         for fold, region in self.regions.of_fold.items():
             accumulators = sum(len(each.args) // 2 for each in self.regions.siblings[fold])
-            most = 4 if accumulators <= 2 and self.regions.trips(mask_of(fold.attr.axes)) >= 16 * self.lanes else 1
+            most = (
+                4
+                if accumulators <= 2
+                and self.regions.trips(mask_of(fold.attr.axes)) >= 16 * self.lanes
+                else 1
+            )
             fold_vectors[fold] = self._vector(self._own_axis(fold)[1], region, most)
         vector = self._grid_vector(axis, tile_axis)
         seconds = cost / CYCLES_PER_SECOND / 1.5
-        return Schedule(self._order(axis), vector, fold_vectors, seconds, tile_axis, self._staged(axis))
+        return Schedule(
+            self._order(axis), vector, fold_vectors, seconds, tile_axis, self._staged(axis)
+        )
 
 
 def choose_schedule(nest: Nest, regions: Regions, target: CpuTarget) -> Schedule:
@@ -196,7 +274,9 @@ class Tasks(NamedTuple):
 
 def divide_into_tasks(nest: Nest, regions: Regions, schedule: Schedule, order: Index) -> Tasks:
     wanted = min(int(schedule.seconds / SECONDS_PER_TASK), MOST_TASKS)
-    whole = mask_of(nest.serial) | mask_of(x.attr.axes[0] for x in regions.main.values if x.op == "scan")
+    whole = mask_of(nest.serial) | mask_of(
+        x.attr.axes[0] for x in regions.main.values if x.op == "scan"
+    )
     for fold in regions.main.folds:  # Tasks that shared a row would each reduce all of it.
         if fold.free:
             whole |= mask_of(nest.grid) & ~fold.free
@@ -205,7 +285,9 @@ def divide_into_tasks(nest: Nest, regions: Regions, schedule: Schedule, order: I
     for axis in order if wanted >= 2 else ():
         if axis.free & whole:
             break
-        steps = axis.extent // schedule.vector.step(axis)  # A last, partial step stays with its neighbour.
+        steps = axis.extent // schedule.vector.step(
+            axis
+        )  # A last, partial step stays with its neighbour.
         chunk = -(-steps // wanted)
         counts.append(-(-steps // chunk))
         wanted //= counts[-1]

@@ -9,7 +9,10 @@ class Scratch:
         self.nbytes = 0
 
     def buffer(self, nbytes: int) -> int:
-        """The number of a new buffer. They count down from -1, out of the way of the kernel's own."""
+        """The number of a new buffer.
+
+        They count down from -1, out of the way of the kernel's own.
+        """
         e = self._emitter
         number = min([0, *e.buffers]) - 1
         with e.f.within(e.f.entry):

@@ -62,7 +62,9 @@ def _write_radix_sort(f: Function, dtype: DType) -> None:
     f.do(f"ret ptr {digits.following[1]}")
 
 
-def _merge_sort(f: Function, places: str, spare: str, length: int, is_less: Callable[[str, str], str]) -> str:
+def _merge_sort(
+    f: Function, places: str, spare: str, length: int, is_less: Callable[[str, str], str]
+) -> str:
     """Bottom up and without branches. Returns which of the two arrays holds the result."""
     with f.loop(0, (length - 1).bit_length(), carried=[("ptr", places), ("ptr", spare)]) as rounds:
         source, target = rounds.carried
@@ -70,16 +72,29 @@ def _merge_sort(f: Function, places: str, spare: str, length: int, is_less: Call
         with f.loop(0, length, f.emit(f"shl i64 {run}, 1")) as pair:
             middle = f.smaller(f.emit(f"add i64 {pair.counter}, {run}"), length)
             end = f.smaller(f.emit(f"add i64 {middle}, {run}"), length)
-            with f.loop(pair.counter, end, carried=[("i64", pair.counter), ("i64", middle)]) as merge:
-                left, right = (_get(f, "i32", source, f.smaller(head, length - 1)) for head in merge.carried)
+            with f.loop(
+                pair.counter, end, carried=[("i64", pair.counter), ("i64", middle)]
+            ) as merge:
+                left, right = (
+                    _get(f, "i32", source, f.smaller(head, length - 1)) for head in merge.carried
+                )
                 left_is_done = f.emit(f"icmp eq i64 {merge.carried[0]}, {middle}")
                 right_remains = f.emit(f"icmp ne i64 {merge.carried[1]}, {end}")
                 right_is_first = f.emit(f"and i1 {right_remains}, {is_less(right, left)}")
                 takes_right = f.emit(f"or i1 {left_is_done}, {right_is_first}")
-                _set(f, "i32", target, merge.counter, f.emit(f"select i1 {takes_right}, i32 {right}, i32 {left}"))
+                _set(
+                    f,
+                    "i32",
+                    target,
+                    merge.counter,
+                    f.emit(f"select i1 {takes_right}, i32 {right}, i32 {left}"),
+                )
                 step = f.emit(f"zext i1 {takes_right} to i64")
                 stay = f.emit(f"xor i64 {step}, 1")
-                merge.following = [f.emit(f"add i64 {x}, {y}") for x, y in zip(merge.carried, (stay, step), strict=True)]
+                merge.following = [
+                    f.emit(f"add i64 {x}, {y}")
+                    for x, y in zip(merge.carried, (stay, step), strict=True)
+                ]
         rounds.following = [target, source]
     return rounds.following[0]
 
@@ -89,19 +104,39 @@ def _sort_row(e: NestEmitter, sort: Value, scratch: Scratch) -> str:
     f, (axis,), less = e.f, sort.attr.axes, sort.attr.combiner
     columns = [*sort.args, axis.to(S32)]
     buffers = [scratch.buffer(axis.extent * column.dtype.itemsize) for column in columns]
-    e.emit(Nest((axis,), [Store(buffer, axis, (x,)) for buffer, x in zip(buffers, columns, strict=True)]))
+    e.emit(
+        Nest(
+            (axis,), [Store(buffer, axis, (x,)) for buffer, x in zip(buffers, columns, strict=True)]
+        )
+    )
     *keys, places = map(e.buffer, buffers)
     spare, dtype = e.buffer(scratch.buffer(4 * axis.extent)), sort.args[0].dtype
     if less is None and axis.extent >= _SHORTEST_FOR_RADIX:
         parameters = "ptr %keys, ptr %places, ptr %spare_keys, ptr %spare_places, i64 %length"
-        helper = f.unit.helper(f"radix_sort_{dtype}", "ptr", parameters, functools.partial(_write_radix_sort, dtype=dtype))
+        helper = f.unit.helper(
+            f"radix_sort_{dtype}",
+            "ptr",
+            parameters,
+            functools.partial(_write_radix_sort, dtype=dtype),
+        )
         spare_keys = e.buffer(scratch.buffer(axis.extent * dtype.itemsize))
-        return f.emit(f"call ptr {helper}(ptr {keys[0]}, ptr {places}, ptr {spare_keys}, ptr {spare}, i64 {axis.extent})")
+        return f.emit(
+            f"call ptr {helper}(ptr {keys[0]}, ptr {places}, ptr {spare_keys}, ptr {spare}, "
+            f"i64 {axis.extent})"
+        )
 
     def is_less(*pair: str) -> str:
         positions = [Lanes(f.emit(f"zext i32 {place} to i64")) for place in pair]
-        args = [e.memory.load(array, key.dtype, at).name for at in positions for array, key in zip(keys, sort.args, strict=True)]
-        return e.combine(less, args, 1)[0] if less else f.emit(f"icmp ult {scalar_type(dtype)} {args[0]}, {args[1]}")
+        args = [
+            e.memory.load(array, key.dtype, at).name
+            for at in positions
+            for array, key in zip(keys, sort.args, strict=True)
+        ]
+        return (
+            e.combine(less, args, 1)[0]
+            if less
+            else f.emit(f"icmp ult {scalar_type(dtype)} {args[0]}, {args[1]}")
+        )
 
     return _merge_sort(f, places, spare, axis.extent, is_less)
 
@@ -115,7 +150,9 @@ def emit_sort(e: NestEmitter, nest: Nest, result: Value, scratch: Scratch) -> in
     per_task = max(-(-_ELEMENTS_PER_TASK // axis.extent), -(-count // MOST_TASKS))
     first = f.emit(f"mul i64 %task, {per_task}")
     with f.loop(first, f.smaller(f.emit(f"add i64 {first}, {per_task}"), count)) as row:
-        for each, digit in zip(rows, e.digits(row.counter, [each.extent for each in rows]), strict=True):
+        for each, digit in zip(
+            rows, e.digits(row.counter, [each.extent for each in rows]), strict=True
+        ):
             e.bind(each, Lanes(digit))
         pointer, buffer = _sort_row(e, sort, scratch), scratch.buffer(0)
         e.buffers[buffer] = pointer

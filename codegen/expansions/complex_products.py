@@ -12,7 +12,11 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     lhs, rhs = (b.convert(operand, x.dtype) for operand in x.operands)
 
     def product(left: str, right: str) -> Instruction:
-        return b.make(x.opcode, [b.apply(left, lhs), b.apply(right, rhs)], Shape(x.dtype.part), **x.attrs)
+        return b.make(
+            x.opcode, [b.apply(left, lhs), b.apply(right, rhs)], Shape(x.dtype.part), **x.attrs
+        )
 
     real = b.apply("subtract", product("real", "real"), product("imag", "imag"))
-    return b.apply("complex", real, b.apply("add", product("real", "imag"), product("imag", "real")))
+    return b.apply(
+        "complex", real, b.apply("add", product("real", "imag"), product("imag", "real"))
+    )

@@ -62,7 +62,8 @@ def _inverse(b: Builder, z: Planes, dim: int) -> Planes:
 
 
 def _bluestein(b: Builder, z: Planes, dim: int) -> Planes:
-    """A transform of any length is a convolution with a chirp, which can be padded to a power of two."""
+    """A transform of any length is a convolution with a chirp, which can be padded to a
+    power of two."""
     length, dtype = z.real.dims[dim], z.real.dtype
     padded = 1 << (2 * length - 2).bit_length()
     chirp = np.exp(-1j * np.pi * (np.arange(length, dtype=np.int64) ** 2 % (2 * length)) / length)
@@ -80,10 +81,13 @@ def _real_inverse(b: Builder, z: Planes, dim: int, length: int) -> Instruction:
     stored = np.arange(z.real.dims[dim])
     weights = np.where((stored == 0) | (2 * stored == length), 1, 2).astype(z.real.dtype.numpy)
     twice = b.broadcast(b.constant(weights), z.real.dims, [dim])
-    # The first and middle terms are real by symmetry, so what their imaginary parts hold is ignored.
+    # The first and middle terms are real by symmetry, so what their imaginary parts hold is
+    # ignored.
     imag = b.select(b.compare(twice, "EQ", 1), 0, b.apply("multiply", z.imag, 2))
     parts = b.apply("multiply", z.real, twice), imag
-    return _inverse(b, Planes(*(b.pad(part, dim, 0, length - len(stored)) for part in parts)), dim).real
+    return _inverse(
+        b, Planes(*(b.pad(part, dim, 0, length - len(stored)) for part in parts)), dim
+    ).real
 
 
 def expand(b: Builder, x: Instruction, target: Target) -> Instruction:

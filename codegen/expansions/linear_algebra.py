@@ -24,7 +24,9 @@ def _line(b: Builder, x: Instruction, dim: int, n: Instruction) -> Instruction:
     dim %= x.shape.rank
     starts = [n if d == dim else b.full(0, S32) for d in range(x.shape.rank)]
     sizes = (*x.dims[:dim], 1, *x.dims[dim + 1 :])
-    return b.reshape(b.make("dynamic-slice", [x, *starts], sizes=sizes), sizes[:dim] + sizes[dim + 1 :])
+    return b.reshape(
+        b.make("dynamic-slice", [x, *starts], sizes=sizes), sizes[:dim] + sizes[dim + 1 :]
+    )
 
 
 def _spread(b: Builder, line: Instruction, dims: Sequence[int], along: int) -> Instruction:
@@ -44,13 +46,22 @@ def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instr
     if is_upper:
         a, rhs = b.reverse(a, rows, rows + 1), b.reverse(rhs, rows)
 
-    def eliminate(b: Builder, n: Instruction, a: Instruction, rest: Instruction) -> list[Instruction]:
+    def eliminate(
+        b: Builder, n: Instruction, a: Instruction, rest: Instruction
+    ) -> list[Instruction]:
         column, solved = _line(b, a, -1, n), _spread(b, _line(b, rest, -2, n), rest.dims, -1)
         if not x["unit_diagonal"]:
             solved = b.apply("divide", solved, _spread(b, _line(b, column, -1, n), rest.dims, -1))
-        reduced = b.apply("subtract", rest, b.apply("multiply", _spread(b, column, rest.dims, -2), solved))
+        reduced = b.apply(
+            "subtract", rest, b.apply("multiply", _spread(b, column, rest.dims, -2), solved)
+        )
         row = b.iota(rest.dims, rows)
-        return [a, b.select(b.compare(row, "GT", n), reduced, b.select(b.compare(row, "EQ", n), solved, rest))]
+        return [
+            a,
+            b.select(
+                b.compare(row, "GT", n), reduced, b.select(b.compare(row, "EQ", n), solved, rest)
+            ),
+        ]
 
     _, result = b.repeat(a.dims[-1], [a, rhs], eliminate)
     result = b.reverse(result, rows) if is_upper else result
@@ -66,9 +77,19 @@ def expand_cholesky(b: Builder, x: Instruction, target: Target) -> Instruction:
         column = _line(b, a, -1, n)
         pivot = b.convert(b.apply("sqrt", b.apply("real", _line(b, column, -1, n))), a.dtype)
         column = b.apply("divide", column, b.broadcast(pivot, column.dims, range(rows)))
-        down, across = _spread(b, column, a.dims, -2), _spread(b, _conjugated(b, column), a.dims, -1)
-        reduced, place = b.apply("subtract", a, b.apply("multiply", down, across)), b.iota(a.dims, rows + 1)
-        return [b.select(b.compare(place, "GT", n), reduced, b.select(b.compare(place, "EQ", n), down, a))]
+        down, across = (
+            _spread(b, column, a.dims, -2),
+            _spread(b, _conjugated(b, column), a.dims, -1),
+        )
+        reduced, place = (
+            b.apply("subtract", a, b.apply("multiply", down, across)),
+            b.iota(a.dims, rows + 1),
+        )
+        return [
+            b.select(
+                b.compare(place, "GT", n), reduced, b.select(b.compare(place, "EQ", n), down, a)
+            )
+        ]
 
     (factor,) = b.repeat(a.dims[-1], [a], eliminate)
     factor = b.select(b.compare(b.iota(a.dims, rows), "GE", b.iota(a.dims, rows + 1)), factor, 0)

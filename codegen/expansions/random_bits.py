@@ -33,7 +33,9 @@ def _philox(b: Builder, words: list[Instruction], key: list[Instruction]) -> lis
         )
         first, third = b.apply("xor", high1, words[1]), b.apply("xor", high0, words[3])
         words = [b.apply("xor", first, key[0]), low1, b.apply("xor", third, key[1]), low0]
-        key = [b.apply("add", part, step) for part, step in zip(key, _PHILOX_KEY_STEPS, strict=True)]
+        key = [
+            b.apply("add", part, step) for part, step in zip(key, _PHILOX_KEY_STEPS, strict=True)
+        ]
     return words
 
 
@@ -42,22 +44,34 @@ def _threefry(b: Builder, words: list[Instruction], key: list[Instruction]) -> l
     x, y = (b.apply("add", word, part) for word, part in zip(words, key, strict=True))
     for step in range(20):
         x, turn = b.apply("add", x, y), _THREEFRY_ROTATIONS[step % 8]
-        rotated = b.apply("or", b.apply("shift-left", y, turn), b.apply("shift-right-logical", y, 32 - turn))
+        rotated = b.apply(
+            "or", b.apply("shift-left", y, turn), b.apply("shift-right-logical", y, 32 - turn)
+        )
         y = b.apply("xor", x, rotated)
         if step % 4 == 3:
             n = step // 4 + 1
-            x, y = b.apply("add", x, keys[n % 3]), b.apply("add", y, b.apply("add", keys[(n + 1) % 3], n))
+            x, y = (
+                b.apply("add", x, keys[n % 3]),
+                b.apply("add", y, b.apply("add", keys[(n + 1) % 3], n)),
+            )
     return [x, y]
 
 
 def _interleaved(b: Builder, words: list[Instruction], dim: int, size: int) -> Instruction:
     dims = words[0].dims
-    stacked = b.concatenate([b.reshape(x, (*dims[: dim + 1], 1, *dims[dim + 1 :])) for x in words], dim + 1)
-    return b.slice(b.reshape(stacked, (*dims[:dim], dims[dim] * len(words), *dims[dim + 1 :])), dim, 0, size)
+    stacked = b.concatenate(
+        [b.reshape(x, (*dims[: dim + 1], 1, *dims[dim + 1 :])) for x in words], dim + 1
+    )
+    return b.slice(
+        b.reshape(stacked, (*dims[:dim], dims[dim] * len(words), *dims[dim + 1 :])), dim, 0, size
+    )
 
 
-def _threefry_bits(b: Builder, state: list[Instruction], dims: tuple[int, ...], is_wide: bool) -> tuple[list[Instruction], Instruction]:
-    """Each block gives one 64-bit element, or two neighbours along an even or else the longest dimension."""
+def _threefry_bits(
+    b: Builder, state: list[Instruction], dims: tuple[int, ...], is_wide: bool
+) -> tuple[list[Instruction], Instruction]:
+    """Each block gives one 64-bit element, or two neighbours along an even or else the
+    longest dimension."""
     dims = dims or (1,)
     dim = next((d for d, size in enumerate(dims) if size % 2 == 0), dims.index(max(dims)))
     blocks = dims if is_wide else (*dims[:dim], -(-dims[dim] // 2), *dims[dim + 1 :])
@@ -68,13 +82,18 @@ def _threefry_bits(b: Builder, state: list[Instruction], dims: tuple[int, ...], 
     return [state[0], b.apply("add", state[1], count), *state[2:]], bits
 
 
-def _philox_bits(b: Builder, state: list[Instruction], size: int, is_wide: bool) -> tuple[list[Instruction], Instruction]:
+def _philox_bits(
+    b: Builder, state: list[Instruction], size: int, is_wide: bool
+) -> tuple[list[Instruction], Instruction]:
     count = -(-size // (2 if is_wide else 4))
 
     def advanced(by: Instruction | int) -> list[Instruction]:
         """The counter has 128 bits. With a short state, the key stands in for the upper half."""
         low = b.apply("add", state[1], by)
-        return [low, b.apply("add", state[2 % len(state)], b.convert(b.compare(low, "LT", state[1]), U64))]
+        return [
+            low,
+            b.apply("add", state[2 % len(state)], b.convert(b.compare(low, "LT", state[1]), U64)),
+        ]
 
     words = [word for part in advanced(b.iota([count], 0, U64)) for word in _halves(b, part)]
     words = _philox(b, words, _halves(b, state[0]))
@@ -91,4 +110,6 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction:
     else:
         state, bits = _philox_bits(b, state, shape.size, shape.dtype.bits == 64)
     bits = b.convert(b.reshape(bits, shape.dims), dtypes.integer(shape.dtype.bits, signed=False))
-    return b.tuple([b.concatenate([b.reshape(word, [1]) for word in state], 0), b.bitcast(bits, shape.dtype)])
+    return b.tuple(
+        [b.concatenate([b.reshape(word, [1]) for word in state], 0), b.bitcast(bits, shape.dtype)]
+    )

@@ -19,30 +19,46 @@ def _applied(b: Builder, reducer: Computation, args: Sequence[Instruction]) -> l
         if each.opcode == "constant":
             values[each] = b.broadcast(b.append(each.clone([])), args[0].dims, ())
         elif each.opcode not in ("parameter", "tuple"):
-            values[each] = b.make(each.opcode, [values[x] for x in each.operands], each.shape, **each.attrs)
+            values[each] = b.make(
+                each.opcode, [values[x] for x in each.operands], each.shape, **each.attrs
+            )
     return [values[result] for result in reducer.results]
 
 
 def scan(
-    b: Builder, target: Target, reducer: Computation, inputs: Sequence[Instruction],
-    inits: Sequence[Instruction], dim: int,
-) -> list[Instruction]:  # fmt: skip
-    """An inclusive scan. A long one scans chunks, then adds to each the total of those before it."""
+    b: Builder,
+    target: Target,
+    reducer: Computation,
+    inputs: Sequence[Instruction],
+    inits: Sequence[Instruction],
+    dim: int,
+) -> list[Instruction]:
+    """An inclusive scan.
+
+    A long one scans chunks, then adds to each the total of those before it.
+    """
     dims = inputs[0].dims
-    chunk = target.scan_chunk(dims[dim], math.prod(dims) // dims[dim], math.prod(dims[dim + 1 :]) == 1)
+    chunk = target.scan_chunk(
+        dims[dim], math.prod(dims) // dims[dim], math.prod(dims[dim + 1 :]) == 1
+    )
     if dims[dim] <= chunk:
         return b.unpack(b.make("cumulative", [*inputs, *inits], called=[reducer], dimension=dim))
     chunks = [in_chunks(b, x, dim, chunk, init) for x, init in zip(inputs, inits, strict=True)]
     within = b.unpack(b.make("cumulative", [*chunks, *inits], called=[reducer], dimension=dim + 1))
     split = within[0].dims
     outer = [d for d in range(len(split)) if d != dim + 1]
-    totals = [b.reshape(b.slice(x, dim + 1, chunk - 1, chunk), [split[d] for d in outer]) for x in within]
+    totals = [
+        b.reshape(b.slice(x, dim + 1, chunk - 1, chunk), [split[d] for d in outer]) for x in within
+    ]
     before = [
         b.broadcast(b.pad(x, dim, 1, -1, init), split, outer)
         for x, init in zip(scan(b, target, reducer, totals, inits, dim), inits, strict=True)
     ]
     padded = (*dims[:dim], split[dim] * chunk, *dims[dim + 1 :])
-    return [b.slice(b.reshape(x, padded), dim, 0, dims[dim]) for x in _applied(b, reducer, before + within)]
+    return [
+        b.slice(b.reshape(x, padded), dim, 0, dims[dim])
+        for x in _applied(b, reducer, before + within)
+    ]
 
 
 def expand_cumulative_window(b: Builder, x: Instruction, target: Target) -> Instruction | None:

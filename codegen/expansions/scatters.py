@@ -7,7 +7,12 @@ from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import PRED, S32, S64
 from jax_kiln.hlo.ir import Computation, Instruction
-from jax_kiln.hlo.ops.indexing import GatherNumbers, colliding_dims, scatter_operands, scatter_window
+from jax_kiln.hlo.ops.indexing import (
+    GatherNumbers,
+    colliding_dims,
+    scatter_operands,
+    scatter_window,
+)
 from jax_kiln.hlo.ops.reduction import identity, monoid
 from jax_kiln.hlo.shape import Shape
 
@@ -45,9 +50,15 @@ def _start_vectors(b: Builder, x: Instruction) -> tuple[list[Instruction], list[
     numbers, (_, indices, _) = x["numbers"], scatter_operands(x)
     batch = numbers.batch_dims(indices.shape)
     dim, count = numbers.index_vector_dim, math.prod(batch)
-    pieces = [b.slice(indices, dim, n, n + 1) if dim < indices.shape.rank else indices for n in range(len(numbers.start_index_map))]
+    pieces = [
+        b.slice(indices, dim, n, n + 1) if dim < indices.shape.rank else indices
+        for n in range(len(numbers.start_index_map))
+    ]
     pieces += [b.iota(batch, at - (at > dim)) for at in numbers.start_indices_batching_dims]
-    return [b.reshape(piece, [count]) for piece in pieces], [*numbers.start_index_map, *numbers.operand_batching_dims]
+    return [b.reshape(piece, [count]) for piece in pieces], [
+        *numbers.start_index_map,
+        *numbers.operand_batching_dims,
+    ]
 
 
 def _segmented(b: Builder, reducer: Computation) -> Computation:
@@ -79,7 +90,11 @@ def expand_colliding_scatter(b: Builder, x: Instruction, target: Target) -> Inst
     key_type = S32 if nowhere < 2**31 else S64
     key, fits = b.full(0, key_type, [count]), b.full(True, PRED, [count])
     for start, extent in zip(starts, extents, strict=True):
-        in_range = b.apply("and", b.compare(start, "GE", 0), b.compare(start, "LE", min(extent - 1, start.dtype.highest)))
+        in_range = b.apply(
+            "and",
+            b.compare(start, "GE", 0),
+            b.compare(start, "LE", min(extent - 1, start.dtype.highest)),
+        )
         key = b.apply("add", b.apply("multiply", key, extent), b.convert(start, key_type))
         fits = b.apply("and", fits, in_range)
     key = b.select(fits, key, nowhere)
@@ -87,22 +102,41 @@ def expand_colliding_scatter(b: Builder, x: Instruction, target: Target) -> Inst
     key = sorts.take_along(b, key, order, 0)
 
     window_dims = [update.dims[dim] for dim in numbers.offset_dims]
-    rows = b.transpose(update, [*numbers.batch_part(range(update.shape.rank)), *numbers.offset_dims])
+    rows = b.transpose(
+        update, [*numbers.batch_part(range(update.shape.rank)), *numbers.offset_dims]
+    )
     trailing = tuple(range(1, len(window_dims) + 1))
     by_row = GatherNumbers(trailing, (0,), (0,), 1)
-    rows = b.make("gather", [b.reshape(rows, [count, *window_dims]), order], numbers=by_row, sizes=(1, *window_dims))
+    rows = b.make(
+        "gather",
+        [b.reshape(rows, [count, *window_dims]), order],
+        numbers=by_row,
+        sizes=(1, *window_dims),
+    )
     if opcode:
         wide = rows.dtype.wide
         is_first = b.broadcast(b.compare(key, "NE", b.pad(key, 0, 1, -1, -1)), rows.dims, [0])
         inits = [b.full(False, PRED), b.full(identity(opcode, wide), wide)]
         step = _segmented(b, b.binary_function(opcode, wide))
-        rows = b.convert(scans.scan(b, target, step, [is_first, b.convert(rows, wide)], inits, 0)[1], rows.dtype)
+        rows = b.convert(
+            scans.scan(b, target, step, [is_first, b.convert(rows, wide)], inits, 0)[1], rows.dtype
+        )
 
-    is_last = b.apply("and", b.compare(key, "NE", b.pad(key, 0, -1, 1, -1)), b.compare(key, "LT", nowhere))
+    is_last = b.apply(
+        "and", b.compare(key, "NE", b.pad(key, 0, -1, 1, -1)), b.compare(key, "LT", nowhere)
+    )
     components = []
     for n, extent in enumerate(extents):
-        component = b.apply("remainder", b.apply("divide", key, math.prod(extents[n + 1 :])), extent)
+        component = b.apply(
+            "remainder", b.apply("divide", key, math.prod(extents[n + 1 :])), extent
+        )
         components.append(b.reshape(b.select(is_last, component, -1), [count, 1]))
     dropped = tuple(sorted(numbers.collapsed_slice_dims + numbers.operand_batching_dims))
     operands = [operand, b.concatenate(components, 1), rows]
-    return b.make("scatter", operands, called=x.called, numbers=GatherNumbers(trailing, dropped, tuple(dims), 1), unique=True)
+    return b.make(
+        "scatter",
+        operands,
+        called=x.called,
+        numbers=GatherNumbers(trailing, dropped, tuple(dims), 1),
+        unique=True,
+    )

@@ -1,4 +1,7 @@
-"""A sort finds a permutation and gathers by it. Comparators that compare one key become that key."""
+"""A sort finds a permutation and gathers by it.
+
+Comparators that compare one key become that key.
+"""
 
 from collections.abc import Sequence
 
@@ -30,7 +33,9 @@ def _unsigned_key(b: Builder, x: Instruction, is_descending: bool) -> Instructio
     bits = x.dtype.bits
     key, top = b.bitcast(x, dtypes.integer(bits, signed=False)), 1 << (bits - 1)
     if x.dtype.is_float:
-        key = b.apply("xor", key, b.apply("or", b.apply("shift-right-arithmetic", key, bits - 1), top))
+        key = b.apply(
+            "xor", key, b.apply("or", b.apply("shift-right-arithmetic", key, bits - 1), top)
+        )
     elif x.dtype.is_signed:
         key = b.apply("xor", key, top)
     return b.apply("not", key) if is_descending else key
@@ -60,7 +65,9 @@ def _key_of(b: Builder, less: Computation, operands: Sequence[Instruction]) -> I
         elif each.opcode == "constant":
             values[each] = b.broadcast(b.append(each.clone([])), operands[0].dims, ())
         elif OPS[each.opcode].family is Family.ELEMENTWISE or each.opcode == "bitcast-convert":
-            values[each] = b.make(each.opcode, [values[x] for x in each.operands], each.shape, **each.attrs)
+            values[each] = b.make(
+                each.opcode, [values[x] for x in each.operands], each.shape, **each.attrs
+            )
         else:
             return None
     if len(left) != len(right):
@@ -69,14 +76,20 @@ def _key_of(b: Builder, less: Computation, operands: Sequence[Instruction]) -> I
 
 
 def argsort(
-    b: Builder, target: Target, keys: Sequence[Instruction], dim: int, less: Sequence[Computation] = ()
+    b: Builder,
+    target: Target,
+    keys: Sequence[Instruction],
+    dim: int,
+    less: Sequence[Computation] = (),
 ) -> Instruction:
     if not target.is_gpu:
         return b.make("argsort", keys, called=less, dimension=dim)
     state, run = [*keys, b.iota(keys[0].dims, dim)], 1
     while run < keys[0].dims[dim]:
         ways = 2 if 2 * run >= keys[0].dims[dim] else _WAYS
-        state = b.unpack(b.make("merge-runs", state, called=less, dimension=dim, run=run, ways=ways))
+        state = b.unpack(
+            b.make("merge-runs", state, called=less, dimension=dim, run=run, ways=ways)
+        )
         run *= ways
     return state[-1]
 
@@ -87,14 +100,23 @@ def expand_sort(b: Builder, x: Instruction, target: Target) -> Instruction:
         order = argsort(b, target, [key], dim)
     else:
         users = less.users()
-        used = [n for n in range(len(x.operands)) if any(users[p] for p in less.parameters[2 * n : 2 * n + 2])]
+        used = [
+            n
+            for n in range(len(x.operands))
+            if any(users[p] for p in less.parameters[2 * n : 2 * n + 2])
+        ]
         used = used or [0]
 
         def on_keys(inner: Builder, *args: Instruction) -> Instruction:
             given = dict(zip((2 * n + side for n in used for side in (0, 1)), args, strict=True))
-            return inner.inline(less, [given.get(n) or inner.full(0, p.dtype) for n, p in enumerate(less.parameters)])
+            return inner.inline(
+                less,
+                [given.get(n) or inner.full(0, p.dtype) for n, p in enumerate(less.parameters)],
+            )
 
-        comparator = b.function("less", [Shape(x.operands[n].dtype) for n in used for _ in "lr"], on_keys)
+        comparator = b.function(
+            "less", [Shape(x.operands[n].dtype) for n in used for _ in "lr"], on_keys
+        )
         order = argsort(b, target, [x.operands[n] for n in used], dim, [comparator])
     return b.one_or_tuple([take_along(b, operand, order, dim) for operand in x.operands])
 
@@ -112,7 +134,9 @@ def expand_top_k(b: Builder, x: Instruction, target: Target) -> Instruction:
 def _smallest_by_rounds(b: Builder, key: Instruction, k: int) -> Instruction:
     """Each round finds the first (key, place) that comes after the last round's."""
 
-    def precedes(b: Builder, key: Instruction, place: Instruction, *other: Instruction) -> Instruction:
+    def precedes(
+        b: Builder, key: Instruction, place: Instruction, *other: Instruction
+    ) -> Instruction:
         is_tied = b.apply("and", b.compare(key, "EQ", other[0]), b.compare(place, "LT", other[1]))
         return b.apply("or", b.compare(key, "LT", other[0]), is_tied)
 
@@ -127,6 +151,10 @@ def _smallest_by_rounds(b: Builder, key: Instruction, k: int) -> Instruction:
     for _ in range(k):
         best = b.unpack(b.make("reduce", [*remaining, *last], called=[reducer], dimensions=(dim,)))
         found.append(b.reshape(best[1], (*key.dims[:-1], 1)))
-        is_later = precedes(b, *(b.broadcast(each, key.dims, range(dim)) for each in best), *everything)
-        remaining = [b.select(is_later, each, fill) for each, fill in zip(everything, last, strict=True)]
+        is_later = precedes(
+            b, *(b.broadcast(each, key.dims, range(dim)) for each in best), *everything
+        )
+        remaining = [
+            b.select(is_later, each, fill) for each, fill in zip(everything, last, strict=True)
+        ]
     return b.concatenate(found, dim)

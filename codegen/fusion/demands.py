@@ -68,8 +68,19 @@ class Probe(AxisBuilder):
             else:
                 kept = loops[:count]
             is_inside = fold_depth is not None and count > fold_depth
-            packed = _REPACKS * volume(axis for axis in loops if axis.free & free) if is_tiled or demand.packed else 0
-            inner = Demand(demand.group, position, kept, fold_depth if is_inside else None, demand.depth + 1, packed)
+            packed = (
+                _REPACKS * volume(axis for axis in loops if axis.free & free)
+                if is_tiled or demand.packed
+                else 0
+            )
+            inner = Demand(
+                demand.group,
+                position,
+                kept,
+                fold_depth if is_inside else None,
+                demand.depth + 1,
+                packed,
+            )
             demands.append((operand, inner))
         return demands
 
@@ -80,12 +91,16 @@ class Probe(AxisBuilder):
 
     def _placeholder(self, dtype: DType, args: Sequence[Value], tag: object = None) -> Value:
         if dtype.is_complex:
-            return self.complex(*(self._placeholder(dtype.part, args, (tag, part)) for part in "ri"))
+            return self.complex(
+                *(self._placeholder(dtype.part, args, (tag, part)) for part in "ri")
+            )
         return self.node("placeholder", dtype, tuple(args), tag)
 
     def read(self, instruction: Instruction, index: Sequence[Value], leaf: int = 0) -> Value:
         zero = self.index(0)
-        position = tuple([zero if n == 1 else i for n, i in zip(instruction.dims, index, strict=True)])
+        position = tuple(
+            [zero if n == 1 else i for n, i in zip(instruction.dims, index, strict=True)]
+        )
         self._reads.append((instruction, position))
         return self._placeholder(instruction.dtype, position, instruction)
 
@@ -93,9 +108,13 @@ class Probe(AxisBuilder):
         return [self._placeholder(leaf.dtype, args) for leaf in computation.root.shape.leaves()]
 
     def reduce(
-        self, reducer: Computation, axes: Index, values: Sequence[Value], inits: Sequence[Value],
+        self,
+        reducer: Computation,
+        axes: Index,
+        values: Sequence[Value],
+        inits: Sequence[Value],
         ordered: bool = False,
-    ) -> list[Value]:  # fmt: skip
+    ) -> list[Value]:
         return list(values)
 
     def dot(self, contraction: Instruction, axes: Index, lhs: Value, rhs: Value) -> Value:

@@ -7,7 +7,10 @@ from jax_kiln.hlo.scalar import Index
 
 
 class Group:
-    """A future kernel. An instruction that stays outside any kernel gets one too, with no members."""
+    """A future kernel.
+
+    An instruction that stays outside any kernel gets one too, with no members.
+    """
 
     def __init__(self, number: int, root: Instruction, grid: Index | None) -> None:
         self.results = [root]

@@ -36,6 +36,8 @@ class _Weight(NamedTuple):
     work: float
     code_size: float
     input_bytes: float
+    follows_product: bool
+    """Whether it could be the epilogue of a tiled product."""
 
 
 def _subject(x: Instruction) -> Instruction:
@@ -74,7 +76,11 @@ class Planner:
         op = OPS[x.opcode]
         if op.family is not Family.REDUCTION:
             return False
-        steps = x.operands[0].shape.size // x.shape.leaves()[0].size if x.opcode == "reduce" else op.work(x)
+        steps = (
+            x.operands[0].shape.size // x.shape.leaves()[0].size
+            if x.opcode == "reduce"
+            else op.work(x)
+        )
         return steps > _TINY_FOLD or self.target.is_tiled(x)
 
     def _weigh(self, computation: Computation) -> dict[Instruction, _Weight]:
@@ -82,10 +88,18 @@ class Planner:
         for x in filter(_is_fusible, computation.instructions):
             subject = _subject(x)
             size = x.shape.leaves()[0].size
-            work, code_size, input_bytes = OPS[subject.opcode].work(subject), _code_size(subject), 0.0
+            work, code_size, input_bytes = (
+                OPS[subject.opcode].work(subject),
+                _code_size(subject),
+                0.0,
+            )
             repeats = work if OPS[subject.opcode].family is Family.REDUCTION else 1
+            follows_product = self.target.is_tiled(x)
             for operand in dict.fromkeys(subject.operands):
                 inner = weights.get(operand)
+                follows_product |= bool(
+                    inner and inner.follows_product and operand.shape.size == size
+                )
                 share = min(1.0, size * repeats / max(operand.shape.size, 1))
                 if inner is None or self._is_likely_stored(operand, inner, len(users[operand])):
                     input_bytes += operand.shape.nbytes * share
@@ -93,7 +107,7 @@ class Planner:
                     work += inner.work * operand.shape.size * share / size
                     code_size += inner.code_size
                     input_bytes += inner.input_bytes * share
-            weights[x] = _Weight(work, code_size, input_bytes)
+            weights[x] = _Weight(work, code_size, input_bytes, follows_product)
         return weights
 
     def _is_likely_stored(self, x: Instruction, weight: _Weight, user_count: int) -> bool:
@@ -144,7 +158,9 @@ class Planner:
                 continue
             if demand.evaluations != size or volume(group.grid) > size:
                 continue
-            other = latest.setdefault((group.grid, demand.position, demand.fold_depth), group).current()
+            other = latest.setdefault(
+                (group.grid, demand.position, demand.fold_depth), group
+            ).current()
             if other is group or other.reaches(group) or group.reaches(other):
                 continue
             has_room = len(other.results) + len(group.results) <= _MOST_RESULTS
@@ -167,13 +183,17 @@ class Planner:
         if (len(distinct) - 1) * max(weight.code_size, 4) > _DUPLICATION_BUDGET:
             return False
         repeats, target = sum(distinct.values()) / size, self.target
-        once = compute_seconds(target, weight.work * size) + memory_seconds(target, weight.input_bytes)
+        once = compute_seconds(target, weight.work * size) + memory_seconds(
+            target, weight.input_bytes
+        )
         stored = (1 + repeats) * memory_seconds(target, x.shape.nbytes) + target.launch_seconds
         return (repeats - 1) * once <= stored
 
     def _all_admit(self, x: Instruction, demands: list[Demand]) -> bool:
         subject = _subject(x)
-        if writes_own_loops(x) and (x.opcode != "concatenate" or len(x.operands) > _MOST_INLINED_PIECES):
+        if writes_own_loops(x) and (
+            x.opcode != "concatenate" or len(x.operands) > _MOST_INLINED_PIECES
+        ):
             return False
         code_size, is_long_fold = _code_size(subject), self._is_long_fold(subject)
         for demand in demands:
@@ -181,17 +201,30 @@ class Planner:
                 return False
             if code_size and demand.group.code_size + code_size > _CODE_BUDGET:
                 return False
-            if demand.packed and (OPS[subject.opcode].family is Family.REDUCTION or x.opcode == "concatenate"):
+            if demand.packed and not self._suits_packing(x):
                 return False
             if is_long_fold and not self._admits_fold(subject, demand):
                 return False
         return True
 
+    def _suits_packing(self, x: Instruction) -> bool:
+        """Whether `x` may be computed while a tiled product gathers its factors."""
+        if x.opcode in _FREE:
+            return True
+        if OPS[_subject(x).opcode].family is Family.REDUCTION or x.opcode == "concatenate":
+            return False
+        # On a GPU, arithmetic would keep loads from going straight to shared memory.
+        return not self.weights[x].follows_product and (
+            not self.target.is_gpu or x.opcode in ("convert", "pad")
+        )
+
     def _admits_fold(self, x: Instruction, demand: Demand) -> bool:
         group, size = demand.group, x.shape.leaves()[0].size
         if group.grid is None or group.has_tiled_product or demand.fold_depth is not None:
             return False
-        if demand.evaluations != size or not all(t.op == "axis" for i in demand.position for t in terms(i)[0]):
+        if demand.evaluations != size or not all(
+            t.op == "axis" for i in demand.position for t in terms(i)[0]
+        ):
             return False
         if self.target.is_tiled(x):
             return not group.has_rows and mask_of(demand.position) == mask_of(group.grid)
@@ -217,14 +250,21 @@ class Planner:
                 continue
             own = [each for each in demands if each.group is host]
             is_row = len(loops) < len(host.grid)
-            if (is_row and (not loops or host.has_tiled_product)) or len(host.results) >= _MOST_RESULTS:
+            if (is_row and (not loops or host.has_tiled_product)) or len(
+                host.results
+            ) >= _MOST_RESULTS:
                 continue
-            if any(each.position != position or each.packed for each in own) or host.results[0] in self.pinned:
+            if (
+                any(each.position != position or each.packed for each in own)
+                or host.results[0] in self.pinned
+            ):
                 continue
             if any(other.reaches(host) for other in consumers):
                 continue
             stored = self._current([*own, Demand(host, position, loops)])
-            if not self._all_admit(x, stored) or (self._is_long_fold(_subject(x)) and len(stored) > 1):
+            if not self._all_admit(x, stored) or (
+                self._is_long_fold(_subject(x)) and len(stored) > 1
+            ):
                 continue
             host.results.append(x)
             host.has_rows |= is_row
@@ -275,7 +315,8 @@ class Planner:
                 group.reads.add(operand)
 
     def _protect_updated_operands(self, x: Instruction, group: Group) -> None:
-        """An update in place must not read what it overwrites, so such operands are stored first."""
+        """An update in place must not read what it overwrites, so such operands are
+        stored first."""
         count = OPS[x.opcode].updated_operands(x)
         updated = x.operands[:count]
         for operand in x.operands if count else ():

@@ -28,10 +28,17 @@ class _Gpu:
         start = len(self.launches)
         for kernel, first in launches:
             if self.blocks[kernel] > _MOST_BLOCKS:
-                raise ResourceExhausted(f"Out of memory: {self.kernels.fusions[kernel].shape} is too large for a GPU.")
+                raise ResourceExhausted(
+                    f"Out of memory: {self.kernels.fusions[kernel].shape} is too large for a GPU."
+                )
             if self.blocks[kernel]:
                 count = len(self.kernels.kernels[kernel].buffers)
-                self.launches.add(kernel=kernel, blocks=self.blocks[kernel], first_binding=first, binding_count=count)
+                self.launches.add(
+                    kernel=kernel,
+                    blocks=self.blocks[kernel],
+                    first_binding=first,
+                    binding_count=count,
+                )
         host.call_runtime(f, "launch", f"i64 {start}", f"i64 {len(self.launches) - start}")
 
     def readable(self, f: Function, pointer: str, nbytes: int) -> str:
@@ -40,15 +47,28 @@ class _Gpu:
         return slot
 
 
-def generate(executable: Message, program: HostProgram, kernels: KernelTable, target: GpuTarget, dump: Dump) -> None:
-    emitted = [emit_kernel(kernels.name(n), kernel, target) for n, kernel in enumerate(kernels.kernels)]
+def generate(
+    executable: Message, program: HostProgram, kernels: KernelTable, target: GpuTarget, dump: Dump
+) -> None:
+    emitted = [
+        emit_kernel(kernels.name(n), kernel, target) for n, kernel in enumerate(kernels.kernels)
+    ]
     sources = [source for source, _ in emitted]
     for number, source in enumerate(sources):
         dump.text(f"k{number}_{source.name}.py", source.source)
-    for number, (source, cubin) in enumerate(zip(sources, compile_kernels(sources, target), strict=True)):
+    for number, (source, cubin) in enumerate(
+        zip(sources, compile_kernels(sources, target), strict=True)
+    ):
         dump.text(f"k{number}_{source.name}.ptx", cubin.ptx)
-        executable.gpu_kernels.add(name=source.name, cubin=cubin.code, threads=cubin.threads, shared_bytes=cubin.shared_bytes)
+        executable.gpu_kernels.add(
+            name=source.name,
+            cubin=cubin.code,
+            threads=cubin.threads,
+            shared_bytes=cubin.shared_bytes,
+        )
     executable.gpu_architecture = f"sm_{target.capability}"
     unit = Unit()
-    host.emit_host_program(unit, program.steps, _Gpu(executable, kernels, [blocks for _, blocks in emitted]))
+    host.emit_host_program(
+        unit, program.steps, _Gpu(executable, kernels, [blocks for _, blocks in emitted])
+    )
     add_object_code(executable, unit, cpu_target("baseline"), dump)

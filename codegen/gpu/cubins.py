@@ -36,12 +36,19 @@ def compile_kernels(kernels: Sequence[TritonKernel], target: GpuTarget) -> list[
     try:
         setting = (_CACHE_VERSION, importlib.metadata.version("triton"), target.capability)
     except importlib.metadata.PackageNotFoundError:
-        raise FailedPrecondition("kiln_cuda needs Triton, which comes with kiln's extra [cuda].") from None
+        raise FailedPrecondition(
+            "kiln_cuda needs Triton, which comes with kiln's extra [cuda]."
+        ) from None
     folder = files.cache_folder() / "cubins"
-    paths = {each: folder / hashlib.sha256(repr((setting, each)).encode()).hexdigest() for each in kernels}
+    paths = {
+        each: folder / hashlib.sha256(repr((setting, each)).encode()).hexdigest()
+        for each in kernels
+    }
     cubins = {kernel: cubin for kernel, path in paths.items() if (cubin := _read_entry(path))}
     missing = [kernel for kernel in paths if kernel not in cubins]
-    compiled = workers.call_all(compile_kernel, [(each, target.capability, target.shared_bytes) for each in missing])
+    compiled = workers.call_all(
+        compile_kernel, [(each, target.capability, target.shared_bytes) for each in missing]
+    )
     for kernel, cubin in zip(missing, compiled, strict=True):
         cubins[kernel] = cubin
         _write_entry(paths[kernel], cubin)

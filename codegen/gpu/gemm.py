@@ -27,18 +27,41 @@ class Tile(NamedTuple):
     stages: int
 
 
-def _choose_tile(p: Product, dtype: DType, uses_tensor_cores: bool, is_plain: bool, target: GpuTarget) -> Tile:
+def _choose_tile(
+    p: Product, dtype: DType, uses_tensor_cores: bool, is_plain: bool, target: GpuTarget
+) -> Tile:
     """The largest tile that still gives every multiprocessor work, and fits in its registers."""
     batch, m, n, k = map(volume, (p.batch, p.m, p.n, p.k))
     shapes = [(128, 256), (128, 128), (128, 64), (64, 64), (64, 32), (32, 32)]
-    first = 3 if not uses_tensor_cores else 0 if is_plain and dtype.itemsize == 2 else 1 if is_plain else 2
+    first = (
+        3
+        if not uses_tensor_cores
+        else 0
+        if is_plain and dtype.itemsize == 2
+        else 1
+        if is_plain
+        else 2
+    )
     for rows, columns in shapes[first:]:
-        rows, columns = (max(min(size, power_of_two_above(limit)), _SMALLEST) for size, limit in ((rows, m), (columns, n)))
+        rows, columns = (
+            max(min(size, power_of_two_above(limit)), _SMALLEST)
+            for size, limit in ((rows, m), (columns, n))
+        )
         if batch * -(-m // rows) * -(-n // columns) >= 0.9 * target.multiprocessors:
             break
-    depth = max(min(128 // dtype.itemsize if uses_tensor_cores else 16, power_of_two_above(k)), _SMALLEST)
-    stages = min(4, -(-k // depth), target.shared_bytes // ((rows + columns) * depth * dtype.itemsize) - 1)
-    return Tile(rows, columns, depth, 8 if rows * columns >= (128 * 128 if is_plain else 128 * 64) else 4, max(stages, 1))
+    depth = max(
+        min(128 // dtype.itemsize if uses_tensor_cores else 16, power_of_two_above(k)), _SMALLEST
+    )
+    stages = min(
+        4, -(-k // depth), target.shared_bytes // ((rows + columns) * depth * dtype.itemsize) - 1
+    )
+    return Tile(
+        rows,
+        columns,
+        depth,
+        8 if rows * columns >= (128 * 128 if is_plain else 128 * 64) else 4,
+        max(stages, 1),
+    )
 
 
 def _flattened(axes: Index) -> tuple[Value, dict[Value, Value]]:
@@ -55,12 +78,17 @@ def _as_stored(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _bind_tiles(e: TileEmitter, batch: Index, rows: Block, columns: Block) -> int:
-    program, blocks = e.assign(f"program.to({e.index_type})"), {rows.axis: rows, columns.axis: columns}
+    program, blocks = (
+        e.assign(f"program.to({e.index_type})"),
+        {rows.axis: rows, columns.axis: columns},
+    )
     down, across = (-(-block.axis.extent // block.size) for block in (rows, columns))
     together = _ROWS_OF_TILES_TOGETHER
     if down % together == 0 and across > 1:
         group, inner = f"{program} // {together * across}", f"{program} % {together * across}"
-        program = e.assign(f"({group} * {together} + {inner} % {together}) * {across} + {inner} // {together}")
+        program = e.assign(
+            f"({group} * {together} + {inner} % {together}) * {across} + {inner} // {together}"
+        )
     return e.spread_over_programs(program, (*batch, rows.axis, columns.axis), blocks)
 
 
@@ -72,7 +100,8 @@ def emit_gemm(nest: Nest, p: Product, target: GpuTarget, prefix: str) -> Body:
     stores = substitute_nest(nest, rows | columns | {p.result: total}).stores
     values = reachable([a, b, *(x for store in stores for x in store.inputs())])
 
-    precision = "tf32" if a.dtype is F32 and p.result.args[0].attr.tiled != "highest" else "ieee"
+    may_round = a.dtype is F32 and p.result.args[0].attr.tiled != "highest"
+    precision = "tf32" if may_round and ka.extent > _SMALLEST else "ieee"  # One step gains nothing.
     is_plain = sum(is_arithmetic(x) or x.op == "load" for x in values) <= 10
     tile = _choose_tile(p, a.dtype, a.dtype.itemsize == 2 or precision == "tf32", is_plain, target)
     e = TileEmitter(2, needs_wide_indices(values), prefix)
@@ -85,7 +114,9 @@ def emit_gemm(nest: Nest, p: Product, target: GpuTarget, prefix: str) -> Body:
         factors = []
         for value, depth, shape in ((a, ka, [tile.m, tile.k]), (b, kb, [tile.k, tile.n])):
             name, valid = e.value(value), e.validity(depth.free)
-            if valid and not (value.op == "load" and value.free & depth.free):  # Loads give 0 there anyway.
+            if valid and not (
+                value.op == "load" and value.free & depth.free
+            ):  # Loads give 0 there anyway.
                 name = f"tl.where({valid[0]}, {name}, 0)"
             factors.append(e.assign(e.broadcast(name, shape)))
         options = f'input_precision="{precision}", out_dtype={type_name}'

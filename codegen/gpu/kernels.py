@@ -9,7 +9,9 @@ from jax_kiln.codegen.gpu.triton_compiler import TritonKernel
 from jax_kiln.codegen.kernel.ir import Kernel, Nest
 from jax_kiln.codegen.kernel.products import find_product
 
-_IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
+_IMPORTS = (
+    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
+)
 
 
 def _emit_nest(nest: Nest, target: GpuTarget, prefix: str) -> Body:
@@ -21,9 +23,15 @@ def _emit_nest(nest: Nest, target: GpuTarget, prefix: str) -> Body:
 
 
 def emit_kernel(name: str, kernel: Kernel, target: GpuTarget) -> tuple[TritonKernel, int]:
-    """Also returns the number of programs. Several nests share one launch, each with its own range."""
+    """Also returns the number of programs.
+
+    Several nests share one launch, each with its own range.
+    """
     is_single = len(kernel.nests) == 1
-    bodies = [_emit_nest(nest, target, "v" if is_single else f"n{n}v") for n, nest in enumerate(kernel.nests)]
+    bodies = [
+        _emit_nest(nest, target, "v" if is_single else f"n{n}v")
+        for n, nest in enumerate(kernel.nests)
+    ]
     lines, programs = ["program = tl.program_id(0)"], 0
     for body in bodies:
         programs += body.programs
@@ -34,7 +42,13 @@ def emit_kernel(name: str, kernel: Kernel, target: GpuTarget) -> tuple[TritonKer
             lines.append(f"program -= {body.programs}")
     parameters = ", ".join(f"p{n}" for n in range(len(kernel.buffers)))
     function = "\n".join(["@triton.jit", f"def {name}({parameters}):", *indented(lines)])
-    source = "\n\n\n".join([_IMPORTS, *(helper for body in bodies for helper in body.helpers), function]) + "\n"
+    source = (
+        "\n\n\n".join([_IMPORTS, *(helper for body in bodies for helper in body.helpers), function])
+        + "\n"
+    )
     types = tuple(pointer_type(buffer.dtype) for buffer in kernel.buffers)
-    warps, stages = max((b.warps for b in bodies), default=1), max((b.stages for b in bodies), default=1)
+    warps, stages = (
+        max((b.warps for b in bodies), default=1),
+        max((b.stages for b in bodies), default=1),
+    )
     return TritonKernel(name, source, types, warps, stages), programs

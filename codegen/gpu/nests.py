@@ -8,7 +8,13 @@ from jax_kiln.codegen.gpu import primitives
 from jax_kiln.codegen.gpu.schedule import Block, choose_schedule
 from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.gpu.tiles import TileEmitter, indented
-from jax_kiln.codegen.kernel.ir import Combiner, Nest, needs_wide_indices, reads_what_it_writes
+from jax_kiln.codegen.kernel.ir import (
+    Combiner,
+    Nest,
+    mask_of,
+    needs_wide_indices,
+    reads_what_it_writes,
+)
 from jax_kiln.codegen.kernel.regions import Regions, fold_inits, fold_inputs
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.scalar import Value
@@ -49,7 +55,11 @@ class NestEmitter(TileEmitter):
         scan = next((x for x in self.regions.main.values if x.op == "scan"), None)
         programs = self.spread_over_programs(
             self.assign(f"program.to({self.index_type})"),
-            [axis for axis in nest.grid if axis not in looped or (not scan and self._is_resident(axis))],
+            [
+                axis
+                for axis in nest.grid
+                if axis not in looped or (not scan and self._is_resident(axis))
+            ],
             blocks,
         )
         with contextlib.ExitStack() as loops:
@@ -60,10 +70,18 @@ class NestEmitter(TileEmitter):
                     loops.enter_context(self.axis_loop(axis, blocks.get(axis)))
             # One element may be loaded by several threads, but only one of them stores it.
             is_in_place = reads_what_it_writes(nest, self.regions.values)
-            self.store(nest.stores, is_in_place and (bool(nest.serial) or sum(len(s.values) for s in nest.stores) > 1))
+            self.store(
+                nest.stores,
+                is_in_place and (bool(nest.serial) or sum(len(s.values) for s in nest.stores) > 1),
+            )
             if nest.serial:
                 self.scope.lines.append("tl.debug_barrier()")
-        return Body(self.top.lines, programs, self.schedule.warps, helpers=[text for _, text in self._helpers.values()])
+        return Body(
+            self.top.lines,
+            programs,
+            self.schedule.warps,
+            helpers=[text for _, text in self._helpers.values()],
+        )
 
     def _is_resident(self, axis: Value) -> bool:
         """Whether the tile holds the whole of a row, so that all passes over it share registers."""
@@ -74,10 +92,15 @@ class NestEmitter(TileEmitter):
         if combiner not in self._helpers:
             name, inner = f"combine_{self.prefix}{len(self._helpers)}", TileEmitter(0, False, "t")
             parameters = [f"x{n}" for n in range(len(combiner.formals))]
-            inner.top.values.update(zip(combiner.formals, map(_unpacked, parameters, combiner.formals), strict=True))
+            inner.top.values.update(
+                zip(combiner.formals, map(_unpacked, parameters, combiner.formals), strict=True)
+            )
             results = [_packed(inner.value(x), x) for x in combiner.results]
             body = indented([*inner.top.lines, f"return {_listed(results)}"])
-            self._helpers[combiner] = name, "\n".join(["@triton.jit", f"def {name}({_listed(parameters)}):", *body])
+            self._helpers[combiner] = (
+                name,
+                "\n".join(["@triton.jit", f"def {name}({_listed(parameters)}):", *body]),
+            )
         return self._helpers[combiner][0]
 
     def _assign_all(self, count: int, expression: str) -> list[str]:
@@ -89,29 +112,41 @@ class NestEmitter(TileEmitter):
     def _filled(self, values: Sequence[Value], shape: list[int]) -> list[str]:
         return [self.assign(self.broadcast(_packed(self.value(x), x), shape)) for x in values]
 
-    def _collective(self, operation: str, fold: Value, names: Sequence[str], block: Block, options: str = "") -> list[str]:
+    def _collective(
+        self, operation: str, fold: Value, names: Sequence[str], block: Block, options: str = ""
+    ) -> list[str]:
         tensors = names[0] if len(names) == 1 else f"({_listed(names)})"
-        call = f"tl.{operation}({tensors}, {block.dimension}, {self._function(fold.attr.combiner)}{options})"
+        function = self._function(fold.attr.combiner)
+        call = f"tl.{operation}({tensors}, {block.dimension}, {function}{options})"
         return self._assign_all(len(names), call)
 
     def compute(self, value: Value, args: list[Any]) -> Any:
-        return self._reduce(value) if value.op in ("reduce", "dot") else super().compute(value, args)
+        return (
+            self._reduce(value) if value.op in ("reduce", "dot") else super().compute(value, args)
+        )
 
-    def _step(self, fold: Value, totals: Sequence[str], shape: list[int], block: Block | None) -> None:
+    def _step(
+        self, fold: Value, totals: Sequence[str], shape: list[int], block: Block | None
+    ) -> None:
         inputs = self._filled(fold_inputs(fold), shape)
         if fold.op == "reduce":
-            new = self._assign_all(len(totals), f"{self._function(fold.attr.combiner)}({_listed([*totals, *inputs])})")
+            new = self._assign_all(
+                len(totals), f"{self._function(fold.attr.combiner)}({_listed([*totals, *inputs])})"
+            )
         elif fold.args[0].dtype.is_float:
             new = [self.assign(f"tl.fma({_listed([*inputs, *totals])})")]
         else:
             new = [self.assign(f"{inputs[0]} * {inputs[1]} + {totals[0]}")]
         valid = self.validity(block.axis.free) if block else []
         for total, name in zip(totals, new, strict=True):
-            updated = f"tl.where({valid[0]}, {name}, {total})" if valid else self.broadcast(name, shape)
+            updated = (
+                f"tl.where({valid[0]}, {name}, {total})" if valid else self.broadcast(name, shape)
+            )
             self.scope.lines.append(f"{total} = {updated}")
 
     def _reduce(self, wanted: Value) -> list[str]:
-        """Each position in the tile keeps a total of its own, and they are combined after the loop."""
+        """Each position in the tile keeps a total of its own, and they are combined
+        after the loop."""
         folds = self.regions.siblings[wanted]
         block = self.schedule.fold_blocks.get(folds[0])
         shape = self.shape(wanted.free, *([block] if block else []))
@@ -135,16 +170,26 @@ class NestEmitter(TileEmitter):
 
     @contextlib.contextmanager
     def _scan_loop(self, scan: Value, block: Block) -> Iterator[None]:
-        inits, others = fold_inits(scan), scan.free & ~block.axis.free
+        # Over the whole tile, since Triton fails on a scan whose result is then broadcast.
+        inits, others = fold_inits(scan), mask_of(self.nest.grid) & ~block.axis.free
         shape, is_looped = self.shape(others, block), block.size < block.axis.extent
         before = self._filled(inits, shape) if is_looped else []
         with self.axis_loop(block.axis, block):
-            names = self._collective("associative_scan", scan, self._filled(fold_inputs(scan), shape), block)
+            names = self._collective(
+                "associative_scan", scan, self._filled(fold_inputs(scan), shape), block
+            )
             if is_looped:
-                names = self._assign_all(len(names), f"{self._function(scan.attr.combiner)}({_listed([*before, *names])})")
-                is_last = self.assign(f"{self.value(block.axis)} % {block.size} == {block.size - 1}")
+                names = self._assign_all(
+                    len(names),
+                    f"{self._function(scan.attr.combiner)}({_listed([*before, *names])})",
+                )
+                is_last = self.assign(
+                    f"{self.value(block.axis)} % {block.size} == {block.size - 1}"
+                )
                 for total, name, init in zip(before, names, inits, strict=True):
-                    self.scope.lines.append(f"{total} = {self.broadcast(_last(name, init, is_last, block), shape)}")
+                    self.scope.lines.append(
+                        f"{total} = {self.broadcast(_last(name, init, is_last, block), shape)}"
+                    )
             self.scope.values[scan] = list(map(_unpacked, names, inits))
             yield
 
@@ -154,4 +199,6 @@ def _last(name: str, like: Value, is_last: str, block: Block) -> str:
     if like.dtype is PRED:
         return f"tl.xor_sum(tl.where({is_last}, {name}, 0), {block.dimension}, keep_dims=True)"
     bits = primitives.bitcast(name, primitives.unsigned(like.dtype))
-    return primitives.bitcast(f"tl.xor_sum(tl.where({is_last}, {bits}, 0), {block.dimension}, keep_dims=True)", like.dtype)
+    return primitives.bitcast(
+        f"tl.xor_sum(tl.where({is_last}, {bits}, 0), {block.dimension}, keep_dims=True)", like.dtype
+    )

@@ -1,4 +1,7 @@
-"""The Triton expression for each primitive. Several obvious spellings are wrong, and say why here."""
+"""The Triton expression for each primitive.
+
+Several obvious spellings are wrong, and say why here.
+"""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +34,9 @@ def type_name(dtype: DType) -> str:
 
 def pointer_type(dtype: DType) -> str:
     name = "uint8" if dtype is PRED else type_name(dtype).removeprefix("tl.")
-    return "*" + name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
+    return "*" + name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace(
+        "int", "i"
+    )
 
 
 def bitcast(name: str, dtype: DType) -> str:
@@ -59,7 +64,11 @@ def expression(value: Value, args: Sequence[str]) -> str:
     if op in ("min", "max"):
         return f"tl.{op}imum({listed}{', tl.PropagateNan.ALL' if dtype.is_float else ''})"
     if op == "div":  # For f32, `/` and `tl.sqrt` are approximations.
-        return f"tl.div_rn({listed})" if dtype is F32 else f"{args[0]} {'/' if dtype is F64 else '//'} {args[1]}"
+        return (
+            f"tl.div_rn({listed})"
+            if dtype is F32
+            else f"{args[0]} {'/' if dtype is F64 else '//'} {args[1]}"
+        )
     if op == "sqrt":
         return f"tl.sqrt_rn({listed})" if dtype is F32 else f"tl.sqrt({listed})"
     if op == "neg" and dtype.is_float:  # `-x` is 0 - x, which is wrong for 0.

@@ -18,7 +18,8 @@ _COALESCED = 32
 
 
 class Block(NamedTuple):
-    """An axis that a tile covers `size` steps of at once, along its dimension number `dimension`."""
+    """An axis that a tile covers `size` steps of at once, along its dimension number
+    `dimension`."""
 
     axis: Value
     size: int
@@ -53,7 +54,9 @@ def _contiguous(axes: Iterable[Value], offsets: Sequence[Value]) -> list[Value]:
     """Those of `axes` along which some access walks through memory, largest access first."""
     by_size = sorted(offsets, key=lambda offset: offset.low - offset.high)
     axes = list(axes)
-    return list(dict.fromkeys(a for offset in by_size for a in axes if stride(offset, a) in (1, -1, 2)))
+    return list(
+        dict.fromkeys(a for offset in by_size for a in axes if stride(offset, a) in (1, -1, 2))
+    )
 
 
 class _Planner:
@@ -68,7 +71,9 @@ class _Planner:
     def _fold_block(self, fold: Value) -> tuple[Value, int, bool] | None:
         """The axis to tile, its block, and whether it is the contiguous one."""
         axes, outputs = fold.attr.axes, self.regions.trips(fold.free)
-        offsets = [load.args[0] for load in self.regions.of_fold[fold].loads if load.free & mask_of(axes)]
+        offsets = [
+            load.args[0] for load in self.regions.of_fold[fold].loads if load.free & mask_of(axes)
+        ]
         along = _contiguous((*axes, *(a for a in self.free_axes if a.free & fold.free)), offsets)
         is_contiguous = not fold.free or (bool(along) and along[0] in axes and along[0].extent > 4)
         axis = along[0] if is_contiguous and along else max(axes, key=lambda each: each.extent)
@@ -76,14 +81,23 @@ class _Planner:
             return None
         if is_contiguous:
             is_resident = axis in self.nest.grid and axis.extent <= _LONGEST_RESIDENT_ROW
-            return axis, power_of_two_above(axis.extent) if is_resident else _block_size(axis.extent, 2048), True
-        if volume(axes) <= _LONGEST_SEQUENTIAL_FOLD or outputs >= 1024 * self.target.multiprocessors:
+            return (
+                axis,
+                power_of_two_above(axis.extent) if is_resident else _block_size(axis.extent, 2048),
+                True,
+            )
+        if (
+            volume(axes) <= _LONGEST_SEQUENTIAL_FOLD
+            or outputs >= 1024 * self.target.multiprocessors
+        ):
             return None
         return axis, _block_size(axis.extent, 64), False
 
     def _fill(self, room: int) -> None:
         """Gives the tile about `room` more elements, along the axes that coalesce first."""
-        candidates = [axis for axis in self.free_axes if axis not in self.sizes and axis not in self.looped]
+        candidates = [
+            axis for axis in self.free_axes if axis not in self.sizes and axis not in self.looped
+        ]
         contiguous = _contiguous(candidates, self.offsets)[:2]
         if len(contiguous) == 2 and room >= 256:  # A transpose: both directions need long runs.
             room = max(room, _COALESCED**2)
@@ -97,13 +111,19 @@ class _Planner:
     def plan(self) -> Schedule:
         regions, grid = self.regions, self.nest.grid
         folds = {fold: chosen for fold in regions.of_fold if (chosen := self._fold_block(fold))}
-        for region in regions.of_fold.values():  # A reduction inside another's loop is a plain loop.
+        for (
+            region
+        ) in regions.of_fold.values():  # A reduction inside another's loop is a plain loop.
             for inner in region.folds:
                 if inner.free & ~mask_of(grid):
                     folds.pop(inner, None)
         needs_columns = any(not is_contiguous for _, _, is_contiguous in folds.values())
         for axis, size, is_contiguous in folds.values():
-            if is_contiguous and axis in self.free_axes and not any(f.free & axis.free for f in folds):
+            if (
+                is_contiguous
+                and axis in self.free_axes
+                and not any(f.free & axis.free for f in folds)
+            ):
                 self.sizes[axis] = size  # The rows of a softmax: one block does all of each.
                 self.looped.append(axis)
         for scan in (x for x in regions.main.values if x.op == "scan"):
@@ -117,13 +137,21 @@ class _Planner:
         operations = sum(regions.main.operations.values())
         room = (_ELEMENTS_PER_TILE if operations < 100 else _ELEMENTS_PER_TILE // 2) // taken
         # Small problems take smaller tiles, to reach more multiprocessors.
-        room = min(room, max(128 // taken, power_of_two_above(max(spread // (2 * self.target.multiprocessors), 1))))
+        room = min(
+            room,
+            max(
+                128 // taken,
+                power_of_two_above(max(spread // (2 * self.target.multiprocessors), 1)),
+            ),
+        )
         self._fill(max(room, _COALESCED if needs_columns else 1))
 
         ordered = [axis for axis in grid if self.sizes.get(axis, 1) > 1]
         blocks = {axis: Block(axis, self.sizes[axis], n) for n, axis in enumerate(ordered)}
         fold_blocks = {
-            fold: blocks[axis] if axis in self.looped and axis in blocks else Block(axis, size, len(blocks))
+            fold: blocks[axis]
+            if axis in self.looped and axis in blocks
+            else Block(axis, size, len(blocks))
             for fold, (axis, size, _) in folds.items()
         }
         extra = [block.size for block in fold_blocks.values() if block.dimension == len(blocks)]

@@ -24,7 +24,9 @@ def indented(lines: Sequence[str]) -> list[str]:
 def needs(value: Value) -> Sequence[Value]:
     if value.op in ("reduce", "dot"):
         return ()
-    return value.args[1:2] if value.op == "rarely" else value.args  # Threads skip slow paths themselves.
+    return (
+        value.args[1:2] if value.op == "rarely" else value.args
+    )  # Threads skip slow paths themselves.
 
 
 class TileEmitter:
@@ -46,20 +48,31 @@ class TileEmitter:
         if block is None:
             self.scope.bind(axis, start)
             return
-        slots = ", ".join(":" if dimension == block.dimension else "None" for dimension in range(self.rank))
+        slots = ", ".join(
+            ":" if dimension == block.dimension else "None" for dimension in range(self.rank)
+        )
         name = self.assign(f"{start} + tl.arange(0, {block.size})[{slots}].to({self.index_type})")
         self.scope.bind(axis, name)
         self.scope.values[axis.free, "block"] = block
         if axis.extent % block.size:
             self.scope.values[axis.free, "valid"] = self.assign(f"{name} < {axis.extent}")
 
-    def spread_over_programs(self, program: str, axes: Sequence[Value], blocks: dict[Value, Block]) -> int:
-        """Binds `axes` from a program's number, the last one fastest. Returns how many there are."""
+    def spread_over_programs(
+        self, program: str, axes: Sequence[Value], blocks: dict[Value, Block]
+    ) -> int:
+        """Binds `axes` from a program's number, the last one fastest.
+
+        Returns how many there are.
+        """
         count = 1
         for axis in reversed(axes):
             size = blocks[axis].size if axis in blocks else 1
             steps = -(-axis.extent // size)
-            digit = program + (f" // {count}" if count > 1 else "") + (f" % {steps}" if axis is not axes[0] else "")
+            digit = (
+                program
+                + (f" // {count}" if count > 1 else "")
+                + (f" % {steps}" if axis is not axes[0] else "")
+            )
             start = "0" if steps == 1 else self.assign(digit + (f" * {size}" if size > 1 else ""))
             self.bind(axis, start, blocks.get(axis))
             count *= steps
@@ -125,17 +138,28 @@ class TileEmitter:
         op, limit = value.op, value.attr
         if op == "affine":
             coefficients, constant = terms(value)
-            parts = [name if c == 1 else f"{name} * {c}" for name, c in zip(args, coefficients.values(), strict=True)]
-            return self.assign(" + ".join([*parts, *([str(constant)] if constant else [])])) if parts else str(constant)
+            parts = [
+                name if c == 1 else f"{name} * {c}"
+                for name, c in zip(args, coefficients.values(), strict=True)
+            ]
+            return (
+                self.assign(" + ".join([*parts, *([str(constant)] if constant else [])]))
+                if parts
+                else str(constant)
+            )
         if op == "within":
             (index,) = value.args
-            tests = [f"({args[0]} >= 0)"] * (index.low < 0) + [f"({args[0]} < {limit})"] * (index.high >= limit)
+            tests = [f"({args[0]} >= 0)"] * (index.low < 0) + [f"({args[0]} < {limit})"] * (
+                index.high >= limit
+            )
             return self.assign(" & ".join(tests))
         if op == "to_index":
             return self.assign(f"{args[0]}.to({self.index_type})")
         return self.assign(f"{args[0]} {'//' if op == 'floordiv' else '%'} {limit}")
 
-    def _access(self, buffer: int, offset: Value, masks: Sequence[Value], also_free: int) -> tuple[str, str]:
+    def _access(
+        self, buffer: int, offset: Value, masks: Sequence[Value], also_free: int
+    ) -> tuple[str, str]:
         free = offset.free | mask_of(masks) | also_free
         address = f"p{buffer} + {self.value(offset)}"
         if self.shape(free) != self.shape(offset.free):
@@ -153,8 +177,17 @@ class TileEmitter:
             here.lines.append("tl.debug_barrier()")
         for store in stores:
             self.scope = here.home(mask_of(store.inputs()))
-            address, mask = self._access(store.buffer, store.offset, [store.mask] if store.mask else [], mask_of(store.values))
+            address, mask = self._access(
+                store.buffer,
+                store.offset,
+                [store.mask] if store.mask else [],
+                mask_of(store.values),
+            )
             for number, value in enumerate(store.values):
-                stored = f"{self.value(value)}.to(tl.uint8)" if value.dtype is PRED else self.value(value)
+                stored = (
+                    f"{self.value(value)}.to(tl.uint8)"
+                    if value.dtype is PRED
+                    else self.value(value)
+                )
                 self.scope.lines.append(f"tl.store({address}{' + 1' * number}, {stored}{mask})")
         self.scope = here

@@ -28,7 +28,10 @@ def simplify_axes(nest: Nest) -> Nest:
 
 
 def _find_split(nest: Nest, values: Sequence[Value]) -> tuple[Value, int] | None:
-    ours = {*nest.grid, *(axis for x in values if x.op in ("reduce", "dot") for axis in x.attr.axes)}
+    ours = {
+        *nest.grid,
+        *(axis for x in values if x.op in ("reduce", "dot") for axis in x.attr.axes),
+    }
     ours -= {value.attr.axes[0] for value in values if value.op in ("scan", "argsort")}
     for value in values:
         if value.op in ("floordiv", "mod"):
@@ -41,7 +44,9 @@ def _find_split(nest: Nest, values: Sequence[Value]) -> tuple[Value, int] | None
 
 
 def _mergeable_runs(nest: Nest, values: Sequence[Value]) -> list[list[Value]]:
-    lists = {nest.grid: None} | {v.attr.axes: None for v in values if v.op in ("reduce", "dot", "scan", "argsort")}
+    lists = {nest.grid: None} | {
+        v.attr.axes: None for v in values if v.op in ("reduce", "dot", "scan", "argsort")
+    }
     if all(len(axes) < 2 for axes in lists):
         return []
     indices = {store.offset for store in nest.stores}

@@ -19,7 +19,16 @@ _INTEGER_FOLDS: dict[str, Callable[..., int]] = {
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert,
     "min": min, "max": max,
 }  # fmt: skip
-_INTEGER_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
+_INTEGER_IDENTITIES = {
+    "add": 0,
+    "sub": 0,
+    "mul": 1,
+    "div": 1,
+    "or": 0,
+    "xor": 0,
+    "shl": 0,
+    "shr": 0,
+}
 _COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "min", "max", "eq", "ne"))
 
 
@@ -65,7 +74,10 @@ class ValueBuilder(IndexBuilder):
             return self._apply_to_indices(primitive, first, last)
         values = self._lifted(args)
         dtype = values[0].dtype
-        assert all(x.dtype is dtype for x in values) and dtype.wide is dtype.part, (primitive, dtype)
+        assert all(x.dtype is dtype for x in values) and dtype.wide is dtype.part, (
+            primitive,
+            dtype,
+        )
         if primitive in _COMMUTATIVE:  # Constants go right.
             values = tuple(sorted(values, key=lambda x: (_is_constant(x), x.number)))
         if _is_constant(values[-1]) and (folded := self._folded(primitive, values)):
@@ -138,7 +150,9 @@ class ValueBuilder(IndexBuilder):
         if source is INDEX:
             wide = S32 if max(-x.low, x.high) < 2**31 else S64
             is_fixed = x.low == x.high
-            return (self.constant(x.low, wide) if is_fixed else self.node("convert", wide, (x,))).to(dtype)
+            return (
+                self.constant(x.low, wide) if is_fixed else self.node("convert", wide, (x,))
+            ).to(dtype)
         if source.wide is not source:
             return self._widen(x).to(dtype)
         if dtype is PRED:
@@ -198,7 +212,8 @@ class ValueBuilder(IndexBuilder):
         return Combiner(tuple(formals), tuple(function(formals)))
 
     def fold(self, op: str, args: Sequence[Value], fold: Fold) -> Value:
-        """A `reduce` or `dot`, which removes its axes, or a `scan` or `argsort`, which keeps its one."""
+        """A `reduce` or `dot`, which removes its axes, or a `scan` or `argsort`, which
+        keeps its one."""
         value = self.node(op, TUPLE, tuple(args), fold)
         if op in ("reduce", "dot"):
             value.free &= ~mask_of(fold.axes)

@@ -55,7 +55,10 @@ class IndexBuilder:
         while (remainder := self._recombinable(coefficients)) is not None:
             # q * d * c + r * c is x * c, where q and r are the quotient and remainder of x by d.
             scale, (whole,), divisor = coefficients.pop(remainder), remainder.args, remainder.attr
-            for index, factor in ((whole, scale), (self.divide_index(whole, divisor), -scale * divisor)):
+            for index, factor in (
+                (whole, scale),
+                (self.divide_index(whole, divisor), -scale * divisor),
+            ):
                 parts, offset = terms(index)
                 constant += offset * factor
                 for part, coefficient in parts.items():
@@ -74,7 +77,9 @@ class IndexBuilder:
         for x, coefficient in coefficients.items():
             if x.op == "mod" and coefficient:
                 quotient, _ = terms(self.divide_index(x.args[0], x.attr))
-                if all(coefficients.get(q) == c * coefficient * x.attr for q, c in quotient.items()):
+                if all(
+                    coefficients.get(q) == c * coefficient * x.attr for q, c in quotient.items()
+                ):
                     return x
         return None
 
@@ -103,7 +108,9 @@ class IndexBuilder:
 
     def _common_step(self, index: Value, divisor: int) -> tuple[int, Value, Value] | None:
         """(g, q, r) with index = q * g + r and r within [0, g), for a factor g of `divisor`."""
-        for step in sorted({math.gcd(c, divisor) for c in terms(index)[0].values()} - {1}, reverse=True):
+        for step in sorted(
+            {math.gcd(c, divisor) for c in terms(index)[0].values()} - {1}, reverse=True
+        ):
             quotient, rest = self._split(index, step)
             if rest.high < step:
                 return step, quotient, rest

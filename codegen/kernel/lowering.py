@@ -70,7 +70,9 @@ class _Lowering(AxisBuilder):
             if position.low < 0 or position.high >= size:
                 mask &= self.within(position, size)
         if shape.dtype.is_complex:
-            return self.complex(*(self.load(access, shape.dtype.part, offset + n, mask) for n in (0, 1)))
+            return self.complex(
+                *(self.load(access, shape.dtype.part, offset + n, mask) for n in (0, 1))
+            )
         return self.load(access, shape.dtype, offset, mask)
 
     def current(self, leaf: int, index: Index, grid: Index) -> Value:
@@ -82,7 +84,9 @@ class _Lowering(AxisBuilder):
             buffer = self.first_result + leaf
             if mask is None or mask.op != "constant" or mask.attr:
                 mask = mask if mask and mask.op != "constant" else None
-                stores.append(Store(buffer, self._offset(buffer, position), tuple(_parts([value])), mask))
+                stores.append(
+                    Store(buffer, self._offset(buffer, position), tuple(_parts([value])), mask)
+                )
         if stores:
             self.nests.append(simplify_axes(Nest(_varying(grid), stores, _varying(serial))))
 
@@ -91,7 +95,9 @@ class _Lowering(AxisBuilder):
     def read(self, instruction: Instruction, index: Sequence[Value], leaf: int = 0) -> Value:
         index = tuple(index)
         if 1 in instruction.dims:
-            index = tuple(self.index(0) if n == 1 else i for n, i in zip(instruction.dims, index, strict=True))
+            index = tuple(
+                self.index(0) if n == 1 else i for n, i in zip(instruction.dims, index, strict=True)
+            )
         # Chains of elementwise ops can be long, so they are walked with a stack of our own.
         elements, pending = self._elements, [instruction]
         while pending:
@@ -110,7 +116,9 @@ class _Lowering(AxisBuilder):
         op = OPS[instruction.opcode]
         if instruction.opcode == "parameter":
             return [self._load(Access(instruction["number"]), index)]
-        if type(op).element is Op.element or instruction.opcode == "constant" and instruction.shape.size > 1:
+        if type(op).element is Op.element or (
+            instruction.opcode == "constant" and instruction.shape.size > 1
+        ):
             raise Unimplemented(
                 f"kiln cannot compile {instruction.opcode} inside a reducer or comparator, "
                 f"used by {instruction.source}."
@@ -132,9 +140,14 @@ class _Lowering(AxisBuilder):
 
     def _whole(self, parts: Sequence[Value], types: Sequence[DType]) -> list[Value]:
         remaining = iter(parts)
-        return [self.complex(next(remaining), next(remaining)) if t.is_complex else next(remaining) for t in types]
+        return [
+            self.complex(next(remaining), next(remaining)) if t.is_complex else next(remaining)
+            for t in types
+        ]
 
-    def _combiner(self, types: Sequence[DType], function: Callable[[list[Value]], Sequence[Value]]) -> Combiner:
+    def _combiner(
+        self, types: Sequence[DType], function: Callable[[list[Value]], Sequence[Value]]
+    ) -> Combiner:
         parts = [t.part for t in types for _ in range(1 + t.is_complex)]
         return self.combiner(parts, lambda formals: _parts(function(self._whole(formals, types))))
 
@@ -143,27 +156,46 @@ class _Lowering(AxisBuilder):
         return [OPS[opcode].expand(like, args)]  # type: ignore[attr-defined]
 
     def _fold(
-        self, op: str, fold: Fold, step: Callable[[list[Value]], Sequence[Value]],
-        values: Sequence[Value], inits: Sequence[Value],
-    ) -> list[Value]:  # fmt: skip
+        self,
+        op: str,
+        fold: Fold,
+        step: Callable[[list[Value]], Sequence[Value]],
+        values: Sequence[Value],
+        inits: Sequence[Value],
+    ) -> list[Value]:
         types, parts = [x.dtype for x in values], _parts(values)
         fold = fold._replace(combiner=self._combiner(types * 2, step))
         node = self.fold(op, parts + _parts(inits), fold)
-        return self._whole([self.result(node, n, part.dtype) for n, part in enumerate(parts)], types)
+        return self._whole(
+            [self.result(node, n, part.dtype) for n, part in enumerate(parts)], types
+        )
 
     def reduce(
-        self, reducer: Computation, axes: Index, values: Sequence[Value], inits: Sequence[Value],
+        self,
+        reducer: Computation,
+        axes: Index,
+        values: Sequence[Value],
+        inits: Sequence[Value],
         ordered: bool = False,
-    ) -> list[Value]:  # fmt: skip
+    ) -> list[Value]:
         axes, opcode = _varying(axes), monoid(reducer)
         if not axes:
             return self.call(reducer, [*inits, *values])
         if opcode is None:
-            return self._fold("reduce", Fold(axes, None, ordered), functools.partial(self.call, reducer), values, inits)
+            return self._fold(
+                "reduce",
+                Fold(axes, None, ordered),
+                functools.partial(self.call, reducer),
+                values,
+                inits,
+            )
         # Lanes start from the true identity, so the initial value counts once. Narrow types are
         # rounded once, at the end.
         value, init = values[0].widened(), inits[0].widened()
-        step, start = functools.partial(self._monoid_step, opcode), value.like(identity(opcode, value.dtype))
+        step, start = (
+            functools.partial(self._monoid_step, opcode),
+            value.like(identity(opcode, value.dtype)),
+        )
         (total,) = self._fold("reduce", Fold(axes, None), step, [value], [start])
         return [(total if init is start else step([init, total])[0]).to(values[0].dtype)]
 
@@ -176,11 +208,17 @@ class _Lowering(AxisBuilder):
         if opcode is None:
             return self._fold("scan", fold, functools.partial(self.call, reducer), values, inits)
         step = functools.partial(self._monoid_step, opcode)
-        return [self._fold("scan", fold, step, [values[0].widened()], [inits[0].widened()])[0].to(values[0].dtype)]
+        return [
+            self._fold("scan", fold, step, [values[0].widened()], [inits[0].widened()])[0].to(
+                values[0].dtype
+            )
+        ]
 
     def dot(self, contraction: Instruction, axes: Index, lhs: Value, rhs: Value) -> Value:
         dtype, axes = contraction.dtype.wide, _varying(axes)
-        if dtype.is_float and any(x.dtype.bits > dtype.bits and x.dtype.is_float for x in (lhs, rhs)):
+        if dtype.is_float and any(
+            x.dtype.bits > dtype.bits and x.dtype.is_float for x in (lhs, rhs)
+        ):
             dtype = max(lhs.dtype, rhs.dtype, key=lambda each: each.bits)
         if dtype is PRED:
             return self._sum_of_products(contraction, axes, lhs.to(S32), rhs.to(S32)).ne(0)
@@ -211,7 +249,7 @@ class _Lowering(AxisBuilder):
             pairs = zip(formals[: len(keys)], formals[len(keys) :], strict=True)
             return self.call(less, [value for pair in pairs for value in pair])
 
-        combiner = less and self._combiner([x.dtype for x in keys] * 2, compare)
+        combiner = self._combiner([x.dtype for x in keys] * 2, compare) if less else None
         return self.result(self.fold("argsort", _parts(keys), Fold((axis,), combiner)), 0, S32)
 
     # The kernel

@@ -24,7 +24,9 @@ class Product(NamedTuple):
 
 def find_product(nest: Nest, values: Sequence[Value]) -> Product | None:
     """None also when a factor turned out to be a broadcast, which leaves nothing to tile."""
-    results = [x for x in values if x.op == "result" and x.args[0].op == "dot" and x.args[0].attr.tiled]
+    results = [
+        x for x in values if x.op == "result" and x.args[0].op == "dot" and x.args[0].attr.tiled
+    ]
     if len(results) != 1:
         return None
     (dot,) = results[0].args

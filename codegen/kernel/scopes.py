@@ -34,7 +34,10 @@ class Scope:
         return home
 
     def evaluate(
-        self, root: Value, needs: Callable[[Value], Sequence[Value]], compute: Callable[[Value, Self], Any]
+        self,
+        root: Value,
+        needs: Callable[[Value], Sequence[Value]],
+        compute: Callable[[Value, Self], Any],
     ) -> Any:
         """Computes `root` and what it needs, each once and in its home, without recursion."""
         pending = [root]

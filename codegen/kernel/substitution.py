@@ -37,7 +37,9 @@ def _rebuilt(value: Value, args: list[Value], new_axes: AxisMap) -> Value:
 
 
 def substitute(
-    roots: Sequence[Value], replacements: Mapping[Value, Value], new_axes: AxisMap = lambda axes: axes
+    roots: Sequence[Value],
+    replacements: Mapping[Value, Value],
+    new_axes: AxisMap = lambda axes: axes,
 ) -> list[Value]:
     """`roots` with some values replaced. `new_axes` updates the axes that folds and loads list."""
     done = dict(replacements)

@@ -36,7 +36,9 @@ class KernelTable:
         number = self.number(fusion)
         kernel = self.kernels[number]
         if number not in self._shareable:
-            self._shareable[number] = _shareable(kernel, kernel.nests[0]) if len(kernel.nests) == 1 else set()
+            self._shareable[number] = (
+                _shareable(kernel, kernel.nests[0]) if len(kernel.nests) == 1 else set()
+            )
         return (operand, kernel.operand_count + result) in self._shareable[number]
 
 

@@ -15,7 +15,9 @@ from jax_kiln.support.errors import InvalidArgument
 
 
 def _with_minor(shape: Shape, order: list[int]) -> Shape:
-    return shape.with_layout([*order, *(dim for dim in reversed(range(shape.rank)) if dim not in order)])
+    return shape.with_layout(
+        [*order, *(dim for dim in reversed(range(shape.rank)) if dim not in order)]
+    )
 
 
 def _preferred(shape: Shape, target: Target) -> Shape:
@@ -45,7 +47,10 @@ class _Assigner:
         """The shapes that `x` needs its inputs to have, as far as they are known beforehand."""
         inputs = inputs_of(x)
         if x.opcode == "custom-call":
-            return {n: inputs[n].shape.with_layout(layout) for n, layout in enumerate(x["operand_layouts"])}
+            return {
+                n: inputs[n].shape.with_layout(layout)
+                for n, layout in enumerate(x["operand_layouts"])
+            }
         if x.opcode == "while":
             return {n: _preferred(inputs[n].shape, self.target) for n in overwritten_inputs(x)}
         return {}
@@ -67,12 +72,20 @@ class _Assigner:
             inputs, required = inputs_of(each), self._required(each)
             if each.opcode == "fusion":
                 overwritten = overwritten_inputs(each).items()
-                required = {n: wishes.get(Array(each, leaf), inputs[n].shape) for leaf, n in overwritten}
-            copies = {n: self._as(b, inputs[n], shape) for n, shape in required.items() if not _fits(inputs[n], shape)}
+                required = {
+                    n: wishes.get(Array(each, leaf), inputs[n].shape) for leaf, n in overwritten
+                }
+            copies = {
+                n: self._as(b, inputs[n], shape)
+                for n, shape in required.items()
+                if not _fits(inputs[n], shape)
+            }
             dataflow.replace_inputs(b, each, copies)
             self._assign_results(each, wishes)
             b.append(each)
-        finished = [self._as(b, x, shape) for x, shape in zip(computation.results, results, strict=True)]
+        finished = [
+            self._as(b, x, shape) for x, shape in zip(computation.results, results, strict=True)
+        ]
         dataflow.replace_results(b, computation, finished)
 
     @staticmethod
@@ -83,7 +96,9 @@ class _Assigner:
         if dataflow.is_plumbing(x):
             x.shape = OPS[x.opcode].infer(x)
         elif x.opcode == "custom-call":
-            x.shape = x.shape.with_leaves(map(Shape.with_layout, x.shape.leaves(), x["result_layouts"]))
+            x.shape = x.shape.with_leaves(
+                map(Shape.with_layout, x.shape.leaves(), x["result_layouts"])
+            )
         elif x.opcode == "fusion":
             overwritten = overwritten_inputs(x)
             x.shape = x.shape.with_leaves(
@@ -102,7 +117,9 @@ class _Assigner:
             self.assign(condition, [condition.root.shape])
             self.assign(body, x.shape.leaves())
         elif x.opcode == "conditional":
-            x.shape = x.shape.with_leaves(wishes.get(a) or _preferred(a.shape, self.target) for a in made_by(x))
+            x.shape = x.shape.with_leaves(
+                wishes.get(a) or _preferred(a.shape, self.target) for a in made_by(x)
+            )
             for branch, argument in zip(x.called, x.operands[1:], strict=True):
                 branch.parameters[0].shape = argument.shape
                 self.assign(branch, x.shape.leaves())
@@ -112,7 +129,10 @@ def _fits(x: Instruction, shape: Shape) -> bool:
     """Where dimensions of size 1 go makes no difference to memory."""
     if x.shape.layout == shape.layout or not shape.nbytes:
         return True
-    return all(size == 1 or a == b for size, a, b in zip(shape.dims, x.shape.strides, shape.strides, strict=True))
+    return all(
+        size == 1 or a == b
+        for size, a, b in zip(shape.dims, x.shape.strides, shape.strides, strict=True)
+    )
 
 
 def _requested(shape: Shape, layout: Dims | None) -> Shape:
@@ -124,8 +144,12 @@ def _requested(shape: Shape, layout: Dims | None) -> Shape:
 def signature(module: Module) -> tuple[list[Shape], list[Shape]]:
     """The shapes of the parameters and results, with the layouts that the caller asked for."""
     entry = module.entry
-    parameters = [_requested(x.shape, module.parameter_layouts.get(n)) for n, x in enumerate(entry.parameters)]
-    results = [_requested(x, module.result_layouts.get(n)) for n, x in enumerate(entry.root.shape.leaves())]
+    parameters = [
+        _requested(x.shape, module.parameter_layouts.get(n)) for n, x in enumerate(entry.parameters)
+    ]
+    results = [
+        _requested(x, module.result_layouts.get(n)) for n, x in enumerate(entry.root.shape.leaves())
+    ]
     return parameters, results
 
 

@@ -2,7 +2,15 @@
 
 from collections.abc import Callable
 
-from jax_kiln.codegen.expansions import complex_products, fft, linear_algebra, random_bits, scans, scatters, sorts
+from jax_kiln.codegen.expansions import (
+    complex_products,
+    fft,
+    linear_algebra,
+    random_bits,
+    scans,
+    scatters,
+    sorts,
+)
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder, rewrite
 from jax_kiln.hlo.ir import Instruction, Module
@@ -19,7 +27,9 @@ def _in_groups(b: Builder, x: Instruction, target: Target) -> Instruction | None
         return None
     while len(pieces) > 1:
         starts = range(0, len(pieces), _MOST_PIECES)
-        pieces = [b.concatenate(pieces[start : start + _MOST_PIECES], x["dimension"]) for start in starts]
+        pieces = [
+            b.concatenate(pieces[start : start + _MOST_PIECES], x["dimension"]) for start in starts
+        ]
     return pieces[0]
 
 

@@ -1,5 +1,7 @@
 """Puts all arithmetic into fusions. Each becomes one kernel; `codegen/fusion` decides which."""
 
+import itertools
+
 from jax_kiln.codegen.fusion.groups import Group
 from jax_kiln.codegen.fusion.planner import Planner
 from jax_kiln.codegen.target import Target
@@ -12,7 +14,7 @@ from jax_kiln.hlo.ops import OPS
 def _order_side_effects(computation: Computation) -> None:
     """From here on only dependencies order instructions."""
     effects = [each for each in computation.instructions if each.has_side_effect]
-    for earlier, later in zip(effects, effects[1:], strict=False):
+    for earlier, later in itertools.pairwise(effects):
         later.after += (earlier,)
 
 
@@ -31,11 +33,17 @@ def _outline(group: Group, members: list[Instruction]) -> Instruction:
             elif operand not in inside:
                 inside[operand] = b.parameter(operand.shape)
                 operands.append(operand)
-        inside[member] = b.append(member.clone(updated[:first] + [inside[x] for x in member.operands[first:]]))
+        inside[member] = b.append(
+            member.clone(updated[:first] + [inside[x] for x in member.operands[first:]])
+        )
     fused = b.finish("fused", b.one_or_tuple([inside[result] for result in group.results]))
-    heavy = [each for each in members if OPS[each.opcode].family in (Family.REDUCTION, Family.WHOLE)]
+    heavy = [
+        each for each in members if OPS[each.opcode].family in (Family.REDUCTION, Family.WHOLE)
+    ]
     kind = "kOutput" if group.has_tiled_product else "kInput" if group.has_rows else "kLoop"
-    fusion = Instruction("fusion", fused.root.shape, operands, {"kind": kind}, (fused,), root.source)
+    fusion = Instruction(
+        "fusion", fused.root.shape, operands, {"kind": kind}, (fused,), root.source
+    )
     fusion.name, fusion.after = f"{(heavy or [root])[-1].opcode}_fusion", root.after
     return fusion
 

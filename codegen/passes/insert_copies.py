@@ -6,6 +6,7 @@ can be computed right where it has to end up.
 
 from jax_kiln.codegen import dataflow
 from jax_kiln.codegen.dataflow import Array, Lifetimes, MayShare, array_of, inputs_of
+from jax_kiln.codegen.passes.simplify_loops import invariant_numbers
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Computation, Module
 
@@ -24,7 +25,9 @@ def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Array]) 
         for number in dataflow.overwritten_inputs(each).values():
             array = arrays[number]
             is_ours = array in writable or not _is_borrowed(array)
-            is_last = last_reader[array] is each and array not in results and arrays.count(array) == 1
+            is_last = (
+                last_reader[array] is each and array not in results and arrays.count(array) == 1
+            )
             if array.shape.nbytes and not (is_ours and is_last):
                 copies[number] = dataflow.copy(b, inputs[number], inputs[number].shape)
                 arrays[number] = Array(copies[number])
@@ -41,7 +44,9 @@ def _copy_results(computation: Computation, numbers: list[int]) -> None:
     dataflow.replace_results(b, computation, results)
 
 
-def _place_results(computation: Computation, homes: dict[int, Array], unchanged: set[int], may_share: MayShare) -> None:
+def _place_results(
+    computation: Computation, homes: dict[int, Array], unchanged: set[int], may_share: MayShare
+) -> None:
     lifetimes, seen, foreign = Lifetimes(computation, may_share), set(), []
     for number, result in enumerate(computation.results):
         chain = lifetimes.chain(result)
@@ -57,7 +62,9 @@ def _place_results(computation: Computation, homes: dict[int, Array], unchanged:
     too_early = [
         number
         for number, home in homes.items()
-        if home.shape.nbytes and chains[number] != home and not lifetimes.may_follow(home, chains[number])
+        if home.shape.nbytes
+        and chains[number] != home
+        and not lifetimes.may_follow(home, chains[number])
     ]
     if too_early:
         _copy_results(computation, too_early)
@@ -68,7 +75,7 @@ def insert_copies(module: Module, may_share: MayShare) -> bool:
     loops = [x for computation in homes for x in computation.instructions if x.opcode == "while"]
     # A condition's result is read wherever it is, and an invariant stays where it is.
     unchanged = {loop.called[0]: {0} for loop in loops}
-    unchanged |= {loop.called[1]: dataflow.invariant_numbers(loop) for loop in loops}
+    unchanged |= {loop.called[1]: invariant_numbers(loop) for loop in loops}
     before = sum(len(computation.instructions) for computation in homes)
     for computation, own_homes in homes.items():
         _copy_overwritten_inputs(computation, own_homes)

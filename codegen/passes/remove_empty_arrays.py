@@ -11,7 +11,11 @@ from jax_kiln.hlo.shape import Shape
 
 
 def _zeros(b: Builder, shape: Shape) -> Instruction:
-    return b.full(0, shape.dtype, shape.dims) if shape.size else b.constant(np.zeros(shape.dims, shape.dtype.numpy))
+    return (
+        b.full(0, shape.dtype, shape.dims)
+        if shape.size
+        else b.constant(np.zeros(shape.dims, shape.dtype.numpy))
+    )
 
 
 def _remove(b: Builder, x: Instruction) -> Instruction | None:
@@ -32,7 +36,9 @@ def _remove(b: Builder, x: Instruction) -> Instruction | None:
     if x.opcode == "concatenate":
         return b.concatenate(present, x["dimension"])
     if x.opcode in ("reduce", "reduce-window"):
-        return b.one_or_tuple([b.broadcast(init, leaves[0].dims, ()) for init in inputs_and_inits(x)[1]])
+        return b.one_or_tuple(
+            [b.broadcast(init, leaves[0].dims, ()) for init in inputs_and_inits(x)[1]]
+        )
     if x.opcode in ("pad", "select-and-scatter"):
         return b.broadcast(x.operands[-1], x.dims, ())
     updated = x.operands[: OPS[x.opcode].updated_operands(x)]

@@ -10,7 +10,9 @@ from jax_kiln.codegen.dataflow import Array, array_of, inputs_of, overwritten_in
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 
 
-def _preferred_predecessors(computation: Computation, homes: dict[int, Array]) -> dict[Instruction, set[Instruction]]:
+def _preferred_predecessors(
+    computation: Computation, homes: dict[int, Array]
+) -> dict[Instruction, set[Instruction]]:
     readers: dict[Array, set[Instruction]] = collections.defaultdict(set)
     victims: dict[Instruction, list[Array]] = collections.defaultdict(list)
     for each in computation.instructions:
@@ -55,4 +57,6 @@ def _schedule(computation: Computation, homes: dict[int, Array]) -> bool:
 
 
 def schedule(module: Module) -> bool:
-    return any([_schedule(computation, homes) for computation, homes in result_homes(module).items()])
+    return any(
+        [_schedule(computation, homes) for computation, homes in result_homes(module).items()]
+    )

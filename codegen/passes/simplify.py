@@ -15,7 +15,9 @@ from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 
-_LARGEST_FOLDED = 64  # Elements. Folding is NumPy's work, and compiled code is better at large arrays.
+_LARGEST_FOLDED = (
+    64  # Elements. Folding is NumPy's work, and compiled code is better at large arrays.
+)
 
 Rule = Callable[[Builder, Instruction], Instruction | None]
 _RULES: dict[str, list[Rule]] = {}
@@ -53,7 +55,7 @@ def fold_constants(b: Builder, x: Instruction) -> Instruction | None:
     """Not transcendentals, whose last bit would differ from the one that compiled code gives."""
     if any(each.opcode != "constant" for each in x.operands) or OPS[x.opcode].is_transcendental:
         return None
-    if x.shape.size > _LARGEST_FOLDED or x.dtype.is_complex and x.opcode == "divide":
+    if x.shape.size > _LARGEST_FOLDED or (x.dtype.is_complex and x.opcode == "divide"):
         return None
     array = evaluate_instruction(x, [each["literal"].array for each in x.operands])
     return b.constant(np.array(array))
@@ -84,7 +86,9 @@ def move_splat(b: Builder, x: Instruction) -> Instruction | None:
     return scalar and b.broadcast(scalar, x.dims, ())
 
 
-@_rule("reshape", "slice", "dynamic-slice", "convert", "bitcast-convert", "copy", "concatenate", "real")
+@_rule(
+    "reshape", "slice", "dynamic-slice", "convert", "bitcast-convert", "copy", "concatenate", "real"
+)
 def drop_no_op(b: Builder, x: Instruction) -> Instruction | None:
     return x.operands[0] if x.operands[0].shape == x.shape else None
 
@@ -108,8 +112,14 @@ def merge_transposes(b: Builder, x: Instruction) -> Instruction | None:
 def merge_broadcasts(b: Builder, x: Instruction) -> Instruction | None:
     (inner,) = x.operands
     if inner.opcode == "broadcast":
-        return b.broadcast(inner.operands[0], x.dims, [x["dimensions"][d] for d in inner["dimensions"]])
-    if inner.dims and inner.shape.size == x.shape.size and list(x["dimensions"]) == sorted(x["dimensions"]):
+        return b.broadcast(
+            inner.operands[0], x.dims, [x["dimensions"][d] for d in inner["dimensions"]]
+        )
+    if (
+        inner.dims
+        and inner.shape.size == x.shape.size
+        and list(x["dimensions"]) == sorted(x["dimensions"])
+    ):
         return b.reshape(inner, x.dims)
     return None
 
@@ -175,11 +185,21 @@ class _Simplifier(Builder):
         for rule in _RULES.get(instruction.opcode, ()):
             if replacement := rule(self, instruction):
                 return replacement
-        if instruction.has_side_effect or instruction.opcode in ("while", "conditional", "opt-barrier"):
+        if instruction.has_side_effect or instruction.opcode in (
+            "while",
+            "conditional",
+            "opt-barrier",
+        ):
             return super().append(instruction)
         operands = tuple(instruction.operands)
         callees = tuple(map(self._structure, instruction.called))
-        key = (instruction.opcode, instruction.shape, operands, *instruction.attrs.values(), callees)
+        key = (
+            instruction.opcode,
+            instruction.shape,
+            operands,
+            *instruction.attrs.values(),
+            callees,
+        )
         if key not in self._known:
             self._known[key] = super().append(instruction)
         return self._known[key]

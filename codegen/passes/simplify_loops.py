@@ -1,5 +1,7 @@
 """Counts trips, moves invariant work out of loops, and moves constants in."""
 
+from typing import Any
+
 from jax_kiln.codegen.passes.simplify import splat_value
 from jax_kiln.hlo.builder import Builder, remove_dead_code, rewrite
 from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
@@ -7,7 +9,16 @@ from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.shape import tuple_shape
 
-_FREE = ("broadcast", "reshape", "transpose", "slice", "reverse", "iota", "constant", "get-tuple-element")
+_FREE = (
+    "broadcast",
+    "reshape",
+    "transpose",
+    "slice",
+    "reverse",
+    "iota",
+    "constant",
+    "get-tuple-element",
+)
 
 
 def state_number(computation: Computation, x: Instruction) -> int | None:
@@ -26,12 +37,18 @@ def _trips(loop: Instruction) -> int | None:
     """The count of `for (i = start; i < limit; i += 1)`, when both ends are constants."""
     condition, body = loop.called
     test, state = condition.root, loop.operands[0].operands
-    if test.opcode != "compare" or test["direction"] != "LT" or not test.operands[0].dtype.is_integer:
+    if (
+        test.opcode != "compare"
+        or test["direction"] != "LT"
+        or not test.operands[0].dtype.is_integer
+    ):
         return None
     counter, bound = (state_number(condition, x) for x in test.operands)
     if counter is None or condition.has_side_effect:
         return None
-    limit = splat_value(state[bound] if bound in invariant_numbers(loop) and bound is not None else test.operands[1])
+    limit = splat_value(
+        state[bound] if bound in invariant_numbers(loop) and bound is not None else test.operands[1]
+    )
     start, step = splat_value(state[counter]), body.root.operands[counter]
     counts_up = step.opcode == "add" and state_number(body, step.operands[0]) == counter
     if start is None or limit is None or not counts_up or splat_value(step.operands[1]) != 1:
@@ -50,7 +67,11 @@ def _worth_hoisting(body: Computation, invariant: set[int]) -> list[Instruction]
     for each in body.instructions:
         if state_number(body, each) in invariant or each.opcode == "constant":
             input_bytes[each] = each.shape.nbytes
-        elif OPS[each.opcode].family is not Family.HOST and not each.shape.is_tuple and not each.after:
+        elif (
+            OPS[each.opcode].family is not Family.HOST
+            and not each.shape.is_tuple
+            and not each.after
+        ):
             if all(x in input_bytes for x in each.operands):
                 input_bytes[each] = sum(input_bytes[x] for x in each.operands)
     needed = {x for each in body.instructions if each not in input_bytes for x in each.operands}
@@ -91,7 +112,9 @@ def _simplify(b: Builder, loop: Instruction) -> Instruction | None:
         (parameter,) = callee.parameters
         parameter.shape = tuple_shape(x.shape for x in start.operands)
 
-        def renumber(inner: Builder, x: Instruction, callee: Computation = callee) -> Instruction | None:
+        def renumber(
+            inner: Builder, x: Instruction, callee: Computation = callee
+        ) -> Instruction | None:
             (parameter,) = callee.parameters
             if x is body.root:
                 carried = [inner.element(parameter, n) for n in extras.values()]
@@ -100,14 +123,18 @@ def _simplify(b: Builder, loop: Instruction) -> Instruction | None:
                 return inner.element(parameter, extras[x])
             if (n := state_number(callee, x)) is None:
                 return None
-            return inner.element(parameter, places[n]) if n in places else _copy_chain(inner, state[n], {})
+            return (
+                inner.element(parameter, places[n])
+                if n in places
+                else _copy_chain(inner, state[n], {})
+            )
 
         callee.instructions.remove(parameter)
         callee.instructions.insert(0, parameter)
         rewrite(callee, renumber)
         remove_dead_code(callee)
 
-    attrs = {} if trips is None else {"trips": trips}
+    attrs: dict[str, Any] = {} if trips is None else {"trips": trips}
     results = b.unpack(b.make("while", [start], called=loop.called, **attrs))
     return b.tuple([x if n in invariant else results[places[n]] for n, x in enumerate(state)])
 

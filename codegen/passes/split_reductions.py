@@ -33,9 +33,13 @@ def _chunk_limit(target: Target, dims: Sequence[int], reduced: Sequence[int]) ->
 
 
 def _reduce_in_stages(
-    b: Builder, target: Target, reducer: Computation, inputs: list[Instruction],
-    inits: Sequence[Instruction], reduced: list[int],
-) -> list[Instruction]:  # fmt: skip
+    b: Builder,
+    target: Target,
+    reducer: Computation,
+    inputs: list[Instruction],
+    inits: Sequence[Instruction],
+    reduced: list[int],
+) -> list[Instruction]:
     """`inits` must be identities, as they start every chunk."""
     while reduced:
         dims = inputs[0].dims
@@ -46,10 +50,14 @@ def _reduce_in_stages(
         if reduced and (room >= 4 or math.prod(dims[dim] for dim in stage) == 1):
             dim = reduced[-1]
             chunk = _even_chunk(dims[dim], room)
-            inputs = [in_chunks(b, x, dim, chunk, init) for x, init in zip(inputs, inits, strict=True)]
+            inputs = [
+                in_chunks(b, x, dim, chunk, init) for x, init in zip(inputs, inits, strict=True)
+            ]
             stage = [later + 1 for later in (*stage, dim)]
         operands = [*inputs, *inits]
-        inputs = b.unpack(b.make("reduce", operands, called=[reducer], dimensions=tuple(sorted(stage))))
+        inputs = b.unpack(
+            b.make("reduce", operands, called=[reducer], dimensions=tuple(sorted(stage)))
+        )
     return inputs
 
 
@@ -72,7 +80,9 @@ def _split_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None
     op, numbers = OPS["dot"], x["numbers"]
     assert isinstance(op, Dot)
     k = op.sizes(x).k
-    is_contiguous = all(each.shape.rank - 1 in numbers[side] for side, each in enumerate(x.operands))
+    is_contiguous = all(
+        each.shape.rank - 1 in numbers[side] for side, each in enumerate(x.operands)
+    )
     limit = target.contraction_chunk(op.sizes(x), target.is_tiled(x), is_contiguous)
     if k <= limit or not x.dtype.part.is_float:
         return None
@@ -80,11 +90,18 @@ def _split_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None
     chosen = max(pairs, key=lambda pair: x.operands[0].dims[pair[0]])
     size = x.operands[0].dims[chosen[0]]
     chunk = _even_chunk(size, max(limit * size // k, 1))
-    operands = [in_chunks(b, each, dim, chunk, b.full(0, each.dtype)) for each, dim in zip(x.operands, chosen, strict=True)]
+    operands = [
+        in_chunks(b, each, dim, chunk, b.full(0, each.dtype))
+        for each, dim in zip(x.operands, chosen, strict=True)
+    ]
     inner = [tuple(d + (d >= chosen[side]) for d in numbers[side]) for side in (0, 1)]
-    outer = [(chosen[side], *(d + (d > chosen[side]) for d in numbers[2 + side])) for side in (0, 1)]
+    outer = [
+        (chosen[side], *(d + (d > chosen[side]) for d in numbers[2 + side])) for side in (0, 1)
+    ]
     shape = x.shape._replace(dtype=x.dtype.wide)
-    partial = b.make("dot", operands, shape, numbers=type(numbers)(*inner, *outer), precision=x["precision"])
+    partial = b.make(
+        "dot", operands, shape, numbers=type(numbers)(*inner, *outer), precision=x["precision"]
+    )
     total = b.sum(partial, [0])
     return b.convert(_split_reduce(b, total, target) or total, x.dtype)
 

@@ -22,7 +22,8 @@ _per_thread = threading.local()
 
 
 def context() -> Any:
-    """Making a context takes milliseconds, but one never frees its constants; so reuse it a while."""
+    """Making a context takes milliseconds, but one never frees its constants; so reuse
+    it a while."""
     if getattr(_per_thread, "uses_left", 0) <= 0:
         registry = ir.DialectRegistry()
         _jax_mlir_ext.register_dialects(registry)
@@ -83,7 +84,10 @@ def elements(attribute: Any) -> Array:
 
 
 def printed_elements(text: str, shape: Shape) -> Array:
-    """The same, from text. The bindings give only C's types as arrays, but print all types exactly."""
+    """The same, from text.
+
+    The bindings give only C's types as arrays, but print all types exactly.
+    """
     dtype, body = shape.dtype, text.partition("dense<")[2].partition(">")[0]
     if body.startswith('"0x'):
         data = np.frombuffer(bytes.fromhex(body[3:-1]), np.uint8)

@@ -92,8 +92,12 @@ def _write(value: Any, proto: Message, path: str) -> None:
         setattr(_get(proto, parent) if parent else proto, name, value)
 
 
-def _at(path: str, read: Callable[[Any], Any] = lambda x: x, write: Callable[[Any], Any] = lambda x: x) -> Field:
-    return Field(lambda proto: read(_read(proto, path)), lambda x, proto: _write(write(x), proto, path))
+def _at(
+    path: str, read: Callable[[Any], Any] = lambda x: x, write: Callable[[Any], Any] = lambda x: x
+) -> Field:
+    return Field(
+        lambda proto: read(_read(proto, path)), lambda x, proto: _write(write(x), proto, path)
+    )
 
 
 def _enum(path: str, names: Sequence[str]) -> Field:
@@ -119,7 +123,9 @@ def _records(path: str, kind: Any) -> Field:
             _get(proto, path).add(**record._asdict())
 
     def read(proto: Message) -> tuple[Any, ...]:
-        return tuple(kind(*(getattr(each, name) for name in kind._fields)) for each in _get(proto, path))
+        return tuple(
+            kind(*(getattr(each, name) for name in kind._fields)) for each in _get(proto, path)
+        )
 
     return Field(read, write)
 
@@ -146,11 +152,16 @@ FIELDS: dict[str, dict[str, Field]] = {
     "cholesky": {"lower": _at("cholesky_options.lower")},
     "compare": {
         "direction": _at("comparison_direction"),
-        "total_order": _at("comparison_type", "TOTALORDER".__eq__, lambda is_total: "TOTALORDER" * is_total),
+        "total_order": _at(
+            "comparison_type", "TOTALORDER".__eq__, lambda is_total: "TOTALORDER" * is_total
+        ),
     },
     "concatenate": _DIMENSION,
     "constant": {
-        "literal": Field(lambda proto: read_literal(proto.literal), lambda x, proto: write_literal(x, proto.literal))
+        "literal": Field(
+            lambda proto: read_literal(proto.literal),
+            lambda x, proto: write_literal(x, proto.literal),
+        )
     },
     "convolution": {
         "numbers": _record("convolution_dimension_numbers", ConvolutionNumbers),
@@ -161,7 +172,10 @@ FIELDS: dict[str, dict[str, Field]] = {
     },
     "dot": {"numbers": _record("dot_dimension_numbers", DotNumbers), "precision": _PRECISION},
     "dynamic-slice": {"sizes": _at("dynamic_slice_sizes")},
-    "fft": {"kind": _enum("fft_type", ("FFT", "IFFT", "RFFT", "IRFFT")), "lengths": _at("fft_length")},
+    "fft": {
+        "kind": _enum("fft_type", ("FFT", "IFFT", "RFFT", "IRFFT")),
+        "lengths": _at("fft_length"),
+    },
     "fusion": {"kind": _at("fusion_kind")},
     "gather": {
         "numbers": _record("gather_dimension_numbers", GatherNumbers),
@@ -172,7 +186,10 @@ FIELDS: dict[str, dict[str, Field]] = {
     "pad": {"padding": _records("padding_config.dimensions", Padding)},
     "parameter": {"number": _at("parameter_number")},
     "reduce": _DIMENSIONS,
-    "reduce-precision": {"exponent_bits": _at("exponent_bits"), "mantissa_bits": _at("mantissa_bits")},
+    "reduce-precision": {
+        "exponent_bits": _at("exponent_bits"),
+        "mantissa_bits": _at("mantissa_bits"),
+    },
     "reduce-window": _WINDOW,
     "reverse": _DIMENSIONS,
     "rng-bit-generator": {"algorithm": _enum("rng_algorithm", ("DEFAULT", "THREE_FRY", "PHILOX"))},
@@ -190,8 +207,12 @@ FIELDS: dict[str, dict[str, Field]] = {
         "lower": _at("triangular_solve_options.lower"),
         "unit_diagonal": _at("triangular_solve_options.unit_diagonal"),
         # One enum holds both: 1 is neither, 2 a transpose, and 3 a conjugate transpose.
-        "transpose": _at("triangular_solve_options.transpose_a", lambda n: n > 1, lambda yes: 1 + yes),
-        "conjugate": Field(lambda proto: proto.triangular_solve_options.transpose_a == 3, _write_conjugate),
+        "transpose": _at(
+            "triangular_solve_options.transpose_a", lambda n: n > 1, lambda yes: 1 + yes
+        ),
+        "conjugate": Field(
+            lambda proto: proto.triangular_solve_options.transpose_a == 3, _write_conjugate
+        ),
     },
 }
 

@@ -30,16 +30,23 @@ def from_proto(proto: Message) -> Module:
     computations: dict[int, Computation] = {}
 
     def callees(number: int) -> list[int]:
-        return [callee for each in by_id[number].instructions for callee in each.called_computation_ids]
+        return [
+            callee for each in by_id[number].instructions for callee in each.called_computation_ids
+        ]
 
     for number in post_order([proto.entry_computation_id], callees):
-        computations[number] = _read_computation(by_id[number], computations, proto.stack_frame_index)
+        computations[number] = _read_computation(
+            by_id[number], computations, proto.stack_frame_index
+        )
     module = Module(proto.name, computations[proto.entry_computation_id])
     for alias in proto.input_output_alias.entries:
         module.aliases[sum(alias.output_shape_index)] = alias.parameter_number
     module.donors = {donor.parameter_number for donor in proto.buffer_donor.entries}
     signature = proto.host_program_shape
-    parameters, results = map(read_shape, signature.parameters), read_shape(signature.result).leaves()
+    parameters, results = (
+        map(read_shape, signature.parameters),
+        read_shape(signature.result).leaves(),
+    )
     module.parameter_layouts = {n: s.layout for n, s in enumerate(parameters) if s.layout}
     module.result_layouts = {n: s.layout for n, s in enumerate(results) if s.layout}
     return module
@@ -48,19 +55,25 @@ def from_proto(proto: Message) -> Module:
 def _source(metadata: Message, frames: Message) -> Source:
     if not 0 < metadata.stack_frame_id <= len(frames.stack_frames):
         return Source(metadata.op_name, metadata.source_file, metadata.source_line)
-    place = frames.file_locations[frames.stack_frames[metadata.stack_frame_id - 1].file_location_id - 1]
+    place = frames.file_locations[
+        frames.stack_frames[metadata.stack_frame_id - 1].file_location_id - 1
+    ]
     return Source(metadata.op_name, frames.file_names[place.file_name_id - 1], place.line)
 
 
-def _read_computation(proto: Message, callees: dict[int, Computation], frames: Message) -> Computation:
-    b, by_id = Builder(), {}
+def _read_computation(
+    proto: Message, callees: dict[int, Computation], frames: Message
+) -> Computation:
+    b, by_id = Builder(), dict[int, Instruction]()
     for each in proto.instructions:
         b.source = _source(each.metadata, frames)
         operands = [by_id[number & _LOCAL_ID] for number in each.operand_ids]
         called = tuple(callees[number] for number in each.called_computation_ids)
         instruction = by_id[each.id & _LOCAL_ID] = _read_instruction(b, each, operands, called)
         instruction.name = each.name
-        instruction.after = tuple(by_id[number & _LOCAL_ID] for number in each.control_predecessor_ids)
+        instruction.after = tuple(
+            by_id[number & _LOCAL_ID] for number in each.control_predecessor_ids
+        )
     parameters = [each for each in b.instructions if each.opcode == "parameter"]
     b.parameters = sorted(parameters, key=lambda each: each["number"])
     return b.finish(proto.name, by_id[proto.root_id & _LOCAL_ID])

@@ -33,7 +33,9 @@ class _Writer:
             index.file_names.append(source.file)
             self.files[source.file] = len(index.file_names)
         if source[1:] not in self.frames:
-            index.file_locations.add(file_name_id=self.files[source.file], function_name_id=1, line=source.line)
+            index.file_locations.add(
+                file_name_id=self.files[source.file], function_name_id=1, line=source.line
+            )
             index.stack_frames.add(file_location_id=len(index.file_locations))
             index.function_names[:] = ["<function>"]
             self.frames[source[1:]] = len(index.stack_frames)
@@ -41,7 +43,9 @@ class _Writer:
 
     def computation(self, computation: Computation) -> Message:
         self.ids[computation] = len(self.ids) + 1
-        proto = self.proto.computations.add(name=self.name(computation.name), id=self.ids[computation])
+        proto = self.proto.computations.add(
+            name=self.name(computation.name), id=self.ids[computation]
+        )
         for each in computation.instructions:
             self.ids[each] = len(self.ids) + 1
             self.instruction(each, proto.instructions.add(id=self.ids[each]))
@@ -82,7 +86,9 @@ def _write_custom_call(call: Instruction, proto: Message) -> None:
         write_shape(operand.shape.with_layout(layout), proto.operand_shapes_with_layout.add())
     leaves = zip(call.shape.leaves(), call["result_layouts"], strict=True)
     proto.ClearField("shape")
-    write_shape(call.shape.with_leaves(leaf.with_layout(layout) for leaf, layout in leaves), proto.shape)
+    write_shape(
+        call.shape.with_leaves(leaf.with_layout(layout) for leaf, layout in leaves), proto.shape
+    )
     for result, operand_number in call["aliases"]:
         index = [result] if call.shape.is_tuple else []
         proto.output_operand_aliasing.add(output_shape_index=index, operand_index=operand_number)

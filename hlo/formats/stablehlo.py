@@ -40,7 +40,7 @@ class _Region:
     def __init__(self, reader: _Reader, outer: "_Region | None") -> None:
         self.reader = reader
         self.outer = outer
-        self.builder = Builder(outer.builder.source if outer else Source())
+        self.builder: Builder = Builder(outer.builder.source if outer else Source())
         self.values: dict[Any, Instruction] = {}
         self.captured: list[Instruction] = []
 
@@ -107,7 +107,7 @@ def _read_signature(module: Module, main: Any) -> None:
         "res_attrs": (module.result_layouts, module.result_memories),
     }
     for side, (layouts, memories) in sides.items():
-        for number, attrs in enumerate(main.attributes[side] if side in main.attributes else ()):
+        for number, attrs in enumerate(main.attributes.get(side) or ()):
             if "tf.aliasing_output" in attrs:
                 module.aliases[attrs["tf.aliasing_output"].value] = number
             if "jax.buffer_donor" in attrs and attrs["jax.buffer_donor"].value:

@@ -37,8 +37,7 @@ class Operation(NamedTuple):
     scope: Scope
 
     def attribute(self, name: str) -> Any:
-        attributes = self.mlir.attributes
-        return attributes[name] if name in attributes else None
+        return self.mlir.attributes.get(name)
 
     def value(self, name: str, default: Any = None) -> Any:
         attribute = self.attribute(name)
@@ -65,7 +64,9 @@ CONVERTERS: dict[str, Converter] = {}
 
 def _converts(*names: str) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
-        CONVERTERS.update({name if "." in name else f"stablehlo.{name}": converter for name in names})
+        CONVERTERS.update(
+            {name if "." in name else f"stablehlo.{name}": converter for name in names}
+        )
         return converter
 
     return register
@@ -84,7 +85,8 @@ for _name in """abs add after_all and atan2 bitcast_convert cbrt ceil complex co
     count_leading_zeros divide dynamic_update_slice exp2 exponential exponential_minus_one floor fma
     imag is_finite log log2 log_plus_one logistic maximum minimum multiply negate not or popcnt
     power real remainder reshape round_nearest_afz round_nearest_even rsqrt shift_left
-    shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh tuple xor""".split():
+    shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh tuple
+    xor""".split():
     _plain(_name, _name.replace("_", "-"))
 
 _plain("create_token", "after-all")
@@ -96,18 +98,24 @@ _plain("dynamic_slice", "dynamic-slice", sizes=lambda op: op.integers("slice_siz
 _plain("get_tuple_element", "get-tuple-element", index=lambda op: op.value("index"))
 _plain("cholesky", "cholesky", lower=lambda op: op.value("lower", False))
 _plain("rng_bit_generator", "rng-bit-generator", algorithm=lambda op: op.enum("rng_algorithm"))
-_plain("fft", "fft", kind=lambda op: op.enum("fft_type"), lengths=lambda op: op.integers("fft_length"))
+_plain(
+    "fft", "fft", kind=lambda op: op.enum("fft_type"), lengths=lambda op: op.integers("fft_length")
+)
 _plain(
     "slice",
     "slice",
-    ranges=lambda op: tuple(map(Range, *map(op.integers, ("start_indices", "limit_indices", "strides")))),
+    ranges=lambda op: tuple(
+        map(Range, *map(op.integers, ("start_indices", "limit_indices", "strides")))
+    ),
 )
 _plain("pad", "pad", padding=lambda op: tuple(map(Padding, *map(op.integers, Padding._fields))))
 _plain(
     "compare",
     "compare",
     direction=lambda op: op.enum("comparison_direction"),
-    total_order=lambda op: op.operands[0].dtype.is_float and op.enum("compare_type") == "TOTALORDER",
+    total_order=lambda op: (
+        op.operands[0].dtype.is_float and op.enum("compare_type") == "TOTALORDER"
+    ),
 )
 _plain(
     "reduce_precision",
@@ -176,10 +184,12 @@ def _dot(b: Builder, op: Operation) -> Instruction:
     return b.make("dot", op.operands, op.shapes[0], numbers=numbers, precision=_precision(op))
 
 
-def _window(op: Operation, sizes: Dims, window_dilations: str, base_dilations: str) -> tuple[Window, ...]:
+def _window(
+    op: Operation, sizes: Dims, window_dilations: str, base_dilations: str
+) -> tuple[Window, ...]:
     ones, padding = (1,) * len(sizes), op.attribute("padding")
     edges = np.resize(0 if padding is None else mlir.elements(padding), (len(sizes), 2))
-    strides, low, high = op.integers("window_strides", ones), *edges.T.tolist()
+    strides, (low, high) = op.integers("window_strides", ones), edges.T.tolist()
     dilations = op.integers(window_dilations, ones), op.integers(base_dilations, ones)
     reversal = op.integers("window_reversal", (False,) * len(sizes))
     return tuple(map(Window, sizes, strides, low, high, *dilations, reversal))
@@ -209,7 +219,9 @@ def _gather(b: Builder, op: Operation) -> Instruction:
     return b.make("gather", op.operands, numbers=numbers, sizes=op.integers("slice_sizes"))
 
 
-def _promoted(b: Builder, operands: Sequence[Instruction], function: Computation) -> list[Instruction]:
+def _promoted(
+    b: Builder, operands: Sequence[Instruction], function: Computation
+) -> list[Instruction]:
     """StableHLO lets a reducer work in a wider type than its operands."""
     return [b.convert(x, p.dtype) for x, p in zip(operands, function.parameters, strict=True)]
 
@@ -229,14 +241,18 @@ def _scatter(b: Builder, op: Operation) -> Instruction:
 @_converts("reduce")
 def _reduce(b: Builder, op: Operation) -> Instruction:
     reducer, dimensions = op.function("reducer"), op.integers("dimensions")
-    return b.make("reduce", _promoted(b, op.operands, reducer), called=[reducer], dimensions=dimensions)
+    return b.make(
+        "reduce", _promoted(b, op.operands, reducer), called=[reducer], dimensions=dimensions
+    )
 
 
 @_converts("reduce_window")
 def _reduce_window(b: Builder, op: Operation) -> Instruction:
     reducer = op.function("reducer")
     window = _window(op, op.integers("window_dimensions"), "window_dilations", "base_dilations")
-    return b.make("reduce-window", _promoted(b, op.operands, reducer), called=[reducer], window=window)
+    return b.make(
+        "reduce-window", _promoted(b, op.operands, reducer), called=[reducer], window=window
+    )
 
 
 @_converts("select_and_scatter")
@@ -280,7 +296,9 @@ def _while(b: Builder, op: Operation) -> Instruction | list[Instruction]:
     count, captures = len(op.operands), list(dict.fromkeys([*test_captures, *step_captures]))
     start = b.tuple([*op.operands, *captures])
 
-    def call(b: Builder, state: list[Instruction], callee: Computation, used: Sequence[Instruction]) -> Instruction:
+    def call(
+        b: Builder, state: list[Instruction], callee: Computation, used: Sequence[Instruction]
+    ) -> Instruction:
         outside = dict(zip(captures, state[count:], strict=True))
         return b.make("call", [*state[:count], *(outside[x] for x in used)], called=[callee])
 
@@ -355,7 +373,9 @@ def _layouts(op: Operation, name: str, shapes: Sequence[Shape]) -> tuple[Dims | 
     if attribute is None:
         return (None,) * len(shapes)
     orders = [map(int, re.findall(r"\d+", str(each).partition(":")[0])) for each in attribute]
-    return tuple(shape.with_layout(list(order)).layout for shape, order in zip(shapes, orders, strict=True))
+    return tuple(
+        shape.with_layout(list(order)).layout for shape, order in zip(shapes, orders, strict=True)
+    )
 
 
 def _approximate_top_k(b: Builder, op: Operation) -> list[Instruction]:

@@ -64,7 +64,8 @@ def nearest_multiple(x: Value, inverse_step: float) -> tuple[Value, Value]:
 
 def power_of_two(exponent: Value, dtype: dtypes.DType) -> Value:
     """2**exponent, for an integer exponent in the normal range."""
-    return ((exponent + (1 - dtype.finfo.minexp)) << dtype.finfo.nmant).view(dtype)
+    biased: Value = exponent + (1 - dtype.finfo.minexp)
+    return (biased << int(dtype.finfo.nmant)).view(dtype)
 
 
 def hypot(x: Value, y: Value) -> Value:

@@ -97,7 +97,9 @@ class Dot(Contraction):
         return [[_picked(x.dims, role) for role in roles] for x, roles in pairs]
 
     def infer(self, instruction: Instruction) -> Shape:
-        for x, (batch, _, inner) in zip(instruction.operands, self._roles(instruction), strict=True):
+        for x, (batch, _, inner) in zip(
+            instruction.operands, self._roles(instruction), strict=True
+        ):
             require_dimensions(batch + inner, x.shape.rank)
         (batch, left, inner), (other_batch, right, other_inner) = self._dims(instruction)
         require((batch, inner) == (other_batch, other_inner), "paired dimensions differ in size")
@@ -113,7 +115,9 @@ class Dot(Contraction):
             _exact(x, instruction.dtype).transpose(sum(roles, ())).reshape(batch, rows, k)
             for x, roles, rows in zip(args, self._roles(instruction), (m, n), strict=True)
         )
-        return narrow(np.einsum("bmk,bnk->bmn", lhs, rhs), instruction.dtype).reshape(instruction.dims)
+        return narrow(np.einsum("bmk,bnk->bmn", lhs, rhs), instruction.dtype).reshape(
+            instruction.dims
+        )
 
     def element(self, b: KernelBuilder, instruction: Instruction, index: Index) -> list[Value]:
         lhs, rhs = instruction.operands
@@ -137,14 +141,18 @@ class Convolution(Contraction):
     def infer(self, instruction: Instruction) -> Shape:
         orders, rank = instruction["numbers"].orders(), instruction.operands[0].shape.rank
         require(instruction.operands[1].shape.rank == rank, "input and kernel differ in rank")
-        require(all(sorted(order) == list(range(rank)) for order in orders), "bad dimension numbers")
+        require(
+            all(sorted(order) == list(range(rank)) for order in orders), "bad dimension numbers"
+        )
         (batch, features, *spatial), (outputs, inputs, *taps) = self._dims(instruction)
         feature_groups, batch_groups = instruction["feature_groups"], instruction["batch_groups"]
         require(min(feature_groups, batch_groups) == 1, "it has two kinds of group, or none")
         require(features == inputs * feature_groups, "input and kernel features do not match")
         divisible = outputs % (feature_groups * batch_groups) == batch % batch_groups == 0
         require(divisible, "the groups are uneven")
-        require(taps == [each.size for each in instruction["window"]], "the window is not the kernel's")
+        require(
+            taps == [each.size for each in instruction["window"]], "the window is not the kernel's"
+        )
         dims = (batch // batch_groups, outputs, *window_counts(instruction["window"], spatial))
         return Shape(instruction.dtype, _placed(dims, orders[2]))
 
@@ -157,7 +165,9 @@ class Convolution(Contraction):
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         orders, window = instruction["numbers"].orders(), instruction["window"]
         x, kernel = (_exact(args[n], instruction.dtype).transpose(orders[n]) for n in (0, 1))
-        kernel = np.flip(kernel, [2 + dim for dim, each in enumerate(window) if each.window_reversal])
+        kernel = np.flip(
+            kernel, tuple(2 + dim for dim, each in enumerate(window) if each.window_reversal)
+        )
         groups = instruction["feature_groups"] * instruction["batch_groups"]
         inputs = np.split(x, groups, 1 if instruction["feature_groups"] > 1 else 0)
         parts = []
@@ -188,7 +198,9 @@ class Convolution(Contraction):
             source = [batch, feature + group * inputs, *source]
         patch = present.where(b.read(x, _placed(source, orders[0])), 0)
 
-        flipped = [w.size - 1 - t if w.window_reversal else t for w, t in zip(window, taps, strict=True)]
+        flipped = [
+            w.size - 1 - t if w.window_reversal else t for w, t in zip(window, taps, strict=True)
+        ]
         weight = b.read(kernel, _placed((output, feature, *flipped), orders[1]))
         # Summing in the order of the input's memory keeps its innermost loop contiguous.
         by_memory = [*zip(orders[0][2:], taps, strict=True), (orders[0][1], feature)]

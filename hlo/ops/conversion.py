@@ -39,7 +39,9 @@ def convert_array(x: Array, dtype: DType) -> Array:
     if source.is_complex and not dtype.is_complex:
         x = x.real
     if dtype.is_integer and x.dtype.kind == "f":
-        inside = np.where(np.isnan(x), 0, np.clip(x.astype(np.longdouble), dtype.lowest, dtype.highest))
+        inside = np.where(
+            np.isnan(x), 0, np.clip(x.astype(np.longdouble), dtype.lowest, dtype.highest)
+        )
         return narrow(inside, dtype)
     if dtype.is_float and dtype.wide is not dtype:
         return _rounded(x, dtype)
@@ -50,7 +52,10 @@ def convert_array(x: Array, dtype: DType) -> Array:
 
 @define("convert", Family.ELEMENTWISE, 1)
 class Convert(Elementwise):
-    """Floats round to nearest even. Going to an integer truncates and saturates, and NaN gives 0."""
+    """Floats round to nearest even.
+
+    Going to an integer truncates and saturates, and NaN gives 0.
+    """
 
     def result_dtype(self, instruction: Instruction) -> DType:
         return instruction.dtype
@@ -99,7 +104,7 @@ class BitcastConvert(Op):
         source, dtype = instruction.operands[0].dtype, instruction.dtype
         if source is dtype:
             return args[0]
-        codes = np.array(args[0]).view(_unsigned(source).numpy).astype(np.uint64)
+        codes: Array = np.array(args[0]).view(_unsigned(source).numpy).astype(np.uint64)
         codes &= (1 << source.bits) - 1
         small, large = sorted((source.bits, dtype.bits))
         shifts = np.arange(0, large, small, dtype=np.uint64)

@@ -33,11 +33,19 @@ def _part(dtype: DType) -> DType:
 
 # Arithmetic. On booleans, add is `or` and multiply is `and`.
 
-function("add", 2, np.add, pred=operator.or_, integer=operator.add, float=operator.add,
-         complex=cx.add)  # fmt: skip
+function(
+    "add", 2, np.add, pred=operator.or_, integer=operator.add, float=operator.add, complex=cx.add
+)
 function("subtract", 2, np.subtract, integer=operator.sub, float=operator.sub, complex=cx.subtract)
-function("multiply", 2, np.multiply, pred=operator.and_, integer=operator.mul, float=operator.mul,
-         complex=cx.multiply)  # fmt: skip
+function(
+    "multiply",
+    2,
+    np.multiply,
+    pred=operator.and_,
+    integer=operator.mul,
+    float=operator.mul,
+    complex=cx.multiply,
+)
 function("negate", 1, np.negative, integer=operator.neg, float=operator.neg, complex=cx.negate)
 function("abs", 1, np.abs, result=_part, integer=abs, float=abs, complex=cx.modulus)
 function("fma", 3, lambda a, b, c: a.astype(np.longdouble) * b + c, float=floats.fma)
@@ -69,10 +77,23 @@ def _quotient_of(x: Array, y: Array) -> Any:
     return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
 
 
-function("divide", 2, _quotient_of, work=4, integer=_divide_integers, float=operator.truediv,
-         complex=cx.divide)  # fmt: skip
-function("remainder", 2, _remainder_of, work=12, integer=_integer_remainder,
-         float=lambda x, y: x.builder.library("fmod", x, y))  # fmt: skip
+function(
+    "divide",
+    2,
+    _quotient_of,
+    work=4,
+    integer=_divide_integers,
+    float=operator.truediv,
+    complex=cx.divide,
+)
+function(
+    "remainder",
+    2,
+    _remainder_of,
+    work=12,
+    integer=_integer_remainder,
+    float=lambda x, y: x.builder.library("fmod", x, y),
+)
 
 
 def _integer_power(x: Value, y: Value) -> Value:
@@ -91,17 +112,31 @@ def _power_of(x: Array, y: Array) -> Any:
     return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
 
 
-function("power", 2, _power_of, work=120, transcendental=True, integer=_integer_power,
-         float=exponential.power, complex=cx.power)  # fmt: skip
+function(
+    "power",
+    2,
+    _power_of,
+    work=120,
+    transcendental=True,
+    integer=_integer_power,
+    float=exponential.power,
+    complex=cx.power,
+)
 
 
 def _sign_of(x: Array) -> Any:
     return np.where(x == 0, x, x / np.abs(x) if x.dtype.kind == "c" else np.sign(x))
 
 
-function("sign", 1, _sign_of, work=4, complex=cx.sign,
-         integer=lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
-         float=lambda x: (x > 0).where(1, (x < 0).where(-1, x)))  # fmt: skip
+function(
+    "sign",
+    1,
+    _sign_of,
+    work=4,
+    complex=cx.sign,
+    integer=lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    float=lambda x: (x > 0).where(1, (x < 0).where(-1, x)),
+)
 
 
 def _extreme_of(pick: np.ufunc, is_maximum: bool) -> Callable[[Array, Array], Any]:
@@ -115,12 +150,26 @@ def _extreme_of(pick: np.ufunc, is_maximum: bool) -> Callable[[Array, Array], An
     return meaning
 
 
-function("maximum", 2, _extreme_of(np.maximum, True), work=2, pred=operator.or_,
-         integer=_primitive("max"), float=_primitive("max"),
-         complex=lambda z, w: cx.is_greater(z, w).where(z, w))  # fmt: skip
-function("minimum", 2, _extreme_of(np.minimum, False), work=2, pred=operator.and_,
-         integer=_primitive("min"), float=_primitive("min"),
-         complex=lambda z, w: cx.is_greater(w, z).where(z, w))  # fmt: skip
+function(
+    "maximum",
+    2,
+    _extreme_of(np.maximum, True),
+    work=2,
+    pred=operator.or_,
+    integer=_primitive("max"),
+    float=_primitive("max"),
+    complex=lambda z, w: cx.is_greater(z, w).where(z, w),
+)
+function(
+    "minimum",
+    2,
+    _extreme_of(np.minimum, False),
+    work=2,
+    pred=operator.and_,
+    integer=_primitive("min"),
+    float=_primitive("min"),
+    complex=lambda z, w: cx.is_greater(w, z).where(z, w),
+)
 
 
 @define("clamp", Family.ELEMENTWISE, 3)
@@ -161,20 +210,44 @@ function("is-finite", 1, np.isfinite, result=lambda _: PRED, float=lambda x: abs
 
 _maths = functools.partial(function, transcendental=True, work=22)
 _maths("sqrt", 1, np.sqrt, work=5, float=floats.sqrt, complex=cx.sqrt)
-_maths("rsqrt", 1, lambda x: 1 / np.sqrt(x), work=9, float=lambda x: 1 / floats.sqrt(x),
-       complex=cx.rsqrt)  # fmt: skip
-_maths("cbrt", 1, lambda x: x ** (1 / 3) if x.dtype.kind == "c" else np.cbrt(x), work=100,
-       float=exponential.cbrt, complex=cx.cbrt)  # fmt: skip
+_maths(
+    "rsqrt",
+    1,
+    lambda x: 1 / np.sqrt(x),
+    work=9,
+    float=lambda x: 1 / floats.sqrt(x),
+    complex=cx.rsqrt,
+)
+_maths(
+    "cbrt",
+    1,
+    lambda x: x ** (1 / 3) if x.dtype.kind == "c" else np.cbrt(x),
+    work=100,
+    float=exponential.cbrt,
+    complex=cx.cbrt,
+)
 _maths("exponential", 1, np.exp, float=exponential.exp, complex=cx.exp)
 _maths("exponential-minus-one", 1, np.expm1, float=exponential.expm1, complex=cx.expm1)
-_maths("exp2", 1, np.exp2, work=30, float=exponential.exp2,
-       complex=lambda z: cx.exp(cx.multiply(z, z.like(math.log(2)))))  # fmt: skip
+_maths(
+    "exp2",
+    1,
+    np.exp2,
+    work=30,
+    float=exponential.exp2,
+    complex=lambda z: cx.exp(cx.multiply(z, z.like(math.log(2)))),
+)
 _maths("log", 1, np.log, float=exponential.log, complex=cx.log)
 _maths("log-plus-one", 1, np.log1p, work=30, float=exponential.log1p, complex=cx.log1p)
-_maths("log2", 1, np.log2, float=exponential.log2,
-       complex=lambda z: cx.divide(cx.log(z), z.like(math.log(2))))  # fmt: skip
-_maths("logistic", 1, lambda x: 1 / (1 + np.exp(-x)), float=exponential.logistic,
-       complex=cx.logistic)  # fmt: skip
+_maths(
+    "log2",
+    1,
+    np.log2,
+    float=exponential.log2,
+    complex=lambda z: cx.divide(cx.log(z), z.like(math.log(2))),
+)
+_maths(
+    "logistic", 1, lambda x: 1 / (1 + np.exp(-x)), float=exponential.logistic, complex=cx.logistic
+)
 _maths("tanh", 1, np.tanh, float=exponential.tanh, complex=cx.tanh)
 _maths("erf", 1, np.vectorize(math.erf, otypes=[float]), work=35, float=exponential.erf)
 _maths("sine", 1, np.sin, work=30, float=trigonometric.sin, complex=cx.sin)
@@ -199,11 +272,18 @@ def _complex_of(real: Array, imag: Array) -> Array:
     return result
 
 
-function("complex", 2, _complex_of, work=0, result=dtypes.complex_of,
-         float=lambda real, imag: real.builder.complex(real, imag))  # fmt: skip
+function(
+    "complex",
+    2,
+    _complex_of,
+    work=0,
+    result=dtypes.complex_of,
+    float=lambda real, imag: real.builder.complex(real, imag),
+)
 function("real", 1, np.real, work=0, result=_part, float=_same, complex=lambda z: z.real)
-function("imag", 1, np.imag, work=0, result=_part, float=lambda x: x.like(0),
-         complex=lambda z: z.imag)  # fmt: skip
+function(
+    "imag", 1, np.imag, work=0, result=_part, float=lambda x: x.like(0), complex=lambda z: z.imag
+)
 
 # Bits
 
@@ -309,7 +389,9 @@ def _total_order_key(x: Value) -> Value:
     code <<= code.dtype.bits - x.dtype.bits
     key = code ^ ((code >> (code.dtype.bits - 1)) & code.dtype.highest)
     # These formats use the code of -0 for their only NaN.
-    return code.eq(code.dtype.lowest).where(code.dtype.highest, key) if "fnuz" in x.dtype.name else key
+    return (
+        code.eq(code.dtype.lowest).where(code.dtype.highest, key) if "fnuz" in x.dtype.name else key
+    )
 
 
 def total_order_of(x: Array) -> Array:

@@ -27,14 +27,19 @@ class Fft(Op):
         require(0 < len(lengths) <= x.shape.rank, "it has more lengths than dimensions, or none")
         require(x.dtype.part.is_float and x.dtype.is_complex != (kind == "RFFT"), "wrong type")
         batch, half = x.dims[: -len(lengths)], (*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1)
-        require(x.dims == batch + (half if kind == "IRFFT" else lengths), "the lengths do not match")
+        require(
+            x.dims == batch + (half if kind == "IRFFT" else lengths), "the lengths do not match"
+        )
         dtype = x.dtype.part if kind == "IRFFT" else dtypes.complex_of(x.dtype.part)
         return Shape(dtype, batch + (half if kind == "RFFT" else lengths))
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         if instruction.shape.size == 0:
             return np.zeros(instruction.dims, instruction.dtype.numpy)
-        lengths, transform = instruction["lengths"], getattr(np.fft, instruction["kind"].lower() + "n")
+        lengths, transform = (
+            instruction["lengths"],
+            getattr(np.fft, instruction["kind"].lower() + "n"),
+        )
         x = args[0].astype(np.promote_types(args[0].dtype, np.float64))
         return narrow(transform(x, lengths, range(-len(lengths), 0)), instruction.dtype)
 

@@ -43,7 +43,9 @@ class GatherNumbers(NamedTuple):
         for dim, offset_dim in zip(self.window_dims(rank), self.offset_dims, strict=True):
             result[dim] = index[offset_dim]
         batch = self.batch_part(index)
-        for dim, at in zip(self.operand_batching_dims, self.start_indices_batching_dims, strict=True):
+        for dim, at in zip(
+            self.operand_batching_dims, self.start_indices_batching_dims, strict=True
+        ):
             result[dim] = batch[at - (at > self.index_vector_dim)]
         return result
 
@@ -86,11 +88,15 @@ def _starts_of(numbers: GatherNumbers, indices: Any, index: Sequence[Any]) -> di
 
 def _check_starts(operand: Instruction, starts: Sequence[Instruction], sizes: Dims) -> None:
     require(len(starts) == len(sizes) == operand.shape.rank, "it needs a start for each dimension")
-    require(all(s.dtype.is_integer and not s.dims for s in starts), "starts must be scalar integers")
+    require(
+        all(s.dtype.is_integer and not s.dims for s in starts), "starts must be scalar integers"
+    )
     require(all(0 <= n <= m for n, m in zip(sizes, operand.dims, strict=True)), "it is too large")
 
 
-def _shifted(b: KernelBuilder, x: Instruction, starts: Sequence[Instruction], sizes: Dims, index: Index) -> Index:
+def _shifted(
+    b: KernelBuilder, x: Instruction, starts: Sequence[Instruction], sizes: Dims, index: Index
+) -> Index:
     return tuple(
         b.clamped_index(b.read(start, ()).widened(), 0, limit - size) + position
         for start, size, limit, position in zip(starts, sizes, x.dims, index, strict=True)
@@ -154,7 +160,9 @@ class Gather(Op):
         require(len(sizes) == x.shape.rank, "it needs a slice size for each dimension")
         require(all(0 <= n <= m for n, m in zip(sizes, x.dims, strict=True)), "it is too large")
         dims = list(numbers.batch_dims(indices.shape))
-        for offset_dim, dim in zip(numbers.offset_dims, numbers.window_dims(len(sizes)), strict=True):
+        for offset_dim, dim in zip(
+            numbers.offset_dims, numbers.window_dims(len(sizes)), strict=True
+        ):
             dims.insert(offset_dim, sizes[dim])
         return Shape(x.dtype, tuple(dims))
 
@@ -178,7 +186,9 @@ class Gather(Op):
         numbers = instruction["numbers"]
         source = numbers.unshifted(index, b.index(0), x.shape.rank)
         for dim, start in _read_starts(b, numbers, indices, index).items():
-            source[dim] += b.clamped_index(start, 0, x.dims[dim] - max(instruction["sizes"][dim], 1))
+            source[dim] += b.clamped_index(
+                start, 0, x.dims[dim] - max(instruction["sizes"][dim], 1)
+            )
         return [b.read(x, source)]
 
 
@@ -201,10 +211,12 @@ def scatter_window(instruction: Instruction) -> Dims:
 
 def colliding_dims(instruction: Instruction) -> list[int]:
     """The dimensions of a scatter's updates along which two may hit the same element."""
-    inputs, indices, updates = scatter_operands(instruction)
+    inputs, _, updates = scatter_operands(instruction)
     numbers, dims = instruction["numbers"], updates[0].dims
     batch = numbers.batch_part(range(len(dims)))
-    paired = [batch[at - (at > numbers.index_vector_dim)] for at in numbers.start_indices_batching_dims]
+    paired = [
+        batch[at - (at > numbers.index_vector_dim)] for at in numbers.start_indices_batching_dims
+    ]
     scattered = [dim for dim in batch if dim not in paired and dims[dim] > 1]
     if instruction["unique"] or not scattered:
         return []
@@ -222,7 +234,9 @@ class Scatter(Op):
         inputs, indices, updates = scatter_operands(instruction)
         numbers = instruction["numbers"]
         numbers.check(inputs[0].shape, indices.shape)
-        require(len({x.dims for x in inputs}) == len({x.dims for x in updates}) == 1, "shapes differ")
+        require(
+            len({x.dims for x in inputs}) == len({x.dims for x in updates}) == 1, "shapes differ"
+        )
         batch = tuple(numbers.batch_part(updates[0].dims))
         require(batch == numbers.batch_dims(indices.shape), "updates and indices do not match")
         window = zip(scatter_window(instruction), inputs[0].dims, strict=True)
@@ -231,14 +245,20 @@ class Scatter(Op):
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         count, numbers, window = len(args) // 2, instruction["numbers"], scatter_window(instruction)
-        results, indices, updates = [np.array(x) for x in args[:count]], args[count], args[count + 1 :]
+        results, indices, updates = (
+            [np.array(x) for x in args[:count]],
+            args[count],
+            args[count + 1 :],
+        )
         limits = results[0].shape
         for index in np.ndindex(updates[0].shape if results[0].size else (0,)):
             starts = _starts_of(numbers, indices, index)
             if all(0 <= start <= limits[dim] - window[dim] for dim, start in starts.items()):
                 base = numbers.unshifted(index, 0, len(limits))
                 at = tuple(position + starts.get(dim, 0) for dim, position in enumerate(base))
-                new = evaluate(instruction.called[0], [x[at] for x in results] + [x[index] for x in updates])
+                new = evaluate(
+                    instruction.called[0], [x[at] for x in results] + [x[index] for x in updates]
+                )
                 for result, value in zip(results, new if count > 1 else [new], strict=True):
                     result[at] = value
         return tuple(results) if count > 1 else results[0]
@@ -251,7 +271,11 @@ class Scatter(Op):
 
     def write(self, b: KernelBuilder, instruction: Instruction) -> None:
         inputs, indices, updates = scatter_operands(instruction)
-        numbers, limits, window = instruction["numbers"], inputs[0].dims, scatter_window(instruction)
+        numbers, limits, window = (
+            instruction["numbers"],
+            inputs[0].dims,
+            scatter_window(instruction),
+        )
         grid = b.axes(updates[0].dims)
         target, fits = numbers.unshifted(grid, b.index(0), len(limits)), b.constant(True, PRED)
         for dim, start in _read_starts(b, numbers, indices, grid).items():

@@ -75,7 +75,9 @@ def padded_size(size: int, padding: Padding) -> int:
 
 
 def pad_array(x: Array, fill: Any, padding: Sequence[Padding]) -> Array:
-    result = np.full([padded_size(n, p) for n, p in zip(x.shape, padding, strict=True)], fill, x.dtype)
+    result = np.full(
+        [padded_size(n, p) for n, p in zip(x.shape, padding, strict=True)], fill, x.dtype
+    )
     sources, targets = [], []
     for size, total, (low, _, interior) in zip(x.shape, result.shape, padding, strict=True):
         target = low + np.arange(size) * (interior + 1)
@@ -243,7 +245,10 @@ class Pad(Op):
 
 @define("concatenate", Family.MOVEMENT)
 class Concatenate(Op):
-    """Attribute: `dimension`. Inside a kernel it reads every piece; as a root it fills them in turn."""
+    """Attribute: `dimension`.
+
+    Inside a kernel it reads every piece; as a root it fills them in turn.
+    """
 
     @staticmethod
     def _pieces(instruction: Instruction) -> list[tuple[Instruction, int]]:

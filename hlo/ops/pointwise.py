@@ -85,7 +85,9 @@ class _Function(Elementwise):
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         if self.opcode in _ON_SIGNS_AND_PARTS and (self.opcode, args[0].dtype.kind) != ("abs", "c"):
             wide_type = instruction.operands[0].dtype.wide.numpy
-            return np.asarray(self._meaning(*(x.astype(wide_type) for x in args))).astype(instruction.dtype.numpy)
+            return np.asarray(self._meaning(*(x.astype(wide_type) for x in args))).astype(
+                instruction.dtype.numpy
+            )
         wide = [widen(x) for x in args]
         if self.is_transcendental and wide[0].dtype.kind in "fc":
             wide = [x.astype(np.promote_types(x.dtype, np.float64)) for x in wide]

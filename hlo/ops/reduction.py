@@ -69,8 +69,8 @@ def fold_arrays(
     yield totals
     if opcode in ("add", "multiply") and (dtype.is_float or dtype.is_complex):
         exact = widen(inits[0]).astype(np.promote_types(dtype.wide.numpy, np.float64))
-        for (step,) in steps:
-            exact = getattr(np, opcode)(exact, widen(step))
+        for (term,) in steps:
+            exact = getattr(np, opcode)(exact, widen(term))
             yield [narrow(exact, dtype)]
         return
     for step in steps:
@@ -98,7 +98,10 @@ class Reduce(Op):
         count, reduced = len(args) // 2, sorted(instruction["dimensions"])
         dims = instruction.shape.leaves()[0].dims
         length = math.prod(args[0].shape[dim] for dim in reduced)
-        rows = [np.moveaxis(x, reduced, range(len(reduced))).reshape(length, *dims) for x in args[:count]]
+        rows = [
+            np.moveaxis(x, reduced, range(len(reduced))).reshape(length, *dims)
+            for x in args[:count]
+        ]
         inits = [np.broadcast_to(init, dims) for init in args[count:]]
         steps = ([x[n, ...] for x in rows] for n in range(length))
         *_, totals = fold_arrays(instruction.called[0], steps, inits, evaluate)

@@ -38,7 +38,7 @@ def _order(instruction: Instruction, keys: Sequence[Array], evaluate: Evaluate) 
 
     for row in np.ndindex(order.shape[:-1]):
         key = functools.cmp_to_key(functools.partial(compare, row))
-        order[row] = sorted(range(order.shape[-1]), key=key)
+        order[row] = sorted(range(keys[0].shape[dim]), key=key)
     return np.moveaxis(order, -1, dim)
 
 
@@ -91,7 +91,9 @@ class Argsort(Op):
         b.write(grid, [Write(0, grid, b.argsort(less, grid[instruction["dimension"]], keys))])
 
 
-def _is_less(b: KernelBuilder, less: Sequence[Computation], x: list[Value], y: list[Value]) -> Value:
+def _is_less(
+    b: KernelBuilder, less: Sequence[Computation], x: list[Value], y: list[Value]
+) -> Value:
     if not less:
         return x[0] < y[0]
     return b.call(less[0], [value for pair in zip(x, y, strict=True) for value in pair])[0]

@@ -31,7 +31,7 @@ class Window(NamedTuple):
     def padding(self) -> Padding:
         return Padding(self.padding_low, self.padding_high, self.base_dilation - 1)
 
-    def count(self, size: int) -> int:  # type: ignore[override]
+    def positions(self, size: int) -> int:
         """How many positions it takes over `size` elements."""
         reach = max((self.size - 1) * self.window_dilation + 1, 0)
         room = padded_size(size, self.padding)
@@ -43,11 +43,15 @@ def window_counts(window: Sequence[Window], dims: Sequence[int]) -> Dims:
     for each in window:
         positive = min(each.stride, each.window_dilation, each.base_dilation) > 0
         require(positive and each.size >= 0, "window strides and dilations must be positive")
-    return tuple(map(Window.count, window, dims))
+    return tuple(map(Window.positions, window, dims))
 
 
 def window_source(
-    b: KernelBuilder, window: Sequence[Window], dims: Sequence[int], at: Sequence[Value], taps: Index
+    b: KernelBuilder,
+    window: Sequence[Window],
+    dims: Sequence[int],
+    at: Sequence[Value],
+    taps: Index,
 ) -> tuple[list[Value], Value]:
     """The input position under a tap of the window `at`, and whether it is a real element."""
     source, present = [], b.constant(True, PRED)
@@ -68,7 +72,9 @@ def window_taps(x: Array, fill: Any, window: Sequence[Window]) -> Iterator[Array
     padded = pad_array(x, fill, [each.padding for each in window])
     for taps in np.ndindex(*(each.size for each in window)):
         starts = [tap * each.window_dilation for tap, each in zip(taps, window, strict=True)]
-        places = [s + np.arange(n) * w.stride for s, n, w in zip(starts, counts, window, strict=True)]
+        places = [
+            s + np.arange(n) * w.stride for s, n, w in zip(starts, counts, window, strict=True)
+        ]
         yield np.asarray(padded[np.ix_(*places)])
 
 
@@ -101,7 +107,9 @@ class ReduceWindow(Op):
         window, inits = instruction["window"], [b.read(x, ()) for x in init_operands]
         taps = b.axes([each.size for each in window], beside=index)
         source, present = window_source(b, window, inputs[0].dims, index, taps)
-        values = [present.where(b.read(x, source), init) for x, init in zip(inputs, inits, strict=True)]
+        values = [
+            present.where(b.read(x, source), init) for x, init in zip(inputs, inits, strict=True)
+        ]
         # JAX's max-pool derivatives rely on ties going to the first element.
         return b.reduce(instruction.called[0], taps, values, inits, ordered=True)
 
@@ -121,7 +129,7 @@ class SelectAndScatter(Op):
         places = list(window_taps(np.arange(x.size).reshape(x.shape), -1, instruction["window"]))
         values, result = x.reshape(-1), np.full(x.size, init)
         for at in np.ndindex(source.shape):
-            chosen = -1
+            chosen: Any = -1
             for place in (each[at] for each in places if each[at] >= 0):
                 if chosen < 0 or not evaluate(select, [values[chosen], values[place]]):
                     chosen = place

@@ -33,5 +33,7 @@ def open_all(platforms: Sequence[str]) -> None:
         except (AttributeError, ImportError, LookupError, TypeError) as error:
             closed[name] = repr(error)
             logging.getLogger("jax_kiln").warning(
-                "kiln's support for %s is off with this version of JAX: %r", name.replace("_", " "), error
+                "kiln's support for %s is off with this version of JAX: %r",
+                name.replace("_", " "),
+                error,
             )

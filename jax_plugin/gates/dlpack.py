@@ -19,7 +19,9 @@ class _PlatformOfDevice(dict[Any, str]):
 def open_gate(platforms: Sequence[str]) -> None:
     export, describe = dlpack._to_dlpack, array.ArrayImpl.__dlpack_device__
 
-    def to_dlpack(x: Any, stream: Any, src_device: Any = None, device: Any = None, copy: bool | None = None) -> Any:
+    def to_dlpack(
+        x: Any, stream: Any, src_device: Any = None, device: Any = None, copy: bool | None = None
+    ) -> Any:
         if x.platform() != "kiln":
             return export(x, stream, src_device, device, copy)
         # jaxlib exports only from its own platforms, so lend the memory to one of them.

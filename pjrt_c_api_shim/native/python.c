@@ -29,10 +29,14 @@ static kiln_error *import_entry_points(void) {
   return error;
 }
 
-#define IN_PYTHON(name, function)           \
-  kiln_error *pjrt_##name(void *args) {     \
-    RETURN_IF_ERROR(import_entry_points()); \
-    return function(args);                  \
+/* jaxlib may call from a thread that flushes subnormals, which would change constants. */
+#define IN_PYTHON(name, function)                 \
+  kiln_error *pjrt_##name(void *args) {           \
+    uint64_t float_mode = kiln_keep_subnormals(); \
+    kiln_error *error = import_entry_points();    \
+    if (!error) error = function(args);           \
+    kiln_restore_float_mode(float_mode);          \
+    return error;                                 \
   }
 
 IN_PYTHON(Client_Compile, python_compile)

@@ -167,7 +167,9 @@ typedef struct kiln_run {
 
 int32_t kiln_run_fail(kiln_run *, kiln_error *);
 
-uint64_t kiln_flush_subnormals(void); /* Returns the mode that was set before. */
+/* Both return the mode that was set before. */
+uint64_t kiln_flush_subnormals(void);
+uint64_t kiln_keep_subnormals(void);
 void kiln_restore_float_mode(uint64_t);
 int kiln_pool_threads(void);
 void kiln_parallel_for(kiln_context *, kiln_kernel *, void **args, int64_t tasks);

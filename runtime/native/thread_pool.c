@@ -53,6 +53,12 @@ uint64_t kiln_flush_subnormals(void) {
   return before;
 }
 
+uint64_t kiln_keep_subnormals(void) {
+  uint64_t before = float_mode();
+  kiln_restore_float_mode(before & ~(uint64_t)FLUSHING_BITS);
+  return before;
+}
+
 /* Only the first call counts: running programs have sized their scratch memory by it. */
 void kiln_pool_configure(int threads) {
   static int32_t calls;

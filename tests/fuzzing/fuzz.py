@@ -39,8 +39,14 @@ def main():
     for seed in itertools.count(options.first):
         if failure(seed, STEPS):
             failed += 1
-            steps, report = next((n, found) for n in range(1, STEPS + 1) if (found := failure(seed, n)))
-            print(f"SEED {seed} fails after {steps} steps:\n{to_text(random_module(seed, steps))}{report}", flush=True)
+            steps, report = next(
+                (n, found) for n in range(1, STEPS + 1) if (found := failure(seed, n))
+            )
+            print(
+                f"SEED {seed} fails after {steps} "
+                f"steps:\n{to_text(random_module(seed, steps))}{report}",
+                flush=True,
+            )
         if time.monotonic() > deadline:
             break
     print(f"{seed + 1 - options.first - failed} passed, {failed} failed")

@@ -24,7 +24,16 @@ EVERY = [dtype for dtype in dtypes.BY_NUMPY.values() if dtype is not dtypes.F8E8
 UNARY = {
     "pred": ["not"],
     "integer": ["not", "negate", "popcnt", "count-leading-zeros"],
-    "float": ["negate", "abs", "floor", "ceil", "sign", "sqrt", "round-nearest-even", "round-nearest-afz"],
+    "float": [
+        "negate",
+        "abs",
+        "floor",
+        "ceil",
+        "sign",
+        "sqrt",
+        "round-nearest-even",
+        "round-nearest-afz",
+    ],
     "complex": ["negate", "real", "imag"],
 }
 BINARY = {
@@ -42,7 +51,13 @@ def _kind(dtype):
 
 class Generator:
     def __init__(self, rng, builder, values, largest, depth=0):
-        self.rng, self.b, self.values, self.largest, self.depth = rng, builder, list(values), largest, depth
+        self.rng, self.b, self.values, self.largest, self.depth = (
+            rng,
+            builder,
+            list(values),
+            largest,
+            depth,
+        )
 
     # Finding operands
 
@@ -60,7 +75,10 @@ class Generator:
         fitting = [x for x in self.values if x.shape.rank >= least_rank and x.shape.size <= largest]
         if fitting and self.rng.random() < 0.93:
             return self.rng.choice(fitting[-4:] if self.rng.random() < 0.6 else fitting)
-        return self.like(self.dtype(), self.dims(max(least_rank, self.rng.randrange(4)), min(largest, self.largest)))
+        return self.like(
+            self.dtype(),
+            self.dims(max(least_rank, self.rng.randrange(4)), min(largest, self.largest)),
+        )
 
     def like(self, dtype, dims):
         dims = tuple(dims)
@@ -93,12 +111,21 @@ class Generator:
 
     def starts(self, dims):
         raw = self.b.convert(self.like(S32, dims), S32)
-        return self.b.apply("add", self.b.apply("multiply", raw, self.rng.choice([1, 1, 3])), self.rng.randrange(4))
+        return self.b.apply(
+            "add", self.b.apply("multiply", raw, self.rng.choice([1, 1, 3])), self.rng.randrange(4)
+        )
 
     def window(self, size):
         low, high = (self.rng.choice([0, 0, 1, 2, -1 if size > 2 else 0]) for _ in "lh")
         rare = [1, 1, 1, 2]
-        return Window(self.rng.randint(1, 3), self.rng.choice(rare), low, high, self.rng.choice(rare), self.rng.choice(rare))
+        return Window(
+            self.rng.randint(1, 3),
+            self.rng.choice(rare),
+            low,
+            high,
+            self.rng.choice(rare),
+            self.rng.choice(rare),
+        )
 
     # Steps
 
@@ -115,7 +142,9 @@ class Generator:
 
     def select(self):
         x = self.any()
-        direction = self.rng.choice(["EQ", "NE"] if x.dtype.is_complex else ["EQ", "NE", "LT", "LE", "GT", "GE"])
+        direction = self.rng.choice(
+            ["EQ", "NE"] if x.dtype.is_complex else ["EQ", "NE", "LT", "LE", "GT", "GE"]
+        )
         test, dtype = self.b.compare(x, direction, self.like(x.dtype, x.dims)), self.dtype()
         return self.b.select(test, self.like(dtype, x.dims), self.like(dtype, x.dims))
 
@@ -138,17 +167,25 @@ class Generator:
     def slice(self):
         x = self.any(1)
         bounds = [(self.rng.randint(0, n // 3), n - self.rng.randint(0, n // 3)) for n in x.dims]
-        return self.b.make("slice", [x], ranges=tuple(Range(*each, self.rng.choice([1, 1, 1, 2, 3])) for each in bounds))
+        return self.b.make(
+            "slice",
+            [x],
+            ranges=tuple(Range(*each, self.rng.choice([1, 1, 1, 2, 3])) for each in bounds),
+        )
 
     def pad(self):
         x = self.any(1, self.largest // 4)
-        padding = tuple(self.window(size).padding if self.rng.random() < 0.6 else Padding() for size in x.dims)
+        padding = tuple(
+            self.window(size).padding if self.rng.random() < 0.6 else Padding() for size in x.dims
+        )
         return self.b.make("pad", [x, self.like(x.dtype, ())], padding=padding)
 
     def concatenate(self):
         x = self.any(1, self.largest // 2)
         dim = self.rng.randrange(x.shape.rank)
-        sizes = [self.rng.choice([1, 2, 9, x.dims[dim]]) for _ in range(self.rng.choice([1, 1, 2, 5]))]
+        sizes = [
+            self.rng.choice([1, 2, 9, x.dims[dim]]) for _ in range(self.rng.choice([1, 1, 2, 5]))
+        ]
         others = [self.like(x.dtype, (*x.dims[:dim], size, *x.dims[dim + 1 :])) for size in sizes]
         return self.b.concatenate(self.shuffled([x, *others]), dim)
 
@@ -157,7 +194,9 @@ class Generator:
 
     def dynamic_slice(self):
         x = self.any(1)
-        return self.b.make("dynamic-slice", [x, *(self.starts(()) for _ in x.dims)], sizes=self.box(x))
+        return self.b.make(
+            "dynamic-slice", [x, *(self.starts(()) for _ in x.dims)], sizes=self.box(x)
+        )
 
     def dynamic_update(self):
         x = self.any(1)
@@ -168,14 +207,33 @@ class Generator:
 
     def indexing(self, x, most):
         """Dimension numbers, indices and slice sizes, and the shape that a gather would have."""
-        roles = [self.rng.choice(["window", "collapsed", "sliding", "batch"]) if n else "window" for n in x.dims]
-        of = {role: tuple(d for d, each in enumerate(roles) if each == role) for role in ("collapsed", "sliding", "batch")}
-        sizes = tuple(1 if role in ("collapsed", "batch") else n for role, n in zip(roles, self.box(x), strict=True))
-        mapped, paired = tuple(self.shuffled(of["collapsed"] + of["sliding"])), [x.dims[d] for d in of["batch"]]
-        extra = self.dims(self.rng.randrange(3), max(1, most // max(1, math.prod(sizes) * math.prod(paired))))
-        batch, windows = [*paired, *extra], [n for n, role in zip(sizes, roles, strict=True) if role in ("window", "sliding")]
+        roles = [
+            self.rng.choice(["window", "collapsed", "sliding", "batch"]) if n else "window"
+            for n in x.dims
+        ]
+        of = {
+            role: tuple(d for d, each in enumerate(roles) if each == role)
+            for role in ("collapsed", "sliding", "batch")
+        }
+        sizes = tuple(
+            1 if role in ("collapsed", "batch") else n
+            for role, n in zip(roles, self.box(x), strict=True)
+        )
+        mapped, paired = (
+            tuple(self.shuffled(of["collapsed"] + of["sliding"])),
+            [x.dims[d] for d in of["batch"]],
+        )
+        extra = self.dims(
+            self.rng.randrange(3), max(1, most // max(1, math.prod(sizes) * math.prod(paired)))
+        )
+        batch, windows = (
+            [*paired, *extra],
+            [n for n, role in zip(sizes, roles, strict=True) if role in ("window", "sliding")],
+        )
         offsets = tuple(sorted(self.rng.sample(range(len(batch) + len(windows)), len(windows))))
-        numbers = GatherNumbers(offsets, of["collapsed"], mapped, len(batch), of["batch"], tuple(range(len(paired))))
+        numbers = GatherNumbers(
+            offsets, of["collapsed"], mapped, len(batch), of["batch"], tuple(range(len(paired)))
+        )
         dims = list(batch)
         for offset, size in zip(offsets, windows, strict=True):
             dims.insert(offset, size)
@@ -189,42 +247,70 @@ class Generator:
     def scatter(self):
         x = self.tamed(self.any(1, 800))
         numbers, indices, _, dims = self.indexing(x, 800)
-        update, combine = self.tamed(self.like(S32, dims), x.dtype), self.b.binary_function(self.rng.choice(["add", "maximum"]), x.dtype)
-        return self.positive_zeros(self.b.make("scatter", [x, indices, update], called=[combine], numbers=numbers, unique=False))
+        update, combine = (
+            self.tamed(self.like(S32, dims), x.dtype),
+            self.b.binary_function(self.rng.choice(["add", "maximum"]), x.dtype),
+        )
+        return self.positive_zeros(
+            self.b.make(
+                "scatter", [x, indices, update], called=[combine], numbers=numbers, unique=False
+            )
+        )
 
     def fold(self, x, opcode, **attrs):
         step = self.rng.choice(["add", "add", "maximum", "minimum"])
         x = self.tamed(x) if step == "add" or x.dtype.is_complex or x.dtype.bits < 16 else x
         operands = [x, self.b.full(identity(step, x.dtype), x.dtype)]
-        return self.positive_zeros(self.b.make(opcode, operands, called=[self.b.binary_function(step, x.dtype)], **attrs))
+        return self.positive_zeros(
+            self.b.make(opcode, operands, called=[self.b.binary_function(step, x.dtype)], **attrs)
+        )
 
     def reduce(self):
         x = self.any(1)
         return self.fold(x, "reduce", dimensions=tuple(self.subset(x.shape.rank)))
 
+    def reduce_twice(self):
+        inner = self.fold(self.any(2), "reduce", dimensions=(self.rng.randrange(2),))
+        return self.fold(inner, "reduce", dimensions=tuple(self.subset(inner.shape.rank)))
+
     def normalize(self):
         x = self.values[-1] if self.values and self.values[-1].dims else self.any(1)
         reduced = self.rng.choice([[x.shape.rank - 1], self.subset(x.shape.rank)])
         total = self.fold(x, "reduce", dimensions=tuple(reduced))
-        spread = self.b.broadcast(total, x.dims, [d for d in range(x.shape.rank) if d not in reduced])
+        spread = self.b.broadcast(
+            total, x.dims, [d for d in range(x.shape.rank) if d not in reduced]
+        )
         return self.b.apply("subtract", self.b.convert(x, total.dtype), spread)
 
     def argmax(self):
         def better(b, value, place, other_value, other_place):
-            is_tied = b.apply("and", b.compare(value, "EQ", other_value), b.compare(place, "LT", other_place))
+            is_tied = b.apply(
+                "and", b.compare(value, "EQ", other_value), b.compare(place, "LT", other_place)
+            )
             keeps = b.apply("or", b.compare(value, "GT", other_value), is_tied)
-            return b.tuple([b.select(keeps, value, other_value), b.select(keeps, place, other_place)])
+            return b.tuple(
+                [b.select(keeps, value, other_value), b.select(keeps, place, other_place)]
+            )
 
         x = self.tamed(self.any(1), F32)
-        dim, reducer = self.rng.randrange(x.shape.rank), self.b.function("better", [Shape(F32), Shape(S32)] * 2, better)
+        dim, reducer = (
+            self.rng.randrange(x.shape.rank),
+            self.b.function("better", [Shape(F32), Shape(S32)] * 2, better),
+        )
         operands = [x, self.b.iota(x.dims, dim), self.b.full(-math.inf, F32), self.b.full(0, S32)]
-        value, place = self.b.unpack(self.b.make("reduce", operands, called=[reducer], dimensions=(dim,)))
+        value, place = self.b.unpack(
+            self.b.make("reduce", operands, called=[reducer], dimensions=(dim,))
+        )
         self.values.append(value)
         return place
 
     def reduce_window(self):
         x = self.any(1, self.largest // 4)
-        return self.fold(x, "reduce-window", window=tuple(self.window(n) if self.rng.random() < 0.5 else Window() for n in x.dims))
+        return self.fold(
+            x,
+            "reduce-window",
+            window=tuple(self.window(n) if self.rng.random() < 0.5 else Window() for n in x.dims),
+        )
 
     def cumulative(self):
         x = self.any(1)
@@ -236,42 +322,104 @@ class Generator:
     def dot(self):
         x = self.tamed(self.any(1))
         roles = [self.rng.choice(["free", "free", "inner", "inner", "batch"]) for _ in x.dims]
-        inner, batch = ([d for d, each in enumerate(roles) if each == role] for role in ("inner", "batch"))
-        shared, free = [x.dims[d] for d in inner + batch], math.prod(n for n, r in zip(x.dims, roles, strict=True) if r != "inner")
-        sizes = [*shared, *self.dims(self.rng.randrange(3), max(1, 4 * self.largest // max(1, free, math.prod(shared))))]
+        inner, batch = (
+            [d for d, each in enumerate(roles) if each == role] for role in ("inner", "batch")
+        )
+        shared, free = (
+            [x.dims[d] for d in inner + batch],
+            math.prod(n for n, r in zip(x.dims, roles, strict=True) if r != "inner"),
+        )
+        sizes = [
+            *shared,
+            *self.dims(
+                self.rng.randrange(3), max(1, 4 * self.largest // max(1, free, math.prod(shared)))
+            ),
+        ]
         order = self.shuffled(range(len(sizes)))
-        y, places = self.tamed(self.like(S32, [sizes[n] for n in order]), x.dtype), [order.index(n) for n in range(len(shared))]
-        numbers = DotNumbers(tuple(inner), tuple(places[: len(inner)]), tuple(batch), tuple(places[len(inner) :]))
-        operands = [self.b.convert(each, dtypes.BF16) for each in (x, y)] if x.dtype is F32 and self.rng.random() < 0.2 else [x, y]
+        y, places = (
+            self.tamed(self.like(S32, [sizes[n] for n in order]), x.dtype),
+            [order.index(n) for n in range(len(shared))],
+        )
+        numbers = DotNumbers(
+            tuple(inner), tuple(places[: len(inner)]), tuple(batch), tuple(places[len(inner) :])
+        )
+        operands = (
+            [self.b.convert(each, dtypes.BF16) for each in (x, y)]
+            if x.dtype is F32 and self.rng.random() < 0.2
+            else [x, y]
+        )
         precision = self.rng.choice(["default", "highest"])
-        return self.positive_zeros(self.b.make("dot", operands, x.shape, numbers=numbers, precision=precision))
+        return self.positive_zeros(
+            self.b.make("dot", operands, x.shape, numbers=numbers, precision=precision)
+        )
 
     def convolution(self):
         spatial = self.dims(self.rng.randint(1, 2), 150)
         groups, by_batch = self.rng.choice([1, 1, 1, 2, 3, 16]), self.rng.random() < 0.2
-        batch, inputs, outputs = self.rng.randint(1, 3), self.rng.choice([1, 3, 8]), self.rng.choice([1, 2, 8, 19])
-        window = tuple(self.window(n)._replace(window_reversal=self.rng.random() < 0.2) for n in spatial)
-        image = (batch * groups, inputs, *spatial) if by_batch else (batch, inputs * groups, *spatial)
+        batch, inputs, outputs = (
+            self.rng.randint(1, 3),
+            self.rng.choice([1, 3, 8]),
+            self.rng.choice([1, 2, 8, 19]),
+        )
+        window = tuple(
+            self.window(n)._replace(window_reversal=self.rng.random() < 0.2) for n in spatial
+        )
+        image = (
+            (batch * groups, inputs, *spatial) if by_batch else (batch, inputs * groups, *spatial)
+        )
         operands, fields = [], []
         for sizes in (image, (outputs * groups, inputs, *(each.size for each in window)), None):
             order = self.shuffled(range(len(image)))
             fields += [order[0], order[1], tuple(order[2:])]
             if sizes:
-                operands.append(self.tamed(self.like(S32, [sizes[order.index(d)] for d in range(len(sizes))]), F32))
-        counts = {"feature_groups": 1 if by_batch else groups, "batch_groups": groups if by_batch else 1}
+                operands.append(
+                    self.tamed(
+                        self.like(S32, [sizes[order.index(d)] for d in range(len(sizes))]), F32
+                    )
+                )
+        counts = {
+            "feature_groups": 1 if by_batch else groups,
+            "batch_groups": groups if by_batch else 1,
+        }
         numbers = ConvolutionNumbers(*fields)
-        return self.positive_zeros(self.b.make("convolution", operands, Shape(F32), numbers=numbers, window=window, **counts, precision="default"))
+        return self.positive_zeros(
+            self.b.make(
+                "convolution",
+                operands,
+                Shape(F32),
+                numbers=numbers,
+                window=window,
+                **counts,
+                precision="default",
+            )
+        )
 
     def sort(self):
         key = self.positive_zeros(self.tamed(self.any(1, 400)))
-        payload, is_total = self.like(self.dtype(), key.dims), key.dtype.is_float and self.rng.random() < 0.5
-        direction, shapes = self.rng.choice(["LT", "GT"]), [Shape(x.dtype) for x in (key, payload) for _ in "lr"]
-        less = self.b.function("less", shapes, lambda b, x, y, *_: b.compare(x, direction, y, is_total))
-        return self.b.element(self.b.make("sort", [key, payload], called=[less], dimension=self.rng.randrange(key.shape.rank)), 1)
+        payload, is_total = (
+            self.like(self.dtype(), key.dims),
+            key.dtype.is_float and self.rng.random() < 0.5,
+        )
+        direction, shapes = (
+            self.rng.choice(["LT", "GT"]),
+            [Shape(x.dtype) for x in (key, payload) for _ in "lr"],
+        )
+        less = self.b.function(
+            "less", shapes, lambda b, x, y, *_: b.compare(x, direction, y, is_total)
+        )
+        return self.b.element(
+            self.b.make(
+                "sort", [key, payload], called=[less], dimension=self.rng.randrange(key.shape.rank)
+            ),
+            1,
+        )
 
     def top_k(self):
         x = self.tamed(self.any(1))
-        return self.b.element(self.b.make("topk", [x], k=min(x.dims[-1], self.rng.choice([1, 2, 7])), largest=True), self.rng.randrange(2))
+        return self.b.element(
+            self.b.make("topk", [x], k=min(x.dims[-1], self.rng.choice([1, 2, 7])), largest=True),
+            self.rng.randrange(2),
+        )
 
     def nested(self, b, inputs, wanted):
         """A body that returns arrays like `wanted`: some new, some its inputs, perhaps swapped."""
@@ -284,7 +432,9 @@ class Generator:
     def loop(self):
         state = [self.any() for _ in range(self.rng.randint(1, 3))]
         state.append(self.like(state[0].dtype, state[0].dims))
-        results = self.b.repeat(self.rng.randrange(4), state, lambda b, *inputs: self.nested(b, inputs, state))
+        results = self.b.repeat(
+            self.rng.randrange(4), state, lambda b, *inputs: self.nested(b, inputs, state)
+        )
         self.values += results[1:]
         return results[0]
 
@@ -292,16 +442,23 @@ class Generator:
         inputs = [self.any() for _ in range(2)]
         args = self.b.tuple(inputs)
         branches = [
-            self.b.function("branch", [args.shape], lambda b, packed: b.tuple(self.nested(b, b.unpack(packed), inputs)))
+            self.b.function(
+                "branch",
+                [args.shape],
+                lambda b, packed: b.tuple(self.nested(b, b.unpack(packed), inputs)),
+            )
             for _ in range(self.rng.randint(2, 3))
         ]
-        results = self.b.unpack(self.b.make("conditional", [self.starts(()), *[args] * len(branches)], called=branches))
+        results = self.b.unpack(
+            self.b.make("conditional", [self.starts(()), *[args] * len(branches)], called=branches)
+        )
         self.values.append(results[1])
         return results[0]
 
-    STEPS = """unary unary binary binary binary binary convert select transpose transpose reshape reshape
-        reverse slice pad concatenate dynamic_slice dynamic_update dynamic_update gather scatter reduce
-        normalize normalize argmax reduce_window cumulative dot dot convolution sort top_k""".split()
+    STEPS = """unary unary binary binary binary binary convert select transpose transpose
+        reshape reshape reverse slice pad concatenate dynamic_slice dynamic_update dynamic_update gather
+        scatter reduce reduce_twice normalize normalize argmax reduce_window cumulative
+        dot dot convolution sort top_k""".split()
 
     def grow(self, steps):
         names = self.STEPS + ["loop", "loop", "conditional"] * (self.depth < 2)
@@ -322,7 +479,10 @@ def random_module(seed, steps):
     module = Module(f"seed_{seed}", b.finish("main", b.tuple(results)))
     remove_dead_code(module.entry)
     module.donors = {n for n in range(len(b.parameters)) if rng.random() < 0.4}
-    for layouts, arrays in ((module.parameter_layouts, b.parameters), (module.result_layouts, results)):
+    for layouts, arrays in (
+        (module.parameter_layouts, b.parameters),
+        (module.result_layouts, results),
+    ):
         for n, x in enumerate(arrays):
             if x.dims and rng.random() < 0.15:
                 layouts[n] = tuple(rng.sample(range(x.shape.rank), x.shape.rank))

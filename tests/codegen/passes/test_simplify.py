@@ -1,0 +1,67 @@
+import pytest
+
+from jax_kiln.codegen.passes.simplify import simplify
+from tests.helpers import check_pass, check_unchanged
+
+
+def with_constant(opcode, number, dtype="f32"):
+    return f"""x = {dtype}[4] parameter(0)
+      c = {dtype}[] constant({number})
+      s = {dtype}[4] broadcast(c), dimensions={{}}
+      ROOT r = {dtype}[4] {opcode}(x, s)"""
+
+
+def test_permutations_compose_in_order():
+    check_pass(
+        simplify,
+        before="""x = f32[2,3,4] parameter(0)
+          t = f32[3,2,4] transpose(x), dimensions={1,0,2}
+          ROOT r = f32[3,4,2] transpose(t), dimensions={0,2,1}""",
+        after="""x = f32[2,3,4] parameter(0)
+          ROOT r = f32[3,4,2] transpose(x), dimensions={1,2,0}""",
+    )
+
+
+def test_equal_work_is_done_once_and_unused_work_not_at_all():
+    check_pass(
+        simplify,
+        before="""x = f32[4] parameter(0)
+          a = f32[4] negate(x)
+          b = f32[4] negate(x)
+          dead = f32[4] abs(x)
+          ROOT r = f32[4] add(a, b)""",
+        after="""x = f32[4] parameter(0)
+          a = f32[4] negate(x)
+          ROOT r = f32[4] add(a, a)""",
+    )
+
+
+def test_constants_fold_through_broadcasts():
+    check_pass(
+        simplify,
+        before="""c = f32[] constant(3)
+          s = f32[500] broadcast(c), dimensions={}
+          ROOT r = f32[500] multiply(s, s)""",
+        after="""c = f32[] constant(9)
+          ROOT s = f32[500] broadcast(c), dimensions={}""",
+    )
+
+
+def test_exact_identities_go():
+    check_pass(simplify, with_constant("multiply", 1), "ROOT x = f32[4] parameter(0)")
+    check_pass(simplify, with_constant("add", 0, "s32"), "ROOT x = s32[4] parameter(0)")
+    check_pass(simplify, with_constant("divide", 4), with_constant("multiply", 0.25))
+
+
+@pytest.mark.parametrize("opcode, number", [("add", 0), ("multiply", 0), ("divide", 3)])
+def test_inexact_identities_stay(opcode, number):
+    check_unchanged(simplify, with_constant(opcode, number))
+
+
+def test_the_two_zeros_are_different_constants():
+    check_unchanged(
+        simplify,
+        """a = f32[] constant(0)
+        b = f32[] constant(-0.0)
+        ROOT r = (f32[], f32[]) tuple(a, b)""",
+    )

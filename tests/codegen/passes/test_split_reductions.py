@@ -1,0 +1,35 @@
+import functools
+
+from jax_kiln.codegen.cpu.target import cpu_target
+from jax_kiln.codegen.passes.split_reductions import split_reductions
+from tests.helpers import ADD, apply_pass, check_unchanged, parse
+
+split = functools.partial(split_reductions, target=cpu_target("avx2"))
+
+
+def column_sums(rows):
+    return f"""x = f32[{rows},8] parameter(0)
+      init = f32[] constant(5)
+      ROOT r = f32[8] reduce(x, init), dimensions={{0}}, to_apply=add"""
+
+
+def test_a_long_reduction_of_prime_length_takes_two_stages_and_its_initial_value_once():
+    module = parse(column_sums(1009), ADD)
+    assert apply_pass(split, module)
+    assert [each.dims for each in module.entry.instructions if each.opcode == "reduce"] == [
+        (8, 8),
+        (8,),
+    ]
+
+
+def test_a_short_one_stays():
+    check_unchanged(split, column_sums(200), ADD)
+
+
+def test_a_long_dot_becomes_a_batch_of_short_ones():
+    module = parse(
+        """x = f32[20000] parameter(0)
+        ROOT r = f32[] dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}"""
+    )
+    assert apply_pass(split, module)
+    assert [each.dims for each in module.entry.instructions if each.opcode == "dot"] == [(4,)]

@@ -1,0 +1,145 @@
+"""Shapes that are large or odd enough to reach each schedule's edges. NumPy has the answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jax_kiln.codegen.compiler import compile_module
+from jax_kiln.codegen.cpu.target import cpu_target
+from jax_kiln.hlo.formats import read_module
+from jax_kiln.support.options import Options
+from tests.helpers import output_of
+
+
+def whole(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("equation", ["mk,kn->mn", "km,kn->mn", "mk,nk->nm"])
+@pytest.mark.parametrize(
+    "m, n, k", [(401, 307, 811), (3, 1031, 97), (1201, 9, 13), (16, 16, 40001), (193, 257, 385)]
+)
+def test_products_with_ragged_blocks(equation, m, n, k):
+    sizes = {"m": m, "n": n, "k": k}
+    a, b = (
+        whole(*map(sizes.get, side), seed=seed) for seed, side in enumerate(equation[:5].split(","))
+    )
+    expected = np.einsum(equation, a, b, optimize=True)
+    assert_array_equal(jax.jit(lambda a, b: jnp.einsum(equation, a, b))(a, b), expected)
+    assert_array_equal(
+        jax.jit(lambda a, b: jnp.abs(jnp.einsum(equation, a, b)) + 1)(a, b), np.abs(expected) + 1
+    )
+
+
+def test_narrow_products_accumulate_widely():
+    ones = np.ones((40, 3000), jnp.bfloat16)
+    assert_array_equal(jnp.matmul(ones, ones.T, preferred_element_type=jnp.float32), 3000)
+    assert_array_equal(
+        jnp.matmul(ones.astype(np.int8), ones.T.astype(np.int8), preferred_element_type=jnp.int32),
+        3000,
+    )
+
+
+@pytest.mark.parametrize("shape", [(1003, 517), (17, 16), (5, 50021)])
+def test_a_donated_array_meets_a_transpose_in_place(shape):
+    x, y = whole(*shape), whole(*shape[::-1], seed=1)
+    assert_array_equal(
+        jax.jit(lambda x, y: 2 * x + y.T, donate_argnums=0)(jnp.array(x), y), 2 * x + y.T
+    )
+
+
+@pytest.mark.parametrize("shape", [(37, 53), (300, 1025), (3, 70001), (9, 20000)])
+def test_softmax(shape):
+    x = np.random.default_rng(0).normal(0, 3, shape).astype(np.float32)
+    grown = np.exp(x.astype(np.float64))
+    assert_allclose(jax.jit(jax.nn.softmax)(x), grown / grown.sum(1, keepdims=True), rtol=3e-6)
+
+
+def test_long_sums_stay_accurate():
+    x = np.full((1 << 22) + 3, 0.1, np.float32)
+    assert_allclose(jnp.sum(x), x.sum(dtype=np.float64), rtol=3e-6)
+    assert_allclose(jnp.sum(x[3:].reshape(-1, 16), 0), x[3:].sum(dtype=np.float64) / 16, rtol=3e-6)
+    assert jnp.sum(np.ones(5000, jnp.bfloat16), dtype=jnp.bfloat16) == jnp.bfloat16(5000)
+
+
+@pytest.mark.parametrize("size", [2, 67, 70001])
+def test_maximum_keeps_nan_and_negative_zero(size):
+    assert np.signbit(jnp.max(np.full(size, -0.0, np.float32)))
+    for position in (0, size // 2, size - 1):
+        assert np.isnan(jnp.max(np.where(np.arange(size) == position, np.nan, whole(size))))
+
+
+@pytest.mark.parametrize(
+    "shape, axis", [((100003,), 0), ((7, 20011), 1), ((20011, 37), 0), ((5, 9, 11), 1)]
+)
+def test_scans(shape, axis):
+    x = whole(*shape)
+    assert_array_equal(jnp.cumsum(x, axis), np.cumsum(x, axis))
+    assert_array_equal(
+        lax.cummax(x, axis, reverse=True),
+        np.flip(np.maximum.accumulate(np.flip(x, axis), axis), axis),
+    )
+
+
+@pytest.mark.parametrize("size", [50, 5003])
+def test_sorts_are_stable_and_put_nan_last(size):
+    x = np.random.default_rng(0).choice(
+        np.float32([np.nan, -np.nan, 0.0, -0.0, np.inf, 1.5, -1.5]), (3, size)
+    )
+    assert_array_equal(jnp.argsort(x), np.argsort(x, stable=True))
+    keys = whole(2, size, dtype=np.int32)
+    assert_array_equal(jnp.lexsort(keys), np.lexsort(keys))
+
+
+def test_wild_indices_are_clamped_or_dropped():
+    x, wild = whole(6, 40), np.int32([2**31 - 1, -(2**31), 6, 2])
+    assert_array_equal(
+        jnp.asarray(x).at[wild].get(mode="clip", wrap_negative_indices=False), x[[5, 0, 5, 2]]
+    )
+    assert_array_equal(
+        jnp.asarray(x).at[wild].add(1, mode="drop"), x + (np.arange(6) == 2)[:, None]
+    )
+
+
+def test_a_short_reduction_inside_a_vectorised_one():
+    x = whole(4, 4)
+    assert jax.jit(lambda x: jnp.abs(x).sum(0).max())(x) == np.abs(x).sum(0).max()
+    assert jax.jit(lambda x: x[0] @ (x @ x[1]))(x) == x[0] @ (x @ x[1])
+
+
+def test_a_value_that_two_passes_share_is_ready_for_whichever_runs_first():
+    def f(xp, x):
+        shared = xp.sin(x)
+        return xp.sum(shared * xp.cos(xp.sum(shared))) + shared
+
+    x = whole(4)
+    assert_allclose(jax.jit(lambda x: f(jnp, x))(x), f(np, x), rtol=1e-5)
+
+
+def test_results_have_the_same_bits_for_any_number_of_threads():
+    code = """
+import hashlib, jax, jax.numpy as jnp, numpy as np
+x = np.random.default_rng(0).normal(size=(300, 9000)).astype(np.float32)
+f = lambda x: (x @ x.T, x.sum(), x.sum(0), jnp.cumsum(x.ravel()), jax.nn.softmax(x))
+results = jax.jit(f)(x)
+print(hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in results)).hexdigest())"""
+    assert len({output_of(code, KILN_NUM_THREADS=count) for count in ("1", "2", "7")}) == 1
+
+
+@pytest.mark.parametrize(
+    "cpu, instruction", [("avx2", "ymm"), ("avx512", "zmm"), ("aarch64", "fmla")]
+)
+def test_code_is_generated_for_other_processors(cpu, instruction, tmp_path):
+    x = whole(70, 70)
+    source = (
+        jax.jit(lambda x: jax.nn.softmax(x @ x).T + jnp.sort(x).astype(jnp.float16))
+        .lower(x)
+        .as_text()
+    )
+    compile_module(
+        read_module(source.encode(), "mlir"), cpu_target(cpu), Options(dump=str(tmp_path))
+    )
+    assert instruction in next(tmp_path.rglob("*.s")).read_text()

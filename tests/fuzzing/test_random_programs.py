@@ -1,0 +1,28 @@
+import pytest
+
+from jax_kiln.hlo.formats import proto_reader, proto_writer, text
+from tests.fuzzing import fuzz
+from tests.fuzzing.generator import random_module
+from tests.helpers import ON_GPU, assert_same, output_of, random_arguments, reference
+
+
+@pytest.mark.parametrize("seed", range(60 if ON_GPU else 400))
+def test_compiled_code_agrees_with_the_reference(seed):
+    fuzz.check(seed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_module_means_the_same_after_a_trip_through_proto_and_text(seed):
+    module = random_module(seed, fuzz.STEPS)
+    args = random_arguments(module)
+    expected = reference(module, args)
+    assert_same(reference(proto_reader.from_proto(proto_writer.to_proto(module)), args), expected)
+    assert_same(reference(text.parse(text.to_text(module)), args), expected)
+
+
+def test_code_limited_to_avx2_agrees_too():
+    code = (
+        "from tests.fuzzing import fuzz\nfor seed in range(1000, 1060): "
+        "fuzz.check(seed)\nprint('agreed')"
+    )
+    assert output_of(code, KILN_CPU="avx2", KILN_TEST_PLATFORM=None) == "agreed"

@@ -1,0 +1,90 @@
+"""What can be known about GPU kernels without a GPU: that they compile, and to what."""
+
+import re
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import pytest
+import triton
+
+from jax_kiln.codegen.compiler import compile_module
+from jax_kiln.codegen.gpu.target import gpu_target
+from jax_kiln.hlo.formats import read_module
+from jax_kiln.support import workers
+from jax_kiln.support.options import Options
+from tests.fuzzing.generator import random_module
+
+
+def f32(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    def compile_for_gpu(function, *args, architecture="sm_90"):
+        module = read_module(jax.jit(function).lower(*args).as_text().encode(), "mlir")
+        executable = compile_module(module, gpu_target(architecture), Options(dump=str(tmp_path)))
+        return executable, "\n".join(path.read_text() for path in tmp_path.rglob("*.ptx"))
+
+    return compile_for_gpu
+
+
+def spilled_bytes(kernel, folder):
+    (folder / "kernel.cubin").write_bytes(kernel.cubin)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+def test_a_map_is_one_kernel_with_128_bit_loads(compiled, architecture):
+    executable, ptx = compiled(
+        lambda x: jnp.tanh(x) * 2, f32(1024, 1024), architecture=architecture
+    )
+    assert len(executable.gpu_launches) == 1
+    assert re.search(r"ld\.global\.v4\.b32", ptx) and f".target {architecture}" in ptx
+
+
+@pytest.mark.parametrize("function", [jax.nn.softmax, jax.nn.standardize])
+def test_row_kernels_are_one_launch_that_reads_each_row_once(compiled, function, tmp_path):
+    executable, _ = compiled(function, f32(2048, 1000))
+    assert len(executable.gpu_launches) == 1
+    assert next(tmp_path.rglob("*.py")).read_text().count("tl.load") == 1
+
+
+@pytest.mark.parametrize(
+    "dtype, instruction", [(jnp.bfloat16, r"wgmma\S*bf16"), (jnp.float32, r"mma\S*tf32")]
+)
+def test_a_product_and_its_epilogue_use_tensor_cores_without_spills(
+    compiled, dtype, instruction, tmp_path
+):
+    matrix, bias = jax.ShapeDtypeStruct((2048, 2048), dtype), jax.ShapeDtypeStruct((2048,), dtype)
+    executable, ptx = compiled(lambda a, b, bias: jax.nn.relu(a @ b + bias), matrix, matrix, bias)
+    (kernel,) = executable.gpu_kernels
+    assert re.search(instruction, ptx)
+    assert spilled_bytes(kernel, tmp_path) == 0
+
+
+def test_highest_precision_does_not_round_to_tf32(compiled):
+    _, ptx = compiled(lambda x: jnp.matmul(x, x, precision="highest"), f32(256, 256))
+    assert "fma.rn.f32" in ptx and "tf32" not in ptx
+
+
+def test_cubins_are_cached_and_a_damaged_entry_is_compiled_again(compiled, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    counts, call_all = [], workers.call_all
+    monkeypatch.setattr(
+        workers, "call_all", lambda f, calls: counts.append(len(calls)) or call_all(f, calls)
+    )
+    compiled(jnp.negative, f32(5))
+    compiled(jnp.negative, f32(5))
+    (entry,) = (tmp_path / "cache/kiln/cubins").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    compiled(jnp.negative, f32(5))
+    assert counts == [1, 0, 1]
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_random_programs_compile(seed):
+    executable = compile_module(random_module(seed, 12), gpu_target("sm_90"), Options(verify=True))
+    assert all(kernel.cubin.startswith(b"\x7fELF") for kernel in executable.gpu_kernels)

@@ -1,0 +1,129 @@
+import mmap
+from pathlib import Path
+
+import jaxlib
+import ml_dtypes
+import numpy as np
+import pytest
+from google.protobuf import descriptor_pb2
+from google.protobuf.internal.decoder import _DecodeVarint
+
+from jax_kiln import protos
+from jax_kiln.hlo.formats import proto_writer, read_module, text
+from jax_kiln.hlo.ir import Source
+from jax_kiln.support.errors import InvalidArgument, Unimplemented
+from tests.helpers import parse, reference
+
+
+def stablehlo(body, signature="() -> ()"):
+    return read_module(
+        f"module @m {{ func.func public @main{signature} {{ {body} }} }}".encode(), "mlir"
+    )
+
+
+@pytest.mark.parametrize(
+    "dense, type_name, expected",
+    [
+        ("[1.5, -0.0]", "2xf32", np.float32([1.5, -0.0])),
+        ("[0x7F80, 2.5]", "2xbf16", np.array([np.inf, 2.5], ml_dtypes.bfloat16)),
+        ('"0x803F0040"', "2xbf16", np.array([1, 2], ml_dtypes.bfloat16)),
+        ("[(1.0, -2.0), (0.0, 3.0)]", "2xcomplex<f32>", np.complex64([1 - 2j, 3j])),
+        ("[true, false, true]", "3xi1", np.array([True, False, True])),
+        ("[-8, 7]", "2xi4", np.array([-8, 7], ml_dtypes.int4)),
+        ("18446744073709551615", "2xui64", np.full(2, 2**64 - 1, np.uint64)),
+    ],
+)
+def test_constants_keep_their_bits(dense, type_name, expected):
+    tensor = f"tensor<{type_name}>"
+    module = stablehlo(
+        f"%c = stablehlo.constant dense<{dense}> : {tensor} return %c : {tensor}", f"() -> {tensor}"
+    )
+    (array,) = reference(module, [])
+    assert array.dtype == expected.dtype
+    assert array.astype(np.complex128).tobytes() == expected.astype(np.complex128).tobytes()
+
+
+def test_an_unknown_operation_is_named_with_its_source_line():
+    body = """%r = stablehlo.get_dimension_size %x, dim = 0 : (tensor<3xf32>) -> tensor<i32>
+        loc("jit(f)/size"("model.py":12:4))
+        return %r : tensor<i32>"""
+    with pytest.raises(
+        Unimplemented, match=r"stablehlo.get_dimension_size, used by jit\(f\)/size at model.py:12"
+    ):
+        stablehlo(body, "(%x: tensor<3xf32>) -> tensor<i32>")
+
+
+def test_a_dynamic_shape_is_refused_by_name():
+    with pytest.raises(Unimplemented, match="dynamic shape"):
+        stablehlo("return %x : tensor<?xf32>", "(%x: tensor<?xf32>) -> tensor<?xf32>")
+
+
+@pytest.mark.parametrize("form", ["mlir", "hlo", "hlo_text", "fortran"])
+def test_garbage_is_a_clear_error(form):
+    with pytest.raises(InvalidArgument, match=r"not (a )?valid|kiln reads"):
+        read_module(b"\x07\xffnot a program", form)
+
+
+def test_text_saved_on_windows_reads_the_same():
+    clean = "HloModule m\nENTRY e {\n x = f32[2] parameter(0)\n ROOT y = f32[2] negate(x)\n}\n"
+    saved = b"\xef\xbb\xbf" + clean.replace("\n", "\r\n").encode() + b"\r\n\r\n"
+    assert text.to_text(read_module(saved, "hlo_text")) == text.to_text(
+        read_module(clean.encode(), "hlo_text")
+    )
+
+
+def test_the_verifier_checks_shapes_that_xlas_parser_does_not():
+    with pytest.raises(
+        InvalidArgument, match=r"Invalid negate\(f32\[2,3\]\).*should be f32\[2,3\]"
+    ):
+        parse("x = f32[2,3] parameter(0)\n ROOT y = f32[5,5] negate(x)")
+
+
+def test_control_dependencies_layouts_donation_and_sources_survive_a_proto():
+    module = parse(
+        """x = f32[2,3]{0,1} parameter(0)
+        a = f32[2,3] negate(x)
+        b = f32[2,3] abs(x), control-predecessors={a}
+        ROOT c = f32[2,3] add(a, b)""",
+        header=", input_output_alias={ {}: (0, {}, may-alias) }",
+    )
+    assert module.parameter_layouts == {0: (0, 1)}
+    module.entry.root.source = Source("jit(f)/add", "model.py", 7)
+    again = read_module(proto_writer.to_proto(module).SerializeToString(), "hlo")
+    a, b = again.entry.root.operands
+    assert (b.after, again.aliases, again.entry.root.source) == (
+        (a,),
+        {0: 0},
+        module.entry.root.source,
+    )
+
+
+def xla_messages():
+    """jaxlib has XLA's descriptors built in, each starting with its file's name."""
+    with open(Path(jaxlib.__file__).parent / "libjax_common.so", "rb") as file:
+        library = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    for name in (
+        b"xla/xla_data.proto",
+        b"xla/service/hlo.proto",
+        b"xla/xla.proto",
+        b"xla/pjrt/proto/compile_options.proto",
+    ):
+        start = end = library.find(b"\n" + bytes([len(name)]) + name + b"\x12")
+        while library[end] in (0x0A, 0x12, 0x1A, 0x22):  # Name, package, imports and messages.
+            size, end = _DecodeVarint(library, end + 1)
+            end += size
+        yield from descriptor_pb2.FileDescriptorProto.FromString(library[start:end]).message_type
+
+
+def test_field_numbers_are_xlas():
+    def check(ours, theirs):
+        numbers = {field.name: field.number for field in theirs.field}
+        assert {f.name: f.number for f in ours.fields} == {
+            f.name: numbers.get(f.name) for f in ours.fields
+        }
+        for nested in ours.nested_types:
+            check(nested, next(each for each in theirs.nested_type if each.name == nested.name))
+
+    theirs = {message.name: message for message in xla_messages()}
+    for name, ours in protos.POOL.FindFileByName("xla.proto").message_types_by_name.items():
+        check(ours, theirs[name])

@@ -1,0 +1,144 @@
+import ctypes
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax._src.interpreters import mlir
+from jax.experimental import checkify
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jax_kiln import gates
+from tests.helpers import ON_GPU, PLATFORM, output_of
+
+HANDLER = """
+#include "xla/ffi/api/ffi.h"
+namespace ffi = xla::ffi;
+
+static ffi::Error Scale(ffi::ScratchAllocator scratch, float by, std::string_view note,
+                        ffi::Span<const int32_t> offsets, ffi::Buffer<ffi::F32> x,
+                        ffi::ResultBuffer<ffi::F32> y) {
+  if (by < 0) return ffi::Error::InvalidArgument(std::string(note));
+  float *scaled = static_cast<float *>(*scratch.Allocate(x.size_bytes()));
+  for (size_t n = 0; n < x.element_count(); n++) scaled[n] = by * x.typed_data()[n];
+  for (size_t n = 0; n < x.element_count(); n++) y->typed_data()[n] = scaled[n] + offsets[n];
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(scale, Scale,
+    ffi::Ffi::Bind().Ctx<ffi::ScratchAllocator>().Attr<float>("by").Attr<std::string_view>("note")
+        .Attr<ffi::Span<const int32_t>>("offsets")
+        .Arg<ffi::Buffer<ffi::F32>>().Ret<ffi::Buffer<ffi::F32>>());
+"""
+
+
+def test_every_gate_is_open():
+    jax.devices()
+    assert gates.closed == {}
+
+
+def test_a_gate_that_jax_has_moved_is_reported_and_nothing_breaks(monkeypatch, caplog):
+    monkeypatch.delattr(mlir, "_platforms_with_donation")
+    monkeypatch.setattr(gates, "GATES", ["donation"])
+    monkeypatch.setattr(gates, "closed", {})
+    gates.open_all(["kiln"])
+    assert list(gates.closed) == ["donation"] and "support for donation is off" in caplog.text
+
+
+def test_an_ffi_handler_gets_attributes_and_scratch_and_can_fail(tmp_path):
+    (tmp_path / "scale.cc").write_text(HANDLER)
+    command = [
+        "c++",
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-w",
+        f"-I{jax.ffi.include_dir()}",
+        "scale.cc",
+        "-o",
+        "scale.so",
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    handler, x = jax.ffi.pycapsule(ctypes.CDLL(tmp_path / "scale.so").scale), np.float32([1, 2])
+    for platform in (PLATFORM, "cpu"):
+        jax.ffi.register_ffi_target(f"scale_{platform}", handler, platform=platform)
+        call, attributes = (
+            jax.ffi.ffi_call(f"scale_{platform}", x),
+            {"note": 'a "bad" %s', "offsets": np.int32([10, 20])},
+        )
+        assert_array_equal(call(x, by=np.float32(3), **attributes), [13, 26])
+        with pytest.raises(jax.errors.JaxRuntimeError, match='INVALID_ARGUMENT: a "bad" %s'):
+            call(x, by=np.float32(-1), **attributes).block_until_ready()
+
+
+def test_linear_algebra_reaches_lapack():
+    root = np.random.default_rng(0).normal(size=(3, 6, 6)).astype(np.float32)
+    a = root @ root.mT + 6 * np.eye(6, dtype=np.float32)
+    for name in ("cholesky", "inv", "eigvalsh", "svdvals", "det"):
+        assert_allclose(
+            jax.jit(getattr(jnp.linalg, name))(a), getattr(np.linalg, name)(a), rtol=1e-4, atol=1e-5
+        )
+
+
+def test_callbacks_run_in_order_inside_a_loop():
+    seen = []
+
+    def step(total, x):
+        jax.debug.callback(lambda value: seen.append(int(value)), x, ordered=True)
+        return total + jax.pure_callback(np.square, jax.ShapeDtypeStruct((), x.dtype), x), None
+
+    assert lax.scan(step, 0, np.int32([3, 1, 4]))[0] == 26
+    jax.effects_barrier()
+    assert seen == [3, 1, 4]
+
+
+def test_a_callback_may_use_the_device_and_its_failure_reaches_later_results():
+    def checked(x):
+        if jax.device_put(np.asarray(x), jax.devices()[0]).sum() < 0:
+            raise ValueError("negative")
+        return x
+
+    f = jax.jit(lambda x: jax.pure_callback(checked, x, x))
+    assert_array_equal(f(np.ones(3, np.float32)), 1)
+    with pytest.raises(Exception, match="ValueError: negative"):
+        np.asarray(f(-np.ones(3, np.float32)) * 2)
+
+
+def test_checkify():
+    error, _ = jax.jit(checkify.checkify(lambda x: x[7], checkify.index_checks))(jnp.ones(3))
+    assert "out-of-bounds" in error.get()
+
+
+def test_platform_dependent_prefers_kilns_branch_and_then_cpus():
+    assert jax.jit(lambda: lax.platform_dependent(cpu=lambda: 1, **{PLATFORM: lambda: 2}))() == 2
+    assert jax.jit(lambda: lax.platform_dependent(tpu=lambda: 1, cpu=lambda: 3))() == 3
+
+
+def test_default_device_takes_the_name():
+    with jax.default_device("cpu"), jax.default_device(PLATFORM):
+        assert jnp.ones(2).device.platform == PLATFORM
+
+
+@pytest.mark.skipif(ON_GPU, reason="only host memory is shared")
+def test_dlpack_copies_nothing_in_either_direction():
+    x = jnp.arange(5000.0) + 1
+    exported = np.from_dlpack(x)
+    imported = jnp.from_dlpack(x)
+    assert exported.ctypes.data == imported.unsafe_buffer_pointer() == x.unsafe_buffer_pointer()
+    assert imported.device.platform == "kiln"
+    assert_array_equal(imported * 2, exported * 2)
+
+
+def test_the_compilation_cache_hits_in_another_process(tmp_path):
+    code = """
+import jax, numpy as np
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+print(jax.jit(lambda x: x * 3)(np.float32(2)), events.count("/jax/compilation_cache/cache_hits"))"""
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert [output_of(code, **settings) for _ in range(2)] == ["6.0 0", "6.0 1"]

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jax_kiln import protos
+from jax_kiln.runtime import direct, envelope
+from jax_kiln.runtime.executables import Executable
+from jax_kiln.support.errors import DataLoss, FailedPrecondition, InvalidArgument
+
+SOURCE = b"HloModule m\nENTRY e {\n x = f32[3] parameter(0)\n ROOT y = f32[3] multiply(x, x)\n}"
+
+
+@pytest.fixture
+def executable():
+    return Executable.compile(SOURCE, "hlo_text", b"", "")
+
+
+def assert_squares(data):
+    (result,) = direct.run(Executable.deserialize(data).proto, [np.float32([1, 2, 3])])
+    assert result.tolist() == [1, 4, 9]
+
+
+def test_a_stored_executable_runs(executable):
+    assert_squares(executable.serialize())
+
+
+def test_every_released_format_still_opens():
+    stored = sorted((Path(__file__).parent / "stored").glob("format-*.kiln"))
+    assert len(stored) == envelope.FORMAT_VERSION
+    for path in stored:
+        assert_squares(path.read_bytes())
+
+
+def test_one_for_another_abi_is_compiled_again(executable):
+    executable.proto.abi_version, executable.proto.objects[:] = 0, [b"stale"]
+    assert_squares(executable.serialize())
+
+
+def test_damage_anywhere_is_noticed(executable):
+    data = executable.serialize()
+    for position in range(0, len(data), 7):
+        for damaged in (
+            data[:position],
+            data[:position] + bytes([data[position] ^ 16]) + data[position + 1 :],
+        ):
+            with pytest.raises((DataLoss, InvalidArgument, FailedPrecondition)):
+                envelope.unseal(damaged)
+
+
+def test_a_newer_format_is_refused_as_such(executable):
+    sealed = protos.Envelope.FromString(executable.serialize())
+    sealed.format_version += 1
+    with pytest.raises(FailedPrecondition, match="newer kiln"):
+        envelope.unseal(sealed.SerializeToString())
+
+
+def test_code_for_another_processor_is_refused(executable):
+    executable.proto.cpu_features.append("imaginary")
+    with pytest.raises(FailedPrecondition, match="lacks: imaginary"):
+        assert_squares(executable.serialize())

@@ -1,0 +1,46 @@
+import ast
+import configparser
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["support", "protos", "hlo", "codegen", "runtime", "pjrt_c_api_shim", "jax_plugin"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def layer_of(name):
+    package, folder, *_ = [*name.split("."), ""]
+    if package == "jax":
+        return "jax_plugin"
+    if package != "jax_kiln":
+        return None
+    return "runtime" if folder == "_native" else folder if folder in LAYERS else "jax_plugin"
+
+
+def test_imports_point_down():
+    upward = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for height, layer in enumerate(LAYERS)
+        for path in (ROOT / layer).rglob("*.py")
+        for name in imports(path)
+        if layer_of(name) in LAYERS[height + 1 :]
+    ]
+    assert upward == []
+
+
+def test_every_package_is_installed():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    folders = (
+        path.parent.relative_to(ROOT).parts
+        for layer in LAYERS
+        for path in (ROOT / layer).rglob("__init__.py")
+    )
+    found = {".".join(["jax_kiln", *parts]).replace(".jax_plugin", "") for parts in folders}
+    assert found == set(config["options"]["packages"].split())

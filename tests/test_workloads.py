@@ -1,0 +1,35 @@
+"""Whole programs, with XLA:CPU as the second opinion."""
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.compare import agree
+from benchmarks.workloads import WORKLOADS
+from tests.helpers import PLATFORM, output_of
+
+
+def run_on(platform, function, args):
+    with jax.default_matmul_precision("highest"):
+        results = jax.tree.leaves(
+            jax.jit(function)(*jax.device_put(args, jax.devices(platform)[0]))
+        )
+    assert {device.platform for x in results for device in x.devices()} == {platform}
+    return [np.asarray(x) for x in results]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_workload_agrees_with_xla(workload):
+    function, args = workload.build()
+    for actual, expected in zip(
+        run_on(PLATFORM, function, args), run_on("cpu", function, args), strict=True
+    ):
+        assert agree(actual, expected, workload.rtol)
+
+
+def test_the_demo_learns():
+    code = (
+        "import runpy\nprint(runpy.run_path('examples/train_transformer.py')['train']('kiln', "
+        "120)[2])"
+    )
+    assert float(output_of(code, JAX_PLATFORMS="kiln").split()[-1]) < 0.1
