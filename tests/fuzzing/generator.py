@@ -456,8 +456,8 @@ class Generator:
         return results[0]
 
     STEPS = """unary unary binary binary binary binary convert select transpose transpose
-        reshape reshape reverse slice pad concatenate dynamic_slice dynamic_update dynamic_update gather
-        scatter reduce reduce_twice normalize normalize argmax reduce_window cumulative
+        reshape reshape reverse slice pad concatenate dynamic_slice dynamic_update dynamic_update
+        gather scatter reduce reduce_twice normalize normalize argmax reduce_window cumulative
         dot dot convolution sort top_k""".split()
 
     def grow(self, steps):
