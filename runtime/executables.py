@@ -1,5 +1,8 @@
 """Compiling for a device, and storing and restoring the result."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -57,12 +60,25 @@ def find_device(client: CData, request: Request) -> CData:
     return lib.kiln_client_device(client, request.device_id)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Compiling makes many objects, which would set off scans of all of the user's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Executable:
     def __init__(self, proto: Message, optimized: Module | None = None) -> None:
         self.proto = proto
         self._optimized = optimized
 
     @classmethod
+    @_without_garbage_collection()
     def compile(
         cls, code: bytes, form: str, compile_options: bytes, architecture: str
     ) -> "Executable":

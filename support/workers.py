@@ -5,13 +5,17 @@ threads. These start from a bare interpreter, and end when their input closes.
 """
 
 import atexit
+import collections
+import contextlib
+import functools
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from jax_kiln.support import machine
@@ -30,7 +34,7 @@ def _start() -> "subprocess.Popen[bytes]":
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "OPENBLAS_NUM_THREADS": "1",
     }
-    command = [sys.executable, "-P", "-m", __name__]
+    command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}._serve()"]
     # A session of its own keeps the terminal's Ctrl-C away from it.
     return subprocess.Popen(
         command,
@@ -65,6 +69,35 @@ def call_all(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) ->
         return list(pool.map(lambda args: _call(function, args), calls))
 
 
+def share_calls(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) -> list[Result]:
+    """Like `call_all`, but this thread works too, and never waits for a worker to start."""
+    waiting = collections.deque((Future[Result](), args) for args in calls)
+    answers = [answer for answer, _ in waiting]
+
+    def work(call: Callable[[Sequence[Any]], Result]) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                answer, args = waiting.popleft()
+                try:
+                    answer.set_result(call(args))
+                except Exception as error:
+                    answer.set_exception(error)
+
+    def help_out() -> None:
+        with contextlib.suppress(Internal, OSError):  # Without a worker, this thread does it all.
+            _call(_load, [function])
+            work(functools.partial(_call, function))
+
+    for _ in range(min(machine.usable_cores(), _MOST_WORKERS, len(calls)) - 1 if calls[1:] else 0):
+        threading.Thread(target=help_out, daemon=True).start()
+    work(lambda args: function(*args))
+    return [answer.result() for answer in answers]
+
+
+def _load(function: object) -> None:
+    """Nothing: receiving the function has imported its module."""
+
+
 @atexit.register
 def _dismiss() -> None:
     while _idle:
@@ -83,9 +116,8 @@ def _serve() -> None:
             answer = error
         except Exception:
             answer = Internal(f"A bug in kiln; please report it:\n{traceback.format_exc()}")
-        pickle.dump(answer, answers)
-        answers.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+        try:
+            pickle.dump(answer, answers)
+            answers.flush()
+        except BrokenPipeError:  # The parent has gone.
+            os._exit(0)

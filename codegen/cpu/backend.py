@@ -2,25 +2,40 @@
 
 from jax_kiln.codegen.cpu import host, machine_code
 from jax_kiln.codegen.cpu.kernels import emit_kernel
-from jax_kiln.codegen.cpu.llvm import Unit
+from jax_kiln.codegen.cpu.llvm import Function, Unit
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.host_program import HostProgram
 from jax_kiln.codegen.kernel.table import KernelTable
 from jax_kiln.protos import Message
+from jax_kiln.support import workers
+
+_LINES_PER_OBJECT = 500  # About 50 ms of LLVM's time, against 3 ms for each further object.
+
+
+def _in_objects(unit: Unit) -> list[list[Function]]:
+    """Parts that can compile side by side. They do not depend on how many cores there are."""
+    parts: list[list[Function]] = []
+    room = 0
+    for function in sorted(unit.functions.values(), key=lambda each: -len(each.entry.lines)):
+        if room <= 0:
+            parts.append([])
+            room = _LINES_PER_OBJECT
+        parts[-1].append(function)
+        room -= len(function.entry.lines)
+    return parts
 
 
 def add_object_code(executable: Message, unit: Unit, target: CpuTarget, dump: Dump) -> None:
-    text, processor = (
-        unit.text(),
-        machine_code.Processor(target.triple, target.processor, target.features),
-    )
+    processor = machine_code.Processor(target.triple, target.processor, target.features)
     if dump:
+        text = unit.text(unit.functions.values())
         dump.text("code.ll", text)
         dump.text("code.s", machine_code.assembly(text, processor))
     executable.triple = target.triple
     executable.cpu_features[:] = target.features
-    executable.objects.append(machine_code.object_code(text, processor))
+    calls = [(unit.text(part), processor) for part in _in_objects(unit)]
+    executable.objects.extend(workers.share_calls(machine_code.object_code, calls))
 
 
 def generate(

@@ -15,7 +15,15 @@ from jax_kiln.codegen.cpu.microkernel import Microkernel
 from jax_kiln.codegen.cpu.nests import NestEmitter
 from jax_kiln.codegen.cpu.scratch import Scratch
 from jax_kiln.codegen.kernel.axes import simplify_axes
-from jax_kiln.codegen.kernel.ir import Access, Nest, Store, reachable, stride, volume
+from jax_kiln.codegen.kernel.ir import (
+    Access,
+    Nest,
+    Store,
+    reachable,
+    reads_what_it_writes,
+    stride,
+    volume,
+)
 from jax_kiln.codegen.kernel.products import Product
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.hlo.scalar import Index, Value
@@ -96,9 +104,19 @@ class _Gemm:
         buffer = self.scratch.buffer(s.m.size * row * self.dtype.itemsize)
         total = self.builder.load(Access(buffer), self.dtype, offset)
         stores = substitute_nest(nest, self.positions | {s.product.result: total}).stores
+        if reads_what_it_writes(nest, nest.values()):
+            stores = [each._replace(mask=self._first_visit()) for each in stores]
         return _Matrix(
             buffer, offset, simplify_axes(Nest((*s.m.inner, *s.panels.inner, s.lane), stores))
         )
+
+    def _first_visit(self) -> Value | None:
+        """Where blocks and panels overlap, only one may update an element in place."""
+        s, b = self.s, self.builder
+        rows, panels = (b.within(x.flat() - x.overlap, x.size) for x in (s.m, s.panels))
+        (past_start,) = substitute([s.column - s.panel * s.lane.extent], s.panels.positions)
+        mask = rows & panels & b.within(past_start, s.lane.extent)
+        return None if mask.op == "constant" else mask
 
     def _pointer(self, matrix: _Matrix, row: int = 0) -> str:
         """To the first element of a block that is still to be multiplied, `row` rows down."""

@@ -4,10 +4,12 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from jax_kiln.codegen.cost.model import compute_seconds
 from jax_kiln.codegen.cpu.schedule import SECONDS_PER_TASK
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.kernel.ir import Nest, reachable, stride, volume
 from jax_kiln.codegen.kernel.products import Product
+from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.hlo.scalar import Index, Value
 
@@ -76,6 +78,7 @@ class GemmSchedule:
     panels: Blocks
     """Of the `n` axes, with the last one counted in panels of `vectors` vectors."""
     k: Blocks
+    panel: Value
     lane: Value
     """The position within a panel."""
     column: Value
@@ -134,6 +137,7 @@ def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedu
     panel_axes = tuple(axis for axis in (*p.n[:-1], panel) if axis.op == "axis")
 
     seconds = 2 * volume((*nest.grid, *p.k)) / target.matrix_flops_per_second
+    seconds += compute_seconds(target, volume(nest.grid) * sum(map(is_arithmetic, nest.values())))
     wanted = min(_WANTED_TASKS, seconds / (2 * SECONDS_PER_TASK))
     row_limit, panel_limit = _ROWS_PER_BLOCK, max(1, _COLUMNS_PER_BLOCK // width)
     while True:
@@ -151,5 +155,5 @@ def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedu
     # A panel of `b` stays in the first-level cache while the rows of `a` stream past it.
     depth = min(max(target.l1_bytes * 2 // 3 // (lanes * vectors * dtype.itemsize), 128), 384)
     return GemmSchedule(
-        p, lanes, rows, vectors, m, panels, cut(p.k, zero, depth), lane, column, wanted >= 2
+        p, lanes, rows, vectors, m, panels, cut(p.k, zero, depth), panel, lane, column, wanted >= 2
     )

@@ -63,7 +63,6 @@ class Cpu:
         for kernel, first in launches:
             args = f.advance("%buffers", "ptr", first)
             for name, tasks, _ in self.kernels[kernel]:
-                f.unit.declare(name, "void", "ptr, i64, ptr")
                 if tasks == 1:
                     f.do(f"call void @{name}(ptr {args}, i64 0, ptr {context_field(f, 'scratch')})")
                 else:
@@ -81,8 +80,8 @@ class _HostEmitter:
         self.unit, self.device = unit, device
         self._numbers = itertools.count()
 
-    def function(self, name: str, steps: Sequence[Step], linkage: str = "internal") -> None:
-        f = self.unit.function(name, "i32", _PARAMETERS, linkage)
+    def function(self, name: str, steps: Sequence[Step]) -> None:
+        f = self.unit.function(name, "i32", _PARAMETERS)
         if len(steps) <= _STEPS_PER_FUNCTION:
             self._steps(f, steps)
         else:
@@ -159,4 +158,4 @@ class _HostEmitter:
 
 
 def emit_host_program(unit: Unit, steps: Sequence[Step], device: Device) -> None:
-    _HostEmitter(unit, device).function(ENTRY_POINT, steps, "external")
+    _HostEmitter(unit, device).function(ENTRY_POINT, steps)

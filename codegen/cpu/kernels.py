@@ -23,7 +23,7 @@ class Entry(NamedTuple):
 
 
 def _emit_nest(unit: Unit, name: str, nest: Nest, target: CpuTarget) -> Entry:
-    f, values = unit.function(name, "void", KERNEL_PARAMETERS, "hidden"), nest.values()
+    f, values = unit.function(name, "void", KERNEL_PARAMETERS), nest.values()
     e = NestEmitter(f, "i64" if needs_wide_indices(values) else "i32", target)
     scratch = Scratch(e)
     sorts = [x for x in values if x.op == "result" and x.args[0].op == "argsort"]

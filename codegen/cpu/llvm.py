@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from jax_kiln.codegen.kernel import scopes
@@ -46,14 +47,8 @@ class Unit:
         self.declarations: dict[str, str] = {}
         self.functions: dict[str, Function] = {}
 
-    def declare(self, name: str, returns: str, types: str) -> None:
-        if name not in self.functions:
-            self.declarations[name] = f"declare {returns} @{name}({types})"
-
-    def function(
-        self, name: str, returns: str, parameters: str, linkage: str = "internal"
-    ) -> "Function":
-        self.functions[name] = Function(self, f"define {linkage} {returns} @{name}({parameters})")
+    def function(self, name: str, returns: str, parameters: str) -> "Function":
+        self.functions[name] = Function(self, f"{returns} @{name}({parameters})")
         return self.functions[name]
 
     def helper(
@@ -64,10 +59,12 @@ class Unit:
             body(self.function(name, returns, parameters))
         return f"@{name}"
 
-    def text(self) -> str:
-        return "\n".join(
-            [*self.declarations.values(), *(each.text() for each in self.functions.values())]
-        )
+    def text(self, defined: Collection["Function"]) -> str:
+        """A module that defines some of the functions, and declares the others that they use."""
+        bodies = "\n".join(each.text() for each in defined)
+        used = (self.functions.get(name) for name in dict.fromkeys(re.findall(r"@(\w+)", bodies)))
+        others = [f"declare {each.header}" for each in used if each and each not in defined]
+        return "\n".join([*self.declarations.values(), *others, bodies])
 
 
 class Scope(scopes.Scope):
@@ -99,7 +96,7 @@ class Function:
         lines = (
             line if line[-1] == ":" else "  " + line for line in self._slots + self.entry.lines
         )
-        return "\n".join([f"{self.header} nounwind {{", "entry:", *lines, "}"])
+        return "\n".join([f"define dso_local {self.header} nounwind {{", "entry:", *lines, "}"])
 
     def do(self, instruction: str) -> None:
         self.scope.lines.append(instruction)
@@ -127,7 +124,7 @@ class Function:
             types = ", ".join(
                 arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args
             )
-            self.unit.declare(name, returns, types)
+            self.unit.declarations[name] = f"declare {returns} @{name}({types})"
         instruction = f"call {returns} @{name}({', '.join(args)})"
         if returns != "void":
             return self.emit(instruction)

@@ -162,6 +162,10 @@ class Memory:
         conditions = [each for each in (mask and mask.name, fresh) if each]
         if len(conditions) == 2:
             conditions = [f.emit(f"and {masks} {conditions[0]}, {conditions[1]}")]
+        if conditions and index.stride == len(names) == 1 and not index.offsets:
+            args = f"{type_name} {names[0]}", f"ptr {start}", f"{masks} {conditions[0]}"
+            f.masked("store", "void", [type_name, "ptr"], align, *args)
+            return
         for number, name in enumerate(names):
             first = f.advance(start, scalar, number)
             if width == 1:

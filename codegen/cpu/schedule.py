@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from jax_kiln.codegen.cost.model import memory_seconds
 from jax_kiln.codegen.cpu.memory import access_cost, tile_side
 from jax_kiln.codegen.cpu.target import CYCLES_PER_SECOND, CpuTarget
 from jax_kiln.codegen.kernel.ir import Nest, mask_of, reachable, stride
@@ -60,12 +61,10 @@ def _floor_power_of_two(number: int) -> int:
 class _Planner:
     def __init__(self, nest: Nest, regions: Regions, target: CpuTarget) -> None:
         self.nest, self.regions, self.target = nest, regions, target
-        sizes = [
-            x.dtype.itemsize
-            for x in regions.values
-            if x.free and x.dtype not in (INDEX, PRED, TUPLE)
-        ]
-        self.lanes = min(target.lanes * 4 // max(sizes, default=4), 32)
+        typed = (x for x in regions.values if x.free and x.dtype not in (INDEX, PRED, TUPLE))
+        sizes = sorted(x.dtype.itemsize for x in typed) or [4]
+        # A few wide values, such as the 64-bit counter of a random stream, may take two vectors.
+        self.lanes = min(target.lanes * 4 // max(sizes[len(sizes) * 3 // 4], sizes[-1] // 2), 32)
         self.scans = [value for value in regions.main.values if value.op == "scan"]
         self._own_axes: dict[Value, tuple[float, Value | None]] = {}
 
@@ -151,7 +150,7 @@ class _Planner:
         operations = sum(n for free, n in region.operations.items() if free & axis.free)
         if (
             any(stride(load.args[0], axis) not in (0, 1) for load in region.loads)
-            or operations > 200
+            or operations > 500
         ):
             most = 1
         width = self._base_width(axis) * min(
@@ -254,7 +253,10 @@ class _Planner:
             )
             fold_vectors[fold] = self._vector(self._own_axis(fold)[1], region, most)
         vector = self._grid_vector(axis, tile_axis)
-        seconds = cost / CYCLES_PER_SECOND / 1.5
+        written = sum(
+            self.regions.trips(x.offset.free) * x.values[0].dtype.itemsize for x in self.nest.stores
+        )
+        seconds = max(cost / CYCLES_PER_SECOND / 1.5, memory_seconds(self.target, written) / 2)
         return Schedule(
             self._order(axis), vector, fold_vectors, seconds, tile_axis, self._staged(axis)
         )

@@ -19,6 +19,10 @@ from jax_kiln.hlo.scalar import Index, Value, Write
 _REPACKS = 3  # A tiled product reads each factor about this many times.
 
 
+_Expansion = tuple[list[tuple[int, Index]], Index]
+"""Which operands an op reads and where, and the axes that it loops over to do so."""
+
+
 class Demand(NamedTuple):
     group: Group
     position: Index
@@ -43,6 +47,8 @@ class Probe(AxisBuilder):
         super().__init__()
         self._reads: list[tuple[Instruction, Index]] = []
         self._new_axes: list[Value] = []
+        self._is_data_dependent = False
+        self._expansions: dict[tuple[object, ...], _Expansion] = {}
 
     def operand_demands(
         self, instruction: Instruction, demand: Demand, is_tiled: bool
@@ -50,16 +56,13 @@ class Probe(AxisBuilder):
         op = OPS[instruction.opcode]
         if op.family is Family.ELEMENTWISE or instruction.opcode == "get-tuple-element":
             return [(operand, demand) for operand in instruction.operands]
-        self._reads, self._new_axes = [], []
-        if demand.group.grid is None and instruction is demand.group.results[0]:
-            op.write(self, instruction)
-        else:
-            op.element(self, instruction, demand.position)
-        loops, fold_depth = demand.loops + tuple(dict.fromkeys(self._new_axes)), demand.fold_depth
+        is_root = demand.group.grid is None and instruction is demand.group.results[0]
+        reads, new_axes = self._expand(instruction, None if is_root else demand.position)
+        loops, fold_depth = demand.loops + new_axes, demand.fold_depth
         if fold_depth is None and op.family is Family.REDUCTION:
             fold_depth = len(demand.loops)
         demands = []
-        for operand, position in self._reads:
+        for number, position in reads:
             free, count = mask_of(position), len(loops)
             while count and not loops[count - 1].free & free:
                 count -= 1
@@ -81,8 +84,30 @@ class Probe(AxisBuilder):
                 demand.depth + 1,
                 packed,
             )
-            demands.append((operand, inner))
+            demands.append((instruction.operands[number], inner))
         return demands
+
+    def _expand(self, x: Instruction, position: Index | None) -> _Expansion:
+        """With no position, `x` writes its own loops."""
+        numbers = {operand: n for n, operand in enumerate(x.operands)}
+        operands = tuple([(numbers[each], each.shape) for each in x.operands])
+        key = (x.opcode, x.shape, operands, position, *x.attrs.values())
+        if key in self._expansions:
+            return self._expansions[key]
+        self._reads, self._new_axes, self._is_data_dependent = [], [], False
+        if position is None:
+            OPS[x.opcode].write(self, x)
+        else:
+            OPS[x.opcode].element(self, x, position)
+        reads = [(numbers[operand], at) for operand, at in self._reads]
+        expansion = reads, tuple(dict.fromkeys(self._new_axes))
+        if not self._is_data_dependent:
+            self._expansions[key] = expansion
+        return expansion
+
+    def clamped_index(self, integer: Value, low: int, high: int) -> Value:
+        self._is_data_dependent = True
+        return super().clamped_index(integer, low, high)
 
     def axes(self, extents: Sequence[int], beside: Sequence[Value] = ()) -> Index:
         axes = super().axes(extents, beside)

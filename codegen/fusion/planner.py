@@ -319,8 +319,9 @@ class Planner:
         stored first."""
         count = OPS[x.opcode].updated_operands(x)
         updated = x.operands[:count]
+        stored = [each for each in updated if each.opcode not in _GENERATED]
         for operand in x.operands if count else ():
-            if operand in updated or _may_read(operand, updated):
+            if operand in updated or _may_read(operand, stored):
                 self.readers[operand].append(group)
 
 

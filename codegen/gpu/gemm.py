@@ -7,7 +7,13 @@ from jax_kiln.codegen.gpu.nests import Body
 from jax_kiln.codegen.gpu.schedule import Block, power_of_two_above
 from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.gpu.tiles import TileEmitter
-from jax_kiln.codegen.kernel.ir import Nest, needs_wide_indices, reachable, volume
+from jax_kiln.codegen.kernel.ir import (
+    Nest,
+    needs_wide_indices,
+    reachable,
+    reads_what_it_writes,
+    volume,
+)
 from jax_kiln.codegen.kernel.products import Product
 from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
@@ -122,5 +128,5 @@ def emit_gemm(nest: Nest, p: Product, target: GpuTarget, prefix: str) -> Body:
         options = f'input_precision="{precision}", out_dtype={type_name}'
         e.scope.lines.append(f"{sums} = tl.dot({factors[0]}, {factors[1]}, {sums}, {options})")
     e.top.values[total] = sums
-    e.store(stores, may_race=False)
+    e.store(stores, may_race=reads_what_it_writes(nest, nest.values()))
     return Body(e.top.lines, programs, tile.warps, tile.stages)

@@ -46,8 +46,6 @@ def _shareable(kernel: Kernel, nest: Nest) -> set[tuple[int, int]]:
     """Pairs of buffers where each point of the grid reads only the element that it then writes."""
     values = nest.values()
     folds = [value for value in values if value.op in ("reduce", "dot", "scan", "argsort")]
-    if any(fold.attr.tiled for fold in folds):  # Neighbouring tiles overlap at the edges.
-        return set()
     folded = {value.attr.buffer for value in reachable(folds) if value.op == "load"}
     offsets: dict[int, set[Any]] = {}
     for value in values:

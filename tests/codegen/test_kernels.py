@@ -34,6 +34,14 @@ def test_products_with_ragged_blocks(equation, m, n, k):
     )
 
 
+@pytest.mark.parametrize("m, n", [(401, 307), (397, 601), (128, 512)])
+def test_a_product_is_added_in_place_exactly_once(m, n):
+    total, a, b = whole(m, n), whole(m, 20, seed=1), whole(20, n, seed=2)
+    step = jax.jit(lambda total, a, b: total + a @ b, donate_argnums=0).lower(total, a, b).compile()
+    assert step.memory_analysis().temp_size_in_bytes == 0
+    assert_array_equal(step(jnp.array(total), a, b), total + a @ b)
+
+
 def test_narrow_products_accumulate_widely():
     ones = np.ones((40, 3000), jnp.bfloat16)
     assert_array_equal(jnp.matmul(ones, ones.T, preferred_element_type=jnp.float32), 3000)

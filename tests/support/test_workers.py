@@ -12,6 +12,12 @@ def test_results_come_back_in_order_from_other_processes():
     assert os.getpid() not in workers.call_all(os.getpid, [()])
 
 
+def test_shared_calls_keep_their_order_and_raise_their_errors():
+    assert workers.share_calls(math.isqrt, [(n * n,) for n in range(50)]) == list(range(50))
+    with pytest.raises((ValueError, Internal), match="nonnegative"):
+        workers.share_calls(math.isqrt, [(1,), (-1,)])
+
+
 def test_a_worker_that_fails_or_dies_is_an_error_and_the_next_call_works():
     with pytest.raises(Internal, match="ValueError"):
         workers.call_all(math.sqrt, [(-1,)])
