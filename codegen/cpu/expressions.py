@@ -80,19 +80,13 @@ class ExpressionEmitter:
         if value.op != "rarely":
             return emit_primitive(f, value, names, width)
         condition, *args, usual = names
-        anywhere = condition
-        if width > 1:
-            anywhere = f.emit(
-                f"icmp ne i{width} {f.emit(f'bitcast <{width} x i1> {condition} to i{width}')}, 0"
-            )
-        type_name, before = vector(scalar_type(value.dtype), width), f.scope.block
-        with f.when(anywhere):
+        type_name = vector(scalar_type(value.dtype), width)
+
+        def mixed() -> list[str]:
             rare = emit_primitive(f, value.args[1], args, width)
-            mixed = f.emit(
-                f"select {vector('i1', width)} {condition}, {type_name} {rare}, {type_name} {usual}"
-            )
-            inside = f.scope.block
-        return f.emit(f"phi {type_name} [{usual}, %{before}], [{mixed}, %{inside}]")
+            return [f.select(condition, type_name, rare, usual, width)]
+
+        return f.replace_when(f.any_lane(condition, width), type_name, [usual], mixed)[0]
 
     def combine(self, combiner: Combiner, args: Sequence[str], width: int) -> list[str]:
         names = dict(zip(combiner.formals, args, strict=True))

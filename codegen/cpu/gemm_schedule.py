@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from jax_kiln.codegen.cost.model import compute_seconds
+from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
 from jax_kiln.codegen.cpu.schedule import SECONDS_PER_TASK
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.kernel.ir import Nest, reachable, stride, volume
@@ -138,6 +138,8 @@ def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedu
 
     seconds = 2 * volume((*nest.grid, *p.k)) / target.matrix_flops_per_second
     seconds += compute_seconds(target, volume(nest.grid) * sum(map(is_arithmetic, nest.values())))
+    moved = sum(volume((*p.batch, *x, *y)) for x, y in ((p.m, p.k), (p.k, p.n), (p.m, p.n)))
+    seconds += memory_seconds(target, moved * dtype.itemsize)
     wanted = min(_WANTED_TASKS, seconds / (2 * SECONDS_PER_TASK))
     row_limit, panel_limit = _ROWS_PER_BLOCK, max(1, _COLUMNS_PER_BLOCK // width)
     while True:

@@ -152,6 +152,11 @@ class Function:
     def smaller(self, x: str | int, y: str | int) -> str:
         return self.intrinsic("i64", "smin", ["i64"], f"i64 {x}", f"i64 {y}")
 
+    def select(self, condition: str, type_name: str, x: str, y: str, width: int) -> str:
+        return self.emit(
+            f"select {vector('i1', width)} {condition}, {type_name} {x}, {type_name} {y}"
+        )
+
     def multiply_add(self, type_name: str, x: str, y: str, total: str) -> str:
         if "float" in type_name or "double" in type_name:
             return self.intrinsic(
@@ -200,6 +205,26 @@ class Function:
         self.scope.known = known
         self.do(f"br label %{after}")
         self.start_block(after)
+
+    def replace_when(
+        self,
+        condition: str,
+        type_name: str,
+        usual: Sequence[str],
+        compute: Callable[[], Sequence[str]],
+    ) -> list[str]:
+        """`usual`, or what `compute` emits behind a branch that is taken when `condition` holds."""
+        before = self.scope.block
+        with self.when(condition):
+            others, inside = compute(), self.scope.block
+        pairs = zip(usual, others, strict=True)
+        return [self.emit(f"phi {type_name} [{x}, %{before}], [{y}, %{inside}]") for x, y in pairs]
+
+    def any_lane(self, mask: str, width: int, is_set: bool = True) -> str:
+        if width == 1:
+            return self.emit(f"icmp eq i1 {mask}, {int(is_set)}")
+        bits = self.emit(f"bitcast <{width} x i1> {mask} to i{width}")
+        return self.emit(f"icmp ne i{width} {bits}, {0 if is_set else -1}")
 
     @contextlib.contextmanager
     def loop(

@@ -24,6 +24,13 @@ class Lanes(NamedTuple):
     offsets: str | None = None
 
 
+class Fresh(NamedTuple):
+    """Which lanes of a loop's vector are new. Only the last vector can have any that are not."""
+
+    lanes: str
+    is_partial: str
+
+
 def access_cost(stride: int | None, width: int) -> float:
     """Instructions to load `width` elements. A stride of None is an irregular one."""
     if stride is not None and abs(stride) <= 1:
@@ -141,7 +148,7 @@ class Memory:
         index: Lanes,
         names: Sequence[str],
         mask: Register | None,
-        fresh: str | None = None,
+        fresh: Fresh | None = None,
     ) -> None:
         """Stores neighbours `names` where `mask` holds.
 
@@ -159,12 +166,16 @@ class Memory:
         if width > 1 and index.stride == len(names) and not index.offsets and not mask:
             self._store_contiguous(start, scalar, align, names, width, fresh)
             return
-        conditions = [each for each in (mask and mask.name, fresh) if each]
+        conditions = [each for each in (mask and mask.name, fresh and fresh.lanes) if each]
         if len(conditions) == 2:
             conditions = [f.emit(f"and {masks} {conditions[0]}, {conditions[1]}")]
         if conditions and index.stride == len(names) == 1 and not index.offsets:
-            args = f"{type_name} {names[0]}", f"ptr {start}", f"{masks} {conditions[0]}"
-            f.masked("store", "void", [type_name, "ptr"], align, *args)
+            is_partial = f.any_lane(conditions[0], width, is_set=False)
+            with f.when(is_partial):  # Some processors are slow at this even when all lanes are on.
+                args = f"{type_name} {names[0]}", f"ptr {start}", f"{masks} {conditions[0]}"
+                f.masked("store", "void", [type_name, "ptr"], align, *args)
+            with f.when(f.emit(f"xor i1 {is_partial}, 1")):
+                self._store_contiguous(start, scalar, align, names, width, None)
             return
         for number, name in enumerate(names):
             first = f.advance(start, scalar, number)
@@ -191,21 +202,24 @@ class Memory:
         align: int,
         names: Sequence[str],
         width: int,
-        fresh: str | None,
+        fresh: Fresh | None,
     ) -> None:
-        f, name = self.f, names[0]
+        f, name, count = self.f, names[0], width * len(names)
+        type_name = vector(scalar, count)
+        zipped = [lane + part * width for lane in range(width) for part in range(len(names))]
         if len(names) == 2:
-            zipped = [lane + part * width for lane in range(width) for part in (0, 1)]
             name = f.shuffle(vector(scalar, width), names[0], names[1], zipped)
-            fresh = fresh and f.shuffle(vector("i1", width), fresh, fresh, zipped)
-            width *= 2
-        type_name = vector(scalar, width)
-        if fresh:
+
+        def blended() -> list[str]:
+            assert fresh is not None
+            is_new = f.shuffle(vector("i1", width), fresh.lanes, fresh.lanes, zipped)
             old = f.emit(f"load {type_name}, ptr {start}, align {align}")
-            name = f.emit(
-                f"select {vector('i1', width)} {fresh}, {type_name} {name}, {type_name} {old}"
-            )
-        f.do(f"store {type_name} {name}, ptr {start}, align {align}")
+            return [f.select(is_new, type_name, name, old, count)]
+
+        (stored,) = (
+            f.replace_when(fresh.is_partial, type_name, [name], blended) if fresh else [name]
+        )
+        f.do(f"store {type_name} {stored}, ptr {start}, align {align}")
 
     def transposed_tile(self, buffer: str, dtype: DType, base: str, stride: int) -> str:
         """Copies a square of whole cache lines to the stack, transposed. Returns where it is."""

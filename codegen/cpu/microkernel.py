@@ -1,5 +1,6 @@
 """The innermost loops of a matrix product: a tile of the result, held in registers."""
 
+import itertools
 from typing import NamedTuple
 
 from jax_kiln.codegen.cpu.llvm import Function, scalar_type, vector
@@ -29,43 +30,42 @@ class Microkernel(NamedTuple):
         )
 
     def _write(self, f: Function) -> None:
+        """Each machine vector is a value of its own: LLVM would pad three of them to four."""
         scalar = scalar_type(self.dtype)
-        type_name, align = vector(scalar, self.lanes * self.vectors), self.dtype.itemsize
+        type_name, align = vector(scalar, self.lanes), self.dtype.itemsize
+        cells = list(itertools.product(range(self.rows), range(self.vectors)))
+
+        def moved(pointer: str, count: str, step: int | str) -> str:
+            return f.advance(pointer, scalar, f.emit(f"mul i64 {count}, {step}"))
+
+        def load(pointer: str) -> str:
+            return f.emit(f"load {type_name}, ptr {pointer}, align {align}")
+
         with f.loop(0, "%tiles") as tile:
             first_row = f.emit(f"mul i64 {tile.counter}, {self.rows}")
-            a = f.advance("%a", scalar, f.emit(f"mul i64 {first_row}, {self.a_row_stride}"))
-            with f.loop(0, "%depth", carried=[(type_name, "zeroinitializer")] * self.rows) as k:
-                b_row = f.advance(
-                    "%b", scalar, f.emit(f"mul i64 {k.counter}, {self.b_depth_stride}")
-                )
-                b = f.emit(f"load {type_name}, ptr {b_row}, align {align}")
-                a_column = f.advance(
-                    a, scalar, f.emit(f"mul i64 {k.counter}, {self.a_depth_stride}")
-                )
-                for row in range(self.rows):
-                    factor = f.emit(
+            a = moved("%a", first_row, self.a_row_stride)
+            with f.loop(0, "%depth", carried=[(type_name, "zeroinitializer")] * len(cells)) as k:
+                a_column = moved(a, k.counter, self.a_depth_stride)
+                b_row = moved("%b", k.counter, self.b_depth_stride)
+                b = [load(f.advance(b_row, scalar, n * self.lanes)) for n in range(self.vectors)]
+                for cell, (row, n) in enumerate(cells):
+                    factor = f.pure(
                         f"load {scalar}, ptr {f.advance(a_column, scalar, row * self.a_row_stride)}"
                     )
-                    spread = f.splat(factor, scalar, self.lanes * self.vectors)
-                    k.following[row] = f.multiply_add(type_name, spread, b, k.carried[row])
-            targets = [f.advance("%c", scalar, f.emit(f"mul i64 {first_row}, %c_stride"))]
+                    spread = f.splat(factor, scalar, self.lanes)
+                    k.following[cell] = f.multiply_add(type_name, spread, b[n], k.carried[cell])
+            rows = [moved("%c", first_row, "%c_stride")]
             for _ in range(1, self.rows):
-                targets.append(f.advance(targets[-1], scalar, "%c_stride"))
-            before, add = f.scope.block, "fadd" if self.dtype.is_float else "add"
-            # Adding afterwards, and not starting from `c`, makes a long sum a blocked one.
-            with f.when("%adds"):
-                olds = [
-                    f.emit(f"load {type_name}, ptr {target}, align {align}") for target in targets
-                ]
-                sums = [
-                    f.emit(f"{add} {type_name} {x}, {y}")
-                    for x, y in zip(olds, k.following, strict=True)
-                ]
-                inside = f.scope.block
-            pairs = zip(k.following, sums, strict=True)
-            totals = [
-                f.emit(f"phi {type_name} [{x}, %{before}], [{y}, %{inside}]") for x, y in pairs
-            ]
+                rows.append(f.advance(rows[-1], scalar, "%c_stride"))
+            targets = [f.advance(rows[row], scalar, n * self.lanes) for row, n in cells]
+            add = "fadd" if self.dtype.is_float else "add"
+
+            def added() -> list[str]:
+                """Adding afterwards, and not starting from `c`, makes a long sum a blocked one."""
+                pairs = zip(targets, k.following, strict=True)
+                return [f.emit(f"{add} {type_name} {load(target)}, {x}") for target, x in pairs]
+
+            totals = f.replace_when("%adds", type_name, k.following, added)
             for total, target in zip(totals, targets, strict=True):
                 f.do(f"store {type_name} {total}, ptr {target}, align {align}")
         f.do("ret void")

@@ -11,7 +11,7 @@ from typing import Any
 
 from jax_kiln.codegen.cpu.expressions import ExpressionEmitter
 from jax_kiln.codegen.cpu.llvm import Function, Loop, Scope, lane_numbers, scalar_type, vector
-from jax_kiln.codegen.cpu.memory import Lanes, Register, tile_side
+from jax_kiln.codegen.cpu.memory import Fresh, Lanes, Register, tile_side
 from jax_kiln.codegen.cpu.schedule import (
     Schedule,
     Tasks,
@@ -76,7 +76,7 @@ class NestEmitter(ExpressionEmitter):
         self.target = target
         self._tiled_loads: dict[Value, Value] = {}
         self._staged: dict[Value, Value] = {}
-        self._fresh: dict[Scope, str] = {}
+        self._fresh: dict[Scope, Fresh] = {}
         self._filling: dict[Scope, dict[tuple[Value, str], str]] = {}
         """For a reduction's loop that is open, the staged rows that it is writing to the stack."""
 
@@ -132,11 +132,12 @@ class NestEmitter(ExpressionEmitter):
                 start = f.smaller(loop.counter, axis.extent - width)
                 overlap = f.emit(f"trunc i64 {f.emit(f'sub i64 {loop.counter}, {start}')} to i32")
                 lanes = f"{vector('i32', width)} {lane_numbers(range(width))}"
-                self._fresh[f.scope] = f.emit(f"icmp sge {lanes}, {f.splat(overlap, 'i32', width)}")
+                is_new = f.emit(f"icmp sge {lanes}, {f.splat(overlap, 'i32', width)}")
+                self._fresh[f.scope] = Fresh(is_new, f.emit(f"icmp ne i32 {overlap}, 0"))
             self.bind(axis, Lanes(start, width, int(width > 1)))
             yield loop
 
-    def _fresh_lanes(self, axis: Value | None) -> str | None:
+    def _fresh_lanes(self, axis: Value | None) -> Fresh | None:
         return self._fresh.get(self.f.scope.home(axis.free)) if axis else None
 
     def _stores(self, plan: PlannedNest) -> None:
@@ -211,19 +212,16 @@ class NestEmitter(ExpressionEmitter):
 
     def _select(
         self,
-        condition: str | None,
+        fresh: Fresh | None,
         new: Sequence[str],
         old: Sequence[str],
         types: Sequence[str],
         width: int,
     ) -> list[str]:
-        if condition is None:
+        if fresh is None:
             return list(new)
         choices = zip(types, new, old, strict=True)
-        return [
-            self.f.emit(f"select <{width} x i1> {condition}, {t} {x}, {t} {y}")
-            for t, x, y in choices
-        ]
+        return [self.f.select(fresh.lanes, t, x, y, width) for t, x, y in choices]
 
     def _nested(
         self,

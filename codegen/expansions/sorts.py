@@ -3,8 +3,10 @@
 Comparators that compare one key become that key.
 """
 
+import math
 from collections.abc import Sequence
 
+from jax_kiln.codegen.passes.split_reductions import in_chunks
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.builder import Builder
@@ -127,8 +129,28 @@ def expand_top_k(b: Builder, x: Instruction, target: Target) -> Instruction:
     if k <= _LARGEST_K_BY_ROUNDS:
         places = _smallest_by_rounds(b, key, k)
     else:
-        places = b.slice(argsort(b, target, [key], dim), dim, 0, k)
+        places = _smallest_by_sorting(b, target, key, k)
     return b.tuple([take_along(b, operand, places, dim), places])
+
+
+def _smallest_by_sorting(b: Builder, target: Target, key: Instruction, k: int) -> Instruction:
+    """The k smallest lie in the k chunks with the smallest minima, so only those are sorted."""
+    dim, rows, chunk = key.shape.rank - 1, key.dims[:-1], math.isqrt(key.dims[-1] // k)
+
+    def first(keys: Instruction) -> Instruction:
+        return b.slice(argsort(b, target, [keys], dim), dim, 0, k)
+
+    if chunk < 4:
+        return first(key)
+    highest, minimum = b.full(key.dtype.highest, key.dtype), b.binary_function("minimum", key.dtype)
+    chunks = in_chunks(b, key, dim, chunk, highest)
+    chosen = first(b.make("reduce", [chunks, highest], called=[minimum], dimensions=(dim + 1,)))
+    chosen = take_along(b, chosen, first(b.bitcast(chosen, dtypes.U32)), dim)  # Ties go by place.
+    dims = (*rows, k, chunk)
+    starts = b.broadcast(b.apply("multiply", chosen, chunk), dims, range(dim + 1))
+    places = b.reshape(b.apply("add", starts, b.iota(dims, dim + 1)), (*rows, k * chunk))
+    candidates = take_along(b, b.reshape(chunks, (*rows, chunks.dims[dim] * chunk)), places, dim)
+    return take_along(b, places, first(candidates), dim)
 
 
 def _smallest_by_rounds(b: Builder, key: Instruction, k: int) -> Instruction:

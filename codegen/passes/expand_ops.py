@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from jax_kiln.codegen.expansions import (
-    complex_products,
     fft,
     linear_algebra,
+    products,
     random_bits,
     scans,
     scatters,
@@ -36,8 +36,8 @@ def _in_groups(b: Builder, x: Instruction, target: Target) -> Instruction | None
 _EXPANSIONS: dict[str, Expansion] = {
     "cholesky": linear_algebra.expand_cholesky,
     "concatenate": _in_groups,
-    "convolution": complex_products.expand,
-    "dot": complex_products.expand,
+    "convolution": products.expand_convolution,
+    "dot": products.expand_complex,
     "fft": fft.expand,
     "reduce-window": scans.expand_cumulative_window,
     "rng-bit-generator": random_bits.expand,

@@ -1,6 +1,7 @@
 """Fourier transforms."""
 
 import cmath
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +60,30 @@ def _turned(z: Value, numerator: int, denominator: int) -> Value:
     return z
 
 
+def _prime_butterfly(points: Sequence[Value]) -> list[Value]:
+    """Results p and n - p share their sums of cosines and of sines."""
+    n, first = len(points), points[0]
+    if n == 2:
+        return [cx.add(*points), cx.subtract(*points)]
+    pairs = [(points[q], points[n - q]) for q in range(1, n // 2 + 1)]
+    sums, differences = ([op(*pair) for pair in pairs] for op in (cx.add, cx.subtract))
+    results = [functools.reduce(cx.add, sums, first)] * n
+    for p in range(1, n // 2 + 1):
+        turns = [cmath.exp(2j * cmath.pi * p * q / n) for q in range(1, n // 2 + 1)]
+        even = _weighted_sum(sums, [turn.real for turn in turns], first)
+        odd = _turned(
+            _weighted_sum(differences, [turn.imag for turn in turns], first.like(0)), 1, 4
+        )
+        results[p], results[n - p] = cx.add(even, odd), cx.subtract(even, odd)
+    return results
+
+
+def _weighted_sum(terms: Sequence[Value], weights: Sequence[float], total: Value) -> Value:
+    for z, weight in zip(terms, weights, strict=True):
+        total = z.builder.complex(fma(z.real, weight, total.real), fma(z.imag, weight, total.imag))
+    return total
+
+
 def _butterfly(points: Sequence[Value]) -> list[Value]:
     """A small forward transform, by decimation in time on its smallest prime factor."""
     n = len(points)
@@ -68,11 +93,7 @@ def _butterfly(points: Sequence[Value]) -> list[Value]:
     parts, results = [_butterfly(points[q::factor]) for q in range(factor)], list(points)
     for k in range(n // factor):
         terms = [_turned(part[k], q * k, n) for q, part in enumerate(parts)]
-        for p in range(factor):
-            total = terms[0]
-            for q in range(1, factor):
-                total = cx.add(total, _turned(terms[q], p * q, factor))
-            results[k + p * n // factor] = total
+        results[k :: n // factor] = _prime_butterfly(terms)
     return results
 
 

@@ -43,6 +43,11 @@ CASES = {
     "large top-k": (
         "x = s32[3,40] parameter(0)\n ROOT r = (s32[3,9], s32[3,9]) topk(x), k=9, largest=false"
     ),
+    "chunked top-k": "x = s32[2,203] parameter(0)\n ROOT r = (s32[2,9], s32[2,9]) topk(x), k=9",
+    "strided convolution's gradient": """x = f32[2,9,6,7] parameter(0)
+      w = f32[10,9,3,3] parameter(1)
+      ROOT r = f32[2,10,12,13] convolution(x, w), dim_labels=bf01_oi01->bf01,
+        window={size=3x3 pad=2_1x1_1 lhs_dilate=2x2}""",
     "reversed cumulative sum": """x = f32[700,3] parameter(0)
       z = f32[] constant(0)
       ROOT r = f32[700,3] reduce-window(x, z), window={size=700x1 pad=0_699x0_0}, to_apply=add""",
@@ -79,7 +84,8 @@ CASES = {
 def test_expansion_keeps_the_meaning(case, target):
     module = parse(CASES[case], OTHERS)
     changed = apply_pass(functools.partial(expand_ops, target=target), module)
-    assert changed == (case != "colliding scatter" or target.is_gpu)
+    is_only_for_other = "convolution" if target.is_gpu else "colliding scatter"
+    assert changed != (is_only_for_other in case)
     assert not any(OPS[opcode].family is Family.EXPANDED for opcode in opcodes(module.entry))
 
 

@@ -1,0 +1,56 @@
+"""Puts tiled products into forms that their kernels are good at."""
+
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.ops.movement import Padding
+from jax_kiln.hlo.shape import Shape
+
+
+def expand_complex(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    """A complex product is four real ones."""
+    if not x.dtype.is_complex or not target.is_tiled(x):
+        return None
+    lhs, rhs = (b.convert(operand, x.dtype) for operand in x.operands)
+
+    def product(left: str, right: str) -> Instruction:
+        return b.make(
+            x.opcode, [b.apply(left, lhs), b.apply(right, rhs)], Shape(x.dtype.part), **x.attrs
+        )
+
+    real = b.apply("subtract", product("real", "real"), product("imag", "imag"))
+    return b.apply(
+        "complex", real, b.apply("add", product("real", "imag"), product("imag", "real"))
+    )
+
+
+def expand_convolution(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    """A CPU packs each input element once for every tap, and is slow at gathering under masks.
+
+    So an input that is dilated, or has a spatial dimension innermost, is first stored padded, and
+    with its batch or features innermost if they can fill a vector.
+    """
+    if x.dtype.is_complex or target.is_gpu or not target.is_tiled(x):
+        return expand_complex(b, x, target)
+    (image, kernel), numbers, window = x.operands, x["numbers"], x["window"]
+    batch, features, *spatial = numbers.orders()[0]
+    minor = max((dim for dim, size in enumerate(image.dims) if size > 1), default=features)
+    is_dilated = any(each.base_dilation > 1 for each in window)
+    if all(each.size == 1 for each in window) or not (is_dilated or minor in spatial):
+        return None
+    if minor in spatial:
+        minor = next((dim for dim in (features, batch) if image.dims[dim] >= 8), minor)
+    order = [*(dim for dim in (batch, *spatial, features) if dim != minor), minor]
+    paddings = {dim: each.padding for dim, each in zip(spatial, window, strict=True)}
+    padding = tuple(paddings.get(dim, Padding()) for dim in order)
+    padded = b.make("pad", [b.transpose(image, order), b.full(0, image.dtype)], padding=padding)
+    stored = b.element(b.make("opt-barrier", [b.tuple([padded])]), 0)
+    numbers = numbers._replace(
+        input_batch_dimension=order.index(batch),
+        input_feature_dimension=order.index(features),
+        input_spatial_dimensions=tuple(map(order.index, spatial)),
+    )
+    window = tuple(each._replace(padding_low=0, padding_high=0, base_dilation=1) for each in window)
+    return b.make(
+        "convolution", [stored, kernel], x.shape, **x.attrs | {"numbers": numbers, "window": window}
+    )
