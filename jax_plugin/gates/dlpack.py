@@ -19,14 +19,12 @@ class _PlatformOfDevice(dict[Any, str]):
 def open_gate(platforms: Sequence[str]) -> None:
     export, describe = dlpack._to_dlpack, array.ArrayImpl.__dlpack_device__
 
-    def to_dlpack(
-        x: Any, stream: Any, src_device: Any = None, device: Any = None, copy: bool | None = None
-    ) -> Any:
+    def to_dlpack(x: Any, **options: Any) -> Any:
         if x.platform() != "kiln":
-            return export(x, stream, src_device, device, copy)
+            return export(x, **options)
         # jaxlib exports only from its own platforms, so lend the memory to one of them.
         lent = jax.device_put(np.asarray(x), jax.local_devices(backend="cpu")[0], may_alias=True)
-        return export(lent, None, copy=copy)
+        return export(lent, **options | {"src_device": None, "device": None})
 
     def dlpack_device(self: Any) -> Any:
         if len(self._arrays) == 1 and self.platform() == "kiln":

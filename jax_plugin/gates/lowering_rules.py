@@ -1,6 +1,7 @@
 """Linear algebra, and whatever else JAX or a library can lower only for `cpu`."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jax._src.interpreters import mlir
@@ -20,21 +21,23 @@ _BETTER_IN_GENERAL = frozenset(
 )
 
 
-class _BorrowedRules(dict[Any, Any]):
-    """Rules registered for kiln, and behind them a live view of those for `cpu`."""
+class _BorrowedRules(Mapping[Any, Any]):
+    """A live view of the rules for `cpu`, since libraries add theirs when they are imported."""
 
-    def __contains__(self, primitive: Any) -> bool:
-        is_borrowed = (
-            primitive in mlir._platform_specific_lowerings["cpu"]
-            and primitive.name not in _BETTER_IN_GENERAL
-        )
-        return is_borrowed or super().__contains__(primitive)
-
-    def __missing__(self, primitive: Any) -> Any:
+    def __getitem__(self, primitive: Any) -> Any:
+        if primitive.name in _BETTER_IN_GENERAL:
+            raise KeyError(primitive)
         return mlir._platform_specific_lowerings["cpu"][primitive]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (each for each in mlir._platform_specific_lowerings["cpu"] if each in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def open_gate(platforms: Sequence[str]) -> None:
     rules = mlir._platform_specific_lowerings
+    borrowed: Any = _BorrowedRules()  # A ChainMap writes only to its first map.
     for platform in platforms:
-        rules[platform] = _BorrowedRules(rules[platform])
+        rules[platform] = collections.ChainMap(rules[platform], borrowed)

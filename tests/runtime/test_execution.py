@@ -63,9 +63,7 @@ def test_transfers_take_any_strides():
 
 def test_requested_layouts_are_honoured():
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
-    by_columns = Format(
-        Layout(major_to_minor=(1, 0)), jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    )
+    by_columns = Format(Layout(major_to_minor=(1, 0)), jnp.zeros(1).sharding)
     y = jax.jit(lambda x: x + 1, out_shardings=by_columns)(x)
     assert y.format.layout.major_to_minor == (1, 0)
     assert_array_equal(y, x + 1)
@@ -73,7 +71,7 @@ def test_requested_layouts_are_honoured():
 
 
 def test_arrays_move_between_memories():
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jnp.zeros(1).sharding.with_memory_kind("pinned_host")
     y = jax.device_put(jnp.arange(4) + 1, host)
     assert y.sharding.memory_kind == "pinned_host"
     assert_array_equal(y, [1, 2, 3, 4])
