@@ -1,0 +1,84 @@
+"""Runs a PTX kernel in NumPy, a few blocks at a time, in a shuffled order."""
+
+import ctypes
+import os
+
+import numpy as np
+
+from tests.gpu.emulator import arithmetic, cooperation
+from tests.gpu.emulator.parser import Fault, parse
+from tests.gpu.emulator.state import TYPES, GlobalMemory, State
+
+HANDLERS = arithmetic.HANDLERS | cooperation.HANDLERS
+_THREADS_IN_STEP = 4096
+
+_shuffler = np.random.default_rng(int(os.environ.get("EMULATOR_SEED", "0")))
+
+
+def _run(kernel, state):
+    """`waiting` has, for each place in the code, the threads that will go on from there."""
+    code, waiting = kernel.instructions, {0: state.active}
+
+    def send(threads, place):
+        if threads.any():
+            waiting[place] = waiting[place] | threads if place in waiting else threads
+
+    while waiting:
+        place = min(waiting, key=lambda each: (code[each].opcode in cooperation.CONVERGENT, each))
+        i, threads = code[place], waiting.pop(place)
+        state.active = threads & state.read(i.guard, TYPES["pred"]) if i.guard else threads
+        if i.opcode in ("bra", "ret"):
+            send(threads & ~state.active, place + 1)
+            if i.opcode == "bra":
+                send(state.active, kernel.labels[i.operands[0]])
+            continue
+        try:
+            if i.opcode not in HANDLERS:
+                raise Fault("unknown instruction")
+            if state.active.any():
+                HANDLERS[i.opcode](state, i)
+        except (Fault, KeyError) as error:
+            raise Fault(f"{error}: {i.text}") from None
+        send(threads, place + 1)
+
+
+def launch(ptx, parameters, blocks, threads, shared_bytes, memory):
+    kernel, order, together = (
+        parse(ptx),
+        _shuffler.permutation(blocks),
+        max(_THREADS_IN_STEP // threads, 1),
+    )
+    together = min(
+        together, -(-blocks // 2)
+    )  # Always some before others, so that order can matter.
+    with np.errstate(all="ignore"):
+        for start in range(0, blocks, together):
+            _run(
+                kernel,
+                State(
+                    kernel,
+                    parameters,
+                    order[start : start + together],
+                    threads,
+                    shared_bytes,
+                    memory,
+                ),
+            )
+
+
+def _array_at(address, count, c_type=ctypes.c_uint8):
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(c_type)), (count,))
+
+
+def launch_from_driver(
+    ptx, parameters, parameter_count, blocks, threads, shared_bytes, start, states, size
+):
+    memory = GlobalMemory(start, _array_at(start, size), _array_at(states, size))
+    launch(
+        ptx,
+        _array_at(parameters, parameter_count, ctypes.c_uint64).tolist(),
+        blocks,
+        threads,
+        shared_bytes,
+        memory,
+    )

@@ -1,0 +1,36 @@
+"""A sample of the other tests, run on `kiln_cuda` through the stand-in driver."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EMULATE = Path(__file__).parent / "emulate"
+SAMPLES = {
+    "random programs": ["tests/fuzzing/test_random_programs.py", "-k", "agrees_with_the_reference"],
+    "expansions": ["tests/codegen/passes/test_expand_ops.py", "-k", "compiles"],
+    "kernels": ["tests/codegen/test_kernels.py", "-k",
+                "193-257 or narrow or (softmax and shape0) or wild"],
+    "runtime": ["tests/runtime/test_execution.py", "tests/jax_plugin/test_gates.py", "-k",
+                "reuses or strides or layouts or memories or impossible or lapack or callbacks"],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_on_an_emulated_gpu(sample):
+    command = [
+        EMULATE,
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        *SAMPLES[sample],
+    ]
+    environment = os.environ | {"KILN_TEST_PLATFORM": "kiln_cuda"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]

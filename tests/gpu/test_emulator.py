@@ -1,0 +1,83 @@
+"""The emulator itself, on PTX written by hand."""
+
+import numpy as np
+import pytest
+
+from tests.gpu.emulator.machine import launch
+from tests.gpu.emulator.parser import Fault
+from tests.gpu.emulator.state import UNWRITTEN, WRITTEN, GlobalMemory
+
+START, WORDS = 4096, 64
+
+
+def run(body, blocks=1):
+    """Memory has 64 words that count up, then 64 unwritten ones for %r9 to be stored in."""
+    ptx = f""".visible .entry test(.param .u64 .ptr test_param_0) {{
+        ld.param.b64 %rd1, [test_param_0];
+        mov.u32 %r1, %tid.x;
+        mov.u32 %r2, %ctaid.x;
+        mad.lo.s32 %r3, %r2, 32, %r1;
+        mad.wide.s32 %rd2, %r3, 4, %rd1;
+        {body}
+        st.global.b32 [%rd2+256], %r9;
+        ret;
+    }}"""
+    data = np.arange(3 * WORDS, dtype=np.int32)
+    states = np.repeat(np.uint8([WRITTEN, UNWRITTEN, 0]), 4 * WORDS)
+    launch(ptx, [START], blocks, 32, 128, GlobalMemory(START, data.view(np.uint8), states))
+    return data[WORDS : WORDS + 32 * blocks].tolist()
+
+
+def test_threads_that_loop_for_different_lengths_meet_at_a_shuffle():
+    assert run(
+        """mov.b32 %r4, 0;
+        $again: add.s32 %r4, %r4, 3;
+        setp.lt.s32 %p1, %r4, %r3;
+        @%p1 bra $again;
+        shfl.sync.bfly.b32 %r9, %r4, 1, 31, -1;""",
+        blocks=2,
+    ) == [max(3, -(-(n ^ 1) // 3) * 3) for n in range(64)]
+
+
+def test_each_block_has_its_own_shared_memory():
+    assert run(
+        """shl.b32 %r4, %r1, 2;
+        st.shared.b32 [%r4], %r3;
+        bar.sync 0;
+        xor.b32 %r5, %r4, 124;
+        ld.shared.b32 %r9, [%r5];""",
+        blocks=2,
+    ) == [n ^ 31 for n in range(64)]
+
+
+@pytest.mark.parametrize(
+    "instruction, expected",
+    [
+        ("mul.hi.s32 %r9, -2, 0x40000000;", -1),
+        ("div.s32 %r9, -7, 2;", -3),
+        ("shr.s32 %r9, -8, 40;", -1),
+        ("bfe.s32 %r9, 0xF0, 4, 4;", -1),
+        ("prmt.b32 %r9, 0x33221180, 0x77665544, 0x0581U;", 0x8055FF11 - 2**32),
+        ("cvt.rzi.s32.f32 %r9, 0f4F800000;", 2**31 - 1),
+        ("max.NaN.f32 %r9, 0f80000000, 0f00000000;", 0),
+        ("cvt.rn.bf16x2.f32 %r9, 0f3F800000, 0f40008000;", 0x3F804000),
+    ],
+)
+def test_arithmetic_corners(instruction, expected):
+    assert set(run(instruction)) == {expected}
+
+
+@pytest.mark.parametrize(
+    "instruction, complaint",
+    [
+        ("ld.global.b32 %r9, [%rd2+512];", "out-of-bounds"),
+        ("st.shared.b32 [%r9+128], %r1;", "out-of-bounds"),
+        ("ld.global.b32 %r9, [%rd2+256];", "uninitialised"),
+        ("ld.global.v2.b32 {%r8, %r9}, [%rd2];", "misaligned"),
+        ("tex.1d.v4.s32.s32 %r9, [%rd1];", "unknown instruction"),
+        ("add.rz.f32 %r9, %r1, %r1;", "unknown modifier"),
+    ],
+)
+def test_faults(instruction, complaint):
+    with pytest.raises(Fault, match=complaint):
+        run(instruction)
