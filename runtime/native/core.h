@@ -114,6 +114,7 @@ typedef struct kiln_storage {
   size_t nbytes;
   kiln_memory *memory;
   struct kiln_block *block;
+  struct kiln_storage *owner; /* Set if the memory was taken over from an earlier array. */
   void (*give_back)(void *data, void *argument); /* Set if the memory is borrowed. */
   void *give_back_argument;
 } kiln_storage;
@@ -122,6 +123,8 @@ bool kiln_memory_is_on_gpu(const kiln_memory *);
 kiln_error *kiln_storage_new(kiln_memory *, size_t nbytes, kiln_storage **);
 kiln_storage *kiln_storage_borrow(kiln_memory *, void *data, size_t nbytes,
                                   void (*give_back)(void *, void *), void *argument);
+/* The same memory for a new array, whose readers are counted apart from the old one's. */
+kiln_storage *kiln_storage_take_over(kiln_storage *);
 kiln_storage *kiln_storage_retain(kiln_storage *);
 void kiln_storage_release(kiln_storage *);
 kiln_error *kiln_copy_bytes(kiln_device *, void *target, const void *source, size_t nbytes);

@@ -169,6 +169,8 @@ static bool is_listed(int64_t number, const int64_t *list, size_t count) {
 static bool may_take_over(execution *e, size_t donor, kiln_memory *memory) {
   kiln_storage *storage = e->arguments[donor].storage;
   if (storage->views || storage->give_back || storage->memory != memory) return false;
+  /* A callback's work cannot wait for readers, which may be queued behind its caller. */
+  if (runs_on_this_thread && LOAD(storage->readers) > 1) return false;
   for (size_t n = 0; LOAD(storage->readers) > 1 && n < e->program->parameter_count; n++)
     if (n != donor && e->arguments[n].storage == storage) return false;
   return true;
@@ -191,7 +193,7 @@ static kiln_error *find_results(execution *e, const int64_t *kept, size_t kept_c
       return kiln_error_new(KILN_INVALID_ARGUMENT, "Argument %d is a buffer that this call donates twice.", donor);
     if (donor >= 0 && !is_listed(donor, kept, kept_count) && may_take_over(e, (size_t)donor, memory)) {
       e->arguments[donor].is_taken_over = true;
-      e->results[n].storage = kiln_storage_retain(e->arguments[donor].storage);
+      e->results[n].storage = kiln_storage_take_over(e->arguments[donor].storage);
     } else {
       RETURN_IF_ERROR(kiln_storage_new(memory, kiln_shape_nbytes(&result->shape), &e->results[n].storage));
     }

@@ -138,6 +138,13 @@ kiln_storage *kiln_storage_borrow(kiln_memory *memory, void *data, size_t nbytes
   return storage;
 }
 
+kiln_storage *kiln_storage_take_over(kiln_storage *old) {
+  kiln_storage *storage = kiln_record(sizeof *storage);
+  *storage = (kiln_storage){.references = 1, .data = old->data, .nbytes = old->nbytes, .memory = old->memory,
+                            .owner = kiln_storage_retain(old->owner ? old->owner : old)};
+  return storage;
+}
+
 kiln_storage *kiln_storage_retain(kiln_storage *storage) {
   ADD(storage->references, 1);
   return storage;
@@ -145,7 +152,8 @@ kiln_storage *kiln_storage_retain(kiln_storage *storage) {
 
 void kiln_storage_release(kiln_storage *storage) {
   if (!storage || ADD(storage->references, -1) > 0) return;
-  if (storage->give_back) storage->give_back(storage->data, storage->give_back_argument);
+  if (storage->owner) kiln_storage_release(storage->owner);
+  else if (storage->give_back) storage->give_back(storage->data, storage->give_back_argument);
   else ADD(storage->memory->bytes_in_use, -(int64_t)storage->nbytes);
   if (storage->block) return_block(storage->memory, storage->block);
   free(storage);

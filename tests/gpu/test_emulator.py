@@ -39,6 +39,19 @@ def test_threads_that_loop_for_different_lengths_meet_at_a_shuffle():
     ) == [max(3, -(-(n ^ 1) // 3) * 3) for n in range(64)]
 
 
+def test_a_jump_table():
+    assert (
+        run(
+            """and.b32 %r4, %r1, 1;
+        $table: .branchtargets $even, $odd;
+        brx.idx %r4, $table;
+        $even: add.s32 %r9, %r9, 10;
+        $odd: add.s32 %r9, %r9, 1;"""
+        )
+        == [11, 1] * 16
+    )
+
+
 def test_each_block_has_its_own_shared_memory():
     assert run(
         """shl.b32 %r4, %r1, 2;

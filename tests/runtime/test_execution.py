@@ -48,6 +48,17 @@ def test_donation_waits_for_readers_and_spares_numpy_views():
     assert_array_equal(view, 2)
 
 
+def test_a_chain_of_donations_can_queue_up():
+    code = """
+import jax, jax.numpy as jnp
+step = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: x + 1, x), donate_argnums=0)
+x = jnp.zeros(1 << 18, jnp.int32)
+for _ in range(50):
+    x = step(x)
+print(x.min())"""
+    assert output_of(code) == "1000"
+
+
 def test_donating_one_buffer_twice_is_refused_and_loses_nothing():
     x = jnp.ones(4) + 1
     with pytest.raises(jax.errors.JaxRuntimeError, match="donates twice"):

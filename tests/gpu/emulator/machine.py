@@ -27,10 +27,13 @@ def _run(kernel, state):
         place = min(waiting, key=lambda each: (code[each].opcode in cooperation.CONVERGENT, each))
         i, threads = code[place], waiting.pop(place)
         state.active = threads & state.read(i.guard, TYPES["pred"]) if i.guard else threads
-        if i.opcode in ("bra", "ret"):
+        if i.opcode in ("bra", "brx", "ret"):
             send(threads & ~state.active, place + 1)
             if i.opcode == "bra":
                 send(state.active, kernel.labels[i.operands[0]])
+            for n, label in enumerate(kernel.labels[i.operands[1]] if i.opcode == "brx" else ()):
+                is_chosen = state.read(i.operands[0], TYPES["u32"]) == n
+                send(state.active & is_chosen, kernel.labels[label])
             continue
         try:
             if i.opcode not in HANDLERS:

@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
     parameters: list
     instructions: list
     labels: dict
+    """A place in the code, or for a jump table a list of labels."""
     tables: dict
     """The bytes of each constant array."""
     local_bytes: int
@@ -46,7 +47,9 @@ def parse(ptx):
     instructions, labels = [], {}
     for statement in body.split(";"):
         while match := re.match(r"[\s{}]*([$\w]+):(?!:)", statement):
-            labels[match[1]], statement = len(instructions), statement[match.end() :]
+            statement = statement[match.end() :]
+            _, is_table, targets = statement.partition(".branchtargets")
+            labels[match[1]] = re.findall(r"[$\w]+", targets) if is_table else len(instructions)
         text = " ".join(statement.lstrip("{} \t\n").split())
         if text and not text.startswith("."):
             guard, name, rest = re.fullmatch(r"(?:@(\S+) )?([\w.:]+)\s*(.*)", text).groups()
