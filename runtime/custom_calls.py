@@ -34,10 +34,8 @@ def _attribute(owner: Owner, value: Any) -> tuple[int, CData]:
         return _DICTIONARY, _attributes(owner, value)
     if isinstance(value, bytes):
         return _STRING, owner.new("ffi_bytes", owner.text(value))
-    dtype, data = (
-        dtypes.BY_NUMPY[value.dtype].xla_number,
-        owner.keep(ffi.from_buffer(np.array(value, ndmin=1))),
-    )
+    dtype = dtypes.BY_NUMPY[value.dtype].xla_number
+    data = owner.keep(ffi.from_buffer(np.array(value, ndmin=1)))
     if isinstance(value, np.ndarray):
         return _ARRAY, owner.new("ffi_array", (dtype, value.size, data))
     return _SCALAR, owner.new("ffi_scalar", (dtype, data))

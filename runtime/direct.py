@@ -50,10 +50,8 @@ def run(executable: Message, args: Sequence[Array]) -> list[Array]:
         )
     device = first_device(bool(executable.gpu_architecture))
     program = LoadedProgram(executable, device, lambda dtype: dtype.xla_number).program
-    inputs, outputs = (
-        ffi.new("kiln_buffer *[]", len(args)),
-        ffi.new("kiln_buffer *[]", len(executable.results)),
-    )
+    inputs = ffi.new("kiln_buffer *[]", len(args))
+    outputs = ffi.new("kiln_buffer *[]", len(executable.results))
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(lib.kiln_program_release, program)
         memory = lib.kiln_device_memory(device, lib.KILN_DEVICE_MEMORY)

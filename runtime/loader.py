@@ -84,17 +84,13 @@ class LoadedProgram(Owner):
     def _describe(self, executable: Message, type_number: Callable[[DType], int]) -> None:
         def c_shape(array: Message) -> tuple[Any, ...]:
             shape = read_shape(array.shape)
-            dims, layout = (
-                self.array("int64_t", shape.dims),
-                self.array("int64_t", shape.minor_to_major),
-            )
+            dims = self.array("int64_t", shape.dims)
+            layout = self.array("int64_t", shape.minor_to_major)
             return type_number(shape.dtype), shape.dtype.itemsize, shape.rank, dims, layout
 
         program = self.program
-        program.parameter_count, program.result_count = (
-            len(executable.parameters),
-            len(executable.results),
-        )
+        program.parameter_count = len(executable.parameters)
+        program.result_count = len(executable.results)
         program.parameters = self.array(
             "kiln_shape", [c_shape(each) for each in executable.parameters]
         )
@@ -111,10 +107,8 @@ class LoadedProgram(Owner):
         program.bindings = self.array(
             "kiln_binding", [(x.space, x.number, x.offset) for x in executable.bindings]
         )
-        program.arena_bytes, program.scratch_bytes = (
-            executable.arena_bytes,
-            executable.scratch_bytes_per_thread,
-        )
+        program.arena_bytes = executable.arena_bytes
+        program.scratch_bytes = executable.scratch_bytes_per_thread
         program.runs_inline = executable.estimated_seconds <= _LONGEST_INLINE_SECONDS
         if constants := executable.constants:
             raise_if_error(

@@ -3,6 +3,7 @@
 `KILN_TEST_PLATFORM=kiln_cuda` turns the tests that run programs on a GPU.
 """
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -60,6 +61,12 @@ def compile_and_run(module, args):
         else cpu_target(options.cpu)
     )
     return direct.run(compile_module(module, target, options), args)
+
+
+def run_with_lanes(module, args, lanes):
+    """Schedules for NEON's or AVX-512's registers. LLVM maps them onto this machine's."""
+    target = dataclasses.replace(cpu_target(), lanes=lanes, registers=32)
+    return direct.run(compile_module(module, target, Options(verify=True)), args)
 
 
 def assert_same(actual, expected, rtol=0.0):

@@ -6,7 +6,8 @@ import pytest
 
 from benchmarks.compare import agree
 from benchmarks.workloads import WORKLOADS
-from tests.helpers import PLATFORM, output_of
+from jax_kiln.hlo.formats import read_module
+from tests.helpers import PLATFORM, output_of, run_with_lanes
 
 
 def run_on(platform, function, args):
@@ -24,6 +25,15 @@ def test_workload_agrees_with_xla(workload):
     for actual, expected in zip(
         run_on(PLATFORM, function, args), run_on("cpu", function, args), strict=True
     ):
+        assert agree(actual, expected, workload.rtol)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS[:6], ids=lambda workload: workload.name)
+def test_schedules_for_512_bit_vectors_agree_too(workload):
+    function, args = workload.build()
+    source = jax.jit(function, keep_unused=True).lower(*args).as_text()
+    results = run_with_lanes(read_module(source.encode(), "mlir"), jax.tree.leaves(args), 16)
+    for actual, expected in zip(results, run_on(PLATFORM, function, args), strict=True):
         assert agree(actual, expected, workload.rtol)
 
 

@@ -104,11 +104,9 @@ def _against_constant(f: Function, value: Value, args: Sequence[str], width: int
 
 def _divide_as_floats(f: Function, op: str, dtype: DType, args: Sequence[str], width: int) -> str:
     """Vector units cannot divide integers, but a double holds a 32-bit quotient exactly enough."""
-    integers, doubles, sign = (
-        vector(scalar_type(dtype), width),
-        vector("double", width),
-        "su"[not dtype.is_signed],
-    )
+    integers = vector(scalar_type(dtype), width)
+    doubles = vector("double", width)
+    sign = "su"[not dtype.is_signed]
     x, y = (f.emit(f"{sign}itofp {integers} {arg} to {doubles}") for arg in args)
     quotient = f.emit(f"fpto{sign}i {doubles} {f.emit(f'fdiv {doubles} {x}, {y}')} to {integers}")
     if op == "div":

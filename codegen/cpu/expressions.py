@@ -153,10 +153,8 @@ class ExpressionEmitter:
     def _from_index(self, value: Value, index: Lanes) -> Lanes | Register:
         f, op, width = self.f, value.op, index.width
         scalar = "i64" if width == 1 else self.memory.index_type
-        name, type_name = (
-            index.base if width == 1 else self.memory.as_vector(index),
-            vector(scalar, width),
-        )
+        name = index.base if width == 1 else self.memory.as_vector(index)
+        type_name = vector(scalar, width)
         if op == "convert":
             return Register(self._resized(name, scalar, scalar_type(value.dtype), width), width)
         limit = literal(value.attr, scalar, width)

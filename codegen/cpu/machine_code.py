@@ -29,10 +29,8 @@ def _target_machine(processor: Processor) -> Any:
 def _parse(text: str, processor: Processor) -> Any:
     # A context of its own frees its types and constants with it.
     module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = (
-        processor.triple,
-        str(_target_machine(processor).target_data),
-    )
+    module.triple = processor.triple
+    module.data_layout = str(_target_machine(processor).target_data)
     module.verify()  # The code generator aborts the process on bad IR; this raises.
     return module
 

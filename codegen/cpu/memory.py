@@ -102,10 +102,8 @@ class Memory:
             pointers = self._pointers(scalar, start, self.varying_part(index), width)
             return self._gather(pointers, scalar, align, width)
         # Lanes that are off read element 0, since gathering under a mask takes a branch for each.
-        condition, indices = (
-            f"{vector('i1', mask.width)} {mask.name}",
-            vector(self.index_type, width),
-        )
+        condition = f"{vector('i1', mask.width)} {mask.name}"
+        indices = vector(self.index_type, width)
         safe = f.emit(
             f"select {condition}, {indices} {self.as_vector(index)}, {indices} zeroinitializer"
         )
@@ -241,11 +239,9 @@ def tile_side(dtype: DType) -> int:
 
 def _write_transpose(f: Function, dtype: DType) -> None:
     """Rows are paired while loading, so that every shuffle stays within a 16-byte half."""
-    scalar, side, count = (
-        "float" if dtype.itemsize == 4 else "double",
-        tile_side(dtype),
-        16 // dtype.itemsize,
-    )
+    scalar = "float" if dtype.itemsize == 4 else "double"
+    side = tile_side(dtype)
+    count = 16 // dtype.itemsize
     half, whole = vector(scalar, count), vector(scalar, 2 * count)
     with f.loop(0, side, 2 * count) as rows:
         first = f.advance("%source", scalar, f.emit(f"mul i64 {rows.counter}, %stride"))

@@ -98,10 +98,8 @@ class NestEmitter(ExpressionEmitter):
             for axis, digit in zip(tasks.axes, self.digits("%task", tasks.counts), strict=True):
                 span = tasks.chunk * chosen.step(axis)
                 if axis is tasks.axes[-1] and span > 1:
-                    start, is_last = (
-                        f.emit(f"mul i64 {digit}, {span}"),
-                        f.emit(f"icmp eq i64 {digit}, {tasks.counts[-1] - 1}"),
-                    )
+                    start = f.emit(f"mul i64 {digit}, {span}")
+                    is_last = f.emit(f"icmp eq i64 {digit}, {tasks.counts[-1] - 1}")
                     end = f.emit(
                         f"select i1 {is_last}, i64 {axis.extent}, "
                         f"i64 {f.emit(f'add i64 {start}, {span}')}"
@@ -151,10 +149,8 @@ class NestEmitter(ExpressionEmitter):
                 axis, width = plan.schedule.vector
                 width = width if axis and free & axis.free else 1
                 names = [self.spread(value, width) for value in store.values]
-                index, mask = (
-                    self.value(store.offset)._replace(width=width),
-                    self.value(store.mask) if store.mask else None,
-                )
+                index = self.value(store.offset)._replace(width=width)
+                mask = self.value(store.mask) if store.mask else None
                 fresh = self._fresh_lanes(axis) if plan.is_in_place and width > 1 else None
                 self.memory.store(
                     self.buffer(store.buffer), store.values[0].dtype, index, names, mask, fresh

@@ -77,14 +77,10 @@ def expand_cholesky(b: Builder, x: Instruction, target: Target) -> Instruction:
         column = _line(b, a, -1, n)
         pivot = b.convert(b.apply("sqrt", b.apply("real", _line(b, column, -1, n))), a.dtype)
         column = b.apply("divide", column, b.broadcast(pivot, column.dims, range(rows)))
-        down, across = (
-            _spread(b, column, a.dims, -2),
-            _spread(b, _conjugated(b, column), a.dims, -1),
-        )
-        reduced, place = (
-            b.apply("subtract", a, b.apply("multiply", down, across)),
-            b.iota(a.dims, rows + 1),
-        )
+        down = _spread(b, column, a.dims, -2)
+        across = _spread(b, _conjugated(b, column), a.dims, -1)
+        reduced = b.apply("subtract", a, b.apply("multiply", down, across))
+        place = b.iota(a.dims, rows + 1)
         return [
             b.select(
                 b.compare(place, "GT", n), reduced, b.select(b.compare(place, "EQ", n), down, a)

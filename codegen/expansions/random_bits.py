@@ -50,10 +50,8 @@ def _threefry(b: Builder, words: list[Instruction], key: list[Instruction]) -> l
         y = b.apply("xor", x, rotated)
         if step % 4 == 3:
             n = step // 4 + 1
-            x, y = (
-                b.apply("add", x, keys[n % 3]),
-                b.apply("add", y, b.apply("add", keys[(n + 1) % 3], n)),
-            )
+            x = b.apply("add", x, keys[n % 3])
+            y = b.apply("add", y, b.apply("add", keys[(n + 1) % 3], n))
     return [x, y]
 
 

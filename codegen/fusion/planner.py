@@ -88,11 +88,9 @@ class Planner:
         for x in filter(_is_fusible, computation.instructions):
             subject = _subject(x)
             size = x.shape.leaves()[0].size
-            work, code_size, input_bytes = (
-                OPS[subject.opcode].work(subject),
-                _code_size(subject),
-                0.0,
-            )
+            work = OPS[subject.opcode].work(subject)
+            code_size = _code_size(subject)
+            input_bytes = 0.0
             repeats = work if OPS[subject.opcode].family is Family.REDUCTION else 1
             follows_product = self.target.is_tiled(x)
             for operand in dict.fromkeys(subject.operands):

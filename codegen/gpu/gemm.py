@@ -84,10 +84,8 @@ def _as_stored(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _bind_tiles(e: TileEmitter, batch: Index, rows: Block, columns: Block) -> int:
-    program, blocks = (
-        e.assign(f"program.to({e.index_type})"),
-        {rows.axis: rows, columns.axis: columns},
-    )
+    program = e.assign(f"program.to({e.index_type})")
+    blocks = {rows.axis: rows, columns.axis: columns}
     down, across = (-(-block.axis.extent // block.size) for block in (rows, columns))
     together = _ROWS_OF_TILES_TOGETHER
     if down % together == 0 and across > 1:

@@ -47,8 +47,6 @@ def emit_kernel(name: str, kernel: Kernel, target: GpuTarget) -> tuple[TritonKer
         + "\n"
     )
     types = tuple(pointer_type(buffer.dtype) for buffer in kernel.buffers)
-    warps, stages = (
-        max((b.warps for b in bodies), default=1),
-        max((b.stages for b in bodies), default=1),
-    )
+    warps = max((b.warps for b in bodies), default=1)
+    stages = max((b.stages for b in bodies), default=1)
     return TritonKernel(name, source, types, warps, stages), programs

@@ -192,10 +192,8 @@ class _Lowering(AxisBuilder):
         # Lanes start from the true identity, so the initial value counts once. Narrow types are
         # rounded once, at the end.
         value, init = values[0].widened(), inits[0].widened()
-        step, start = (
-            functools.partial(self._monoid_step, opcode),
-            value.like(identity(opcode, value.dtype)),
-        )
+        step = functools.partial(self._monoid_step, opcode)
+        start = value.like(identity(opcode, value.dtype))
         (total,) = self._fold("reduce", Fold(axes, None), step, [value], [start])
         return [(total if init is start else step([init, total])[0]).to(values[0].dtype)]
 

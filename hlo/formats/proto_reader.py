@@ -43,10 +43,8 @@ def from_proto(proto: Message) -> Module:
         module.aliases[sum(alias.output_shape_index)] = alias.parameter_number
     module.donors = {donor.parameter_number for donor in proto.buffer_donor.entries}
     signature = proto.host_program_shape
-    parameters, results = (
-        map(read_shape, signature.parameters),
-        read_shape(signature.result).leaves(),
-    )
+    parameters = map(read_shape, signature.parameters)
+    results = read_shape(signature.result).leaves()
     module.parameter_layouts = {n: s.layout for n, s in enumerate(parameters) if s.layout}
     module.result_layouts = {n: s.layout for n, s in enumerate(results) if s.layout}
     return module

@@ -37,10 +37,8 @@ class Fft(Op):
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         if instruction.shape.size == 0:
             return np.zeros(instruction.dims, instruction.dtype.numpy)
-        lengths, transform = (
-            instruction["lengths"],
-            getattr(np.fft, instruction["kind"].lower() + "n"),
-        )
+        lengths = instruction["lengths"]
+        transform = getattr(np.fft, instruction["kind"].lower() + "n")
         x = args[0].astype(np.promote_types(args[0].dtype, np.float64))
         return narrow(transform(x, lengths, range(-len(lengths), 0)), instruction.dtype)
 

@@ -245,11 +245,9 @@ class Scatter(Op):
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         count, numbers, window = len(args) // 2, instruction["numbers"], scatter_window(instruction)
-        results, indices, updates = (
-            [np.array(x) for x in args[:count]],
-            args[count],
-            args[count + 1 :],
-        )
+        results = [np.array(x) for x in args[:count]]
+        indices = args[count]
+        updates = args[count + 1 :]
         limits = results[0].shape
         for index in np.ndindex(updates[0].shape if results[0].size else (0,)):
             starts = _starts_of(numbers, indices, index)
@@ -271,11 +269,9 @@ class Scatter(Op):
 
     def write(self, b: KernelBuilder, instruction: Instruction) -> None:
         inputs, indices, updates = scatter_operands(instruction)
-        numbers, limits, window = (
-            instruction["numbers"],
-            inputs[0].dims,
-            scatter_window(instruction),
-        )
+        numbers = instruction["numbers"]
+        limits = inputs[0].dims
+        window = scatter_window(instruction)
         grid = b.axes(updates[0].dims)
         target, fits = numbers.unshifted(grid, b.index(0), len(limits)), b.constant(True, PRED)
         for dim, start in _read_starts(b, numbers, indices, grid).items():

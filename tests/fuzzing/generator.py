@@ -51,13 +51,11 @@ def _kind(dtype):
 
 class Generator:
     def __init__(self, rng, builder, values, largest, depth=0):
-        self.rng, self.b, self.values, self.largest, self.depth = (
-            rng,
-            builder,
-            list(values),
-            largest,
-            depth,
-        )
+        self.rng = rng
+        self.b = builder
+        self.values = list(values)
+        self.largest = largest
+        self.depth = depth
 
     # Finding operands
 
@@ -219,17 +217,13 @@ class Generator:
             1 if role in ("collapsed", "batch") else n
             for role, n in zip(roles, self.box(x), strict=True)
         )
-        mapped, paired = (
-            tuple(self.shuffled(of["collapsed"] + of["sliding"])),
-            [x.dims[d] for d in of["batch"]],
-        )
+        mapped = tuple(self.shuffled(of["collapsed"] + of["sliding"]))
+        paired = [x.dims[d] for d in of["batch"]]
         extra = self.dims(
             self.rng.randrange(3), max(1, most // max(1, math.prod(sizes) * math.prod(paired)))
         )
-        batch, windows = (
-            [*paired, *extra],
-            [n for n, role in zip(sizes, roles, strict=True) if role in ("window", "sliding")],
-        )
+        batch = [*paired, *extra]
+        windows = [n for n, role in zip(sizes, roles, strict=True) if role in ("window", "sliding")]
         offsets = tuple(sorted(self.rng.sample(range(len(batch) + len(windows)), len(windows))))
         numbers = GatherNumbers(
             offsets, of["collapsed"], mapped, len(batch), of["batch"], tuple(range(len(paired)))
@@ -247,10 +241,8 @@ class Generator:
     def scatter(self):
         x = self.tamed(self.any(1, 800))
         numbers, indices, _, dims = self.indexing(x, 800)
-        update, combine = (
-            self.tamed(self.like(S32, dims), x.dtype),
-            self.b.binary_function(self.rng.choice(["add", "maximum"]), x.dtype),
-        )
+        update = self.tamed(self.like(S32, dims), x.dtype)
+        combine = self.b.binary_function(self.rng.choice(["add", "maximum"]), x.dtype)
         return self.positive_zeros(
             self.b.make(
                 "scatter", [x, indices, update], called=[combine], numbers=numbers, unique=False
@@ -293,10 +285,8 @@ class Generator:
             )
 
         x = self.tamed(self.any(1), F32)
-        dim, reducer = (
-            self.rng.randrange(x.shape.rank),
-            self.b.function("better", [Shape(F32), Shape(S32)] * 2, better),
-        )
+        dim = self.rng.randrange(x.shape.rank)
+        reducer = self.b.function("better", [Shape(F32), Shape(S32)] * 2, better)
         operands = [x, self.b.iota(x.dims, dim), self.b.full(-math.inf, F32), self.b.full(0, S32)]
         value, place = self.b.unpack(
             self.b.make("reduce", operands, called=[reducer], dimensions=(dim,))
@@ -325,10 +315,8 @@ class Generator:
         inner, batch = (
             [d for d, each in enumerate(roles) if each == role] for role in ("inner", "batch")
         )
-        shared, free = (
-            [x.dims[d] for d in inner + batch],
-            math.prod(n for n, r in zip(x.dims, roles, strict=True) if r != "inner"),
-        )
+        shared = [x.dims[d] for d in inner + batch]
+        free = math.prod(n for n, r in zip(x.dims, roles, strict=True) if r != "inner")
         sizes = [
             *shared,
             *self.dims(
@@ -336,10 +324,8 @@ class Generator:
             ),
         ]
         order = self.shuffled(range(len(sizes)))
-        y, places = (
-            self.tamed(self.like(S32, [sizes[n] for n in order]), x.dtype),
-            [order.index(n) for n in range(len(shared))],
-        )
+        y = self.tamed(self.like(S32, [sizes[n] for n in order]), x.dtype)
+        places = [order.index(n) for n in range(len(shared))]
         numbers = DotNumbers(
             tuple(inner), tuple(places[: len(inner)]), tuple(batch), tuple(places[len(inner) :])
         )
@@ -356,11 +342,9 @@ class Generator:
     def convolution(self):
         spatial = self.dims(self.rng.randint(1, 2), 150)
         groups, by_batch = self.rng.choice([1, 1, 1, 2, 3, 16]), self.rng.random() < 0.2
-        batch, inputs, outputs = (
-            self.rng.randint(1, 3),
-            self.rng.choice([1, 3, 8]),
-            self.rng.choice([1, 2, 8, 19]),
-        )
+        batch = self.rng.randint(1, 3)
+        inputs = self.rng.choice([1, 3, 8])
+        outputs = self.rng.choice([1, 2, 8, 19])
         window = tuple(
             self.window(n)._replace(window_reversal=self.rng.random() < 0.2) for n in spatial
         )
@@ -396,14 +380,10 @@ class Generator:
 
     def sort(self):
         key = self.positive_zeros(self.tamed(self.any(1, 400)))
-        payload, is_total = (
-            self.like(self.dtype(), key.dims),
-            key.dtype.is_float and self.rng.random() < 0.5,
-        )
-        direction, shapes = (
-            self.rng.choice(["LT", "GT"]),
-            [Shape(x.dtype) for x in (key, payload) for _ in "lr"],
-        )
+        payload = self.like(self.dtype(), key.dims)
+        is_total = key.dtype.is_float and self.rng.random() < 0.5
+        direction = self.rng.choice(["LT", "GT"])
+        shapes = [Shape(x.dtype) for x in (key, payload) for _ in "lr"]
         less = self.b.function(
             "less", shapes, lambda b, x, y, *_: b.compare(x, direction, y, is_total)
         )

@@ -3,7 +3,14 @@ import pytest
 from jax_kiln.hlo.formats import proto_reader, proto_writer, text
 from tests.fuzzing import fuzz
 from tests.fuzzing.generator import random_module
-from tests.helpers import ON_GPU, assert_same, output_of, random_arguments, reference
+from tests.helpers import (
+    ON_GPU,
+    assert_same,
+    output_of,
+    random_arguments,
+    reference,
+    run_with_lanes,
+)
 
 
 @pytest.mark.parametrize("seed", range(60 if ON_GPU else 400))
@@ -18,6 +25,15 @@ def test_a_module_means_the_same_after_a_trip_through_proto_and_text(seed):
     expected = reference(module, args)
     assert_same(reference(proto_reader.from_proto(proto_writer.to_proto(module)), args), expected)
     assert_same(reference(text.parse(text.to_text(module)), args), expected)
+
+
+@pytest.mark.parametrize("lanes", [4, 16])
+@pytest.mark.parametrize("seed", range(2000, 2060))
+def test_schedules_for_other_vector_widths_agree_too(seed, lanes):
+    module = random_module(seed, fuzz.STEPS)
+    args = random_arguments(module, seed)
+    expected = reference(module, args)
+    assert_same(run_with_lanes(module, args, lanes), expected)
 
 
 def test_code_limited_to_avx2_agrees_too():

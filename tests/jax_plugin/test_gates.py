@@ -64,10 +64,8 @@ def test_an_ffi_handler_gets_attributes_and_scratch_and_can_fail(tmp_path):
     handler, x = jax.ffi.pycapsule(ctypes.CDLL(tmp_path / "scale.so").scale), np.float32([1, 2])
     for platform in (PLATFORM, "cpu"):
         jax.ffi.register_ffi_target(f"scale_{platform}", handler, platform=platform)
-        call, attributes = (
-            jax.ffi.ffi_call(f"scale_{platform}", x),
-            {"note": 'a "bad" %s', "offsets": np.int32([10, 20])},
-        )
+        call = jax.ffi.ffi_call(f"scale_{platform}", x)
+        attributes = {"note": 'a "bad" %s', "offsets": np.int32([10, 20])}
         assert_array_equal(call(x, by=np.float32(3), **attributes), [13, 26])
         with pytest.raises(jax.errors.JaxRuntimeError, match='INVALID_ARGUMENT: a "bad" %s'):
             call(x, by=np.float32(-1), **attributes).block_until_ready()

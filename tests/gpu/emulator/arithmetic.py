@@ -29,7 +29,8 @@ def _as_integers(function, dtype, *args):
 def _extreme(i, x, y):
     is_max = i.opcode == "max"
     pick = (np.maximum, np.minimum) if "NaN" in i.modifiers else (np.fmax, np.fmin)
-    return np.where(x == y, np.where(np.signbit(x) == is_max, y, x), pick[not is_max](x, y))
+    chosen = np.where(x == y, np.where(np.signbit(x) == is_max, y, x), pick[not is_max](x, y))
+    return np.maximum(chosen, 0) if "relu" in i.modifiers else chosen
 
 
 def _multiply(i, x, y):
@@ -92,20 +93,7 @@ _OPERATIONS = {
     "min": _extreme, "max": _extreme, "mul": _multiply, "div": _divide,
     "bfe": _field, "prmt": _permute, "shf": _funnel_shift,
 }  # fmt: skip
-_KNOWN_MODIFIERS = {
-    "rn",
-    "lo",
-    "hi",
-    "wide",
-    "NaN",
-    "l",
-    "r",
-    "wrap",
-    "clamp",
-    "approx",
-    "full",
-    "ftz",
-}
+_KNOWN_MODIFIERS = set("rn lo hi wide NaN relu l r wrap clamp approx full ftz".split())
 
 
 def _flushed(i, x):

@@ -46,11 +46,9 @@ def _run(kernel, state):
 
 
 def launch(ptx, parameters, blocks, threads, shared_bytes, memory):
-    kernel, order, together = (
-        parse(ptx),
-        _shuffler.permutation(blocks),
-        max(_THREADS_IN_STEP // threads, 1),
-    )
+    kernel = parse(ptx)
+    order = _shuffler.permutation(blocks)
+    together = max(_THREADS_IN_STEP // threads, 1)
     together = min(
         together, -(-blocks // 2)
     )  # Always some before others, so that order can matter.

@@ -43,10 +43,8 @@ class State:
         self.registers = {name: x.astype(np.uint64) for name, x in special.items()}
         self.symbols, tables = {}, b""
         for name, data in kernel.tables.items():
-            self.symbols[name], tables = (
-                _TABLES + len(tables),
-                tables + data + bytes(-len(data) % 16),
-            )
+            self.symbols[name] = _TABLES + len(tables)
+            tables = tables + data + bytes(-len(data) % 16)
         # Each space: its bytes, where each thread's part starts, and that part's size.
         self.spaces = {
             "shared": (
