@@ -39,16 +39,13 @@ def _choose_tile(
     """The largest tile that still gives every multiprocessor work, and fits in its registers."""
     batch, m, n, k = map(volume, (p.batch, p.m, p.n, p.k))
     shapes = [(128, 256), (128, 128), (128, 64), (64, 64), (64, 32), (32, 32)]
-    first = (
-        3
-        if not uses_tensor_cores
-        else 0
-        if is_plain and dtype.itemsize == 2
-        else 1
-        if is_plain
-        else 2
-    )
-    for rows, columns in shapes[first:]:
+    if not uses_tensor_cores:
+        largest = (64, 64)
+    elif not is_plain:
+        largest = (128, 64)
+    else:
+        largest = (128, 256) if dtype.itemsize == 2 else (128, 128)
+    for rows, columns in shapes[shapes.index(largest) :]:
         rows, columns = (
             max(min(size, power_of_two_above(limit)), _SMALLEST)
             for size, limit in ((rows, m), (columns, n))
