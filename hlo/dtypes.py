@@ -26,6 +26,11 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def storage(self) -> "DType":
+        """The unsigned integer that fills the same bytes."""
+        return integer(8 * self.itemsize, signed=False)
+
     @functools.cached_property
     def wide(self) -> "DType":
         """The type that arithmetic is done in: itself, unless machines lack it."""

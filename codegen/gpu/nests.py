@@ -198,7 +198,7 @@ def _last(name: str, like: Value, is_last: str, block: Block) -> str:
     """Triton cannot index a tensor, but xor with zeros keeps exactly the bits of one element."""
     if like.dtype is PRED:
         return f"tl.xor_sum(tl.where({is_last}, {name}, 0), {block.dimension}, keep_dims=True)"
-    bits = primitives.bitcast(name, primitives.unsigned(like.dtype))
+    bits = primitives.bitcast(name, like.dtype.storage)
     return primitives.bitcast(
         f"tl.xor_sum(tl.where({is_last}, {bits}, 0), {block.dimension}, keep_dims=True)", like.dtype
     )

@@ -43,15 +43,11 @@ def bitcast(name: str, dtype: DType) -> str:
     return f"{name}.to({type_name(dtype)}, bitcast=True)"
 
 
-def unsigned(dtype: DType) -> DType:
-    return dtypes.integer(8 * dtype.itemsize, signed=False)
-
-
 def constant(number: float, dtype: DType) -> str:
     """A bare Python number would become f32 or i32, and Triton's -0.0 is +0.0."""
     if dtype.is_float and (not math.isfinite(number) or str(number) == "-0.0"):
-        code = np.array(number, dtype.numpy).view(unsigned(dtype).numpy).item()
-        return bitcast(constant(code, unsigned(dtype)), dtype)
+        code = np.array(number, dtype.numpy).view(dtype.storage.numpy).item()
+        return bitcast(constant(code, dtype.storage), dtype)
     return f"tl.full([], {number!r}, {type_name(dtype)})"
 
 
@@ -72,8 +68,8 @@ def expression(value: Value, args: Sequence[str]) -> str:
     if op == "sqrt":
         return f"tl.sqrt_rn({listed})" if dtype is F32 else f"tl.sqrt({listed})"
     if op == "neg" and dtype.is_float:  # `-x` is 0 - x, which is wrong for 0.
-        sign = constant(1 << (dtype.bits - 1), unsigned(dtype))
-        return bitcast(f"({bitcast(args[0], unsigned(dtype))} ^ {sign})", dtype)
+        sign = constant(1 << (dtype.bits - 1), dtype.storage)
+        return bitcast(f"({bitcast(args[0], dtype.storage)} ^ {sign})", dtype)
     if op in ("neg", "not"):
         return f"{'-' if op == 'neg' else '~'}{args[0]}"
     if op in ("popcnt", "clz"):

@@ -51,7 +51,7 @@ class ValueBuilder(IndexBuilder):
             parts = number.real, number.imag
             return self.complex(*(self.constant(part, dtype.part) for part in parts))
         if dtype.wide is not dtype:
-            storage = dtypes.integer(8 * dtype.itemsize, signed=False)
+            storage = dtype.storage
             code = np.array(number).astype(dtype.numpy).view(storage.numpy).item()
             return self.node("bitcast", dtype, (self.constant(code, storage),))
         if dtype.is_float:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.dtypes import BF16, F8E8M0FNU, F32, S32, DType
 from jax_kiln.hlo.maths.floats import bits, is_nan
 from jax_kiln.hlo.scalar import Value
@@ -23,21 +22,17 @@ class _Codes(NamedTuple):
     has_negative_zero: bool
 
 
-def _storage(dtype: DType) -> DType:
-    return dtypes.integer(8 * dtype.itemsize, signed=False)
-
-
 @functools.cache
 def _codes(dtype: DType) -> _Codes:
     edges = np.array([dtype.finfo.max, math.inf, math.nan, -0.0], np.float32).astype(dtype.numpy)
-    largest, overflow, nan, negative_zero = edges.view(_storage(dtype).numpy).tolist()
+    largest, overflow, nan, negative_zero = edges.view(dtype.storage.numpy).tolist()
     return _Codes(largest, overflow, nan, bool(np.isinf(edges[1])), negative_zero != 0)
 
 
 def decode(x: Value) -> Value:
     """The exact value as an f32."""
     info, codes = x.dtype.finfo, _codes(x.dtype)
-    code = x.view(_storage(x.dtype)).to(S32)
+    code = x.view(x.dtype.storage).to(S32)
     if x.dtype is BF16:
         return (code << 16).view(F32)
     if x.dtype is F8E8M0FNU:  # A bare exponent; 2**-127 is a subnormal f32.
@@ -67,12 +62,12 @@ def encode(x: Value, dtype: DType) -> Value:
     dropped = wide.nmant - info.nmant
     if dtype is BF16 and x.dtype is F32:
         code = is_nan(x).where((bits(x) >> 16) | 0x40, round_off_bits(bits(x), 16))
-        return code.to(_storage(dtype)).view(dtype)
+        return code.to(dtype.storage).view(dtype)
     size = abs(x)
     if dtype is F8E8M0FNU:
         code = ((bits(size) + (1 << (dropped - 1))) >> dropped) + (wide.minexp + 126)
         code = ((bits(x) > 0) & (code <= codes.largest)).where((code < 0).where(0, code), codes.nan)
-        return is_nan(x).where(codes.nan, code).to(_storage(dtype)).view(dtype)
+        return is_nan(x).where(codes.nan, code).to(dtype.storage).view(dtype)
     normal = round_off_bits(bits(size), dropped) - ((info.minexp - wide.minexp) << info.nmant)
     # Adding a float whose last place is the smallest subnormal does the rounding.
     shifter = x.like(2.0 ** (info.minexp + dropped))
@@ -81,4 +76,4 @@ def encode(x: Value, dtype: DType) -> Value:
     sign = (bits(x) >> (x.dtype.bits - dtype.bits)) & (1 << (dtype.bits - 1))
     if not codes.has_negative_zero:
         sign = code.eq(0).where(0, sign)
-    return (code | sign).to(_storage(dtype)).view(dtype)
+    return (code | sign).to(dtype.storage).view(dtype)

@@ -81,10 +81,6 @@ class Copy(Elementwise):
         return args[0]
 
 
-def _unsigned(dtype: DType) -> DType:
-    return dtypes.integer(8 * dtype.itemsize, signed=False)
-
-
 @define("bitcast-convert", Family.MOVEMENT, 1)
 class BitcastConvert(Op):
     """Between widths, a minor dimension holds the pieces of one element, lowest bits first."""
@@ -104,7 +100,7 @@ class BitcastConvert(Op):
         source, dtype = instruction.operands[0].dtype, instruction.dtype
         if source is dtype:
             return args[0]
-        codes: Array = np.array(args[0]).view(_unsigned(source).numpy).astype(np.uint64)
+        codes: Array = np.array(args[0]).view(source.storage.numpy).astype(np.uint64)
         codes &= (1 << source.bits) - 1
         small, large = sorted((source.bits, dtype.bits))
         shifts = np.arange(0, large, small, dtype=np.uint64)
@@ -112,7 +108,7 @@ class BitcastConvert(Op):
             codes = (codes[..., None] >> shifts) & ((1 << small) - 1)
         elif source.bits < dtype.bits:
             codes = np.asarray((codes << shifts).sum(-1))
-        return codes.astype(_unsigned(dtype).numpy).view(dtype.numpy)
+        return codes.astype(dtype.storage.numpy).view(dtype.numpy)
 
     def element(self, b: KernelBuilder, instruction: Instruction, index: Index) -> list[Value]:
         (x,) = instruction.operands
@@ -120,12 +116,12 @@ class BitcastConvert(Op):
         if before == after:
             return [b.read(x, index).view(dtype)]
         if before > after:
-            code = b.read(x, index[:-1]).view(_unsigned(x.dtype))
+            code = b.read(x, index[:-1]).view(x.dtype.storage)
             shift = ((index[-1] % (before // after)) * after).to(code.dtype)
-            return [((code >> shift) & ((1 << after) - 1)).to(_unsigned(dtype)).view(dtype)]
-        joined = b.constant(0, _unsigned(dtype))
+            return [((code >> shift) & ((1 << after) - 1)).to(dtype.storage).view(dtype)]
+        joined = b.constant(0, dtype.storage)
         for piece in range(after // before):
-            code = b.read(x, (*index, b.index(piece))).view(_unsigned(x.dtype))
+            code = b.read(x, (*index, b.index(piece))).view(x.dtype.storage)
             joined |= (code & ((1 << before) - 1)).to(joined.dtype) << (piece * before)
         return [joined.view(dtype)]
 
@@ -157,7 +153,7 @@ class ReducePrecision(Elementwise):
         dropped = x.dtype.finfo.nmant - instruction["mantissa_bits"]
         result = x
         if dropped > 0:
-            result = (round_off_bits(x.view(_unsigned(x.dtype)), dropped) << dropped).view(x.dtype)
+            result = (round_off_bits(x.view(x.dtype.storage), dropped) << dropped).view(x.dtype)
         wide = result.widened()
         if limits := self._normal_range(instruction):
             size = (abs(wide) >= limits[1]).where(math.inf, (abs(wide) < limits[0]).where(0, wide))

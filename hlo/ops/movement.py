@@ -102,7 +102,7 @@ class Constant(Op):
     def element(self, b: KernelBuilder, instruction: Instruction, index: Index) -> list[Value]:
         literal, dtype = instruction["literal"], instruction.dtype
         if dtype.wide is not dtype:
-            storage = dtypes.integer(8 * dtype.itemsize, signed=False)
+            storage = dtype.storage
             return [b.constant(literal.bytes.view(storage.numpy).item(), storage).view(dtype)]
         return [b.constant(literal.array.item(), dtype)]
 
