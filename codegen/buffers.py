@@ -3,9 +3,12 @@
 import bisect
 import collections
 import dataclasses
+from collections.abc import Callable, Container
+from typing import NamedTuple
 
-from jax_kiln.codegen.dataflow import Array, Lifetimes, MayShare, made_by
+from jax_kiln.codegen.dataflow import Array, Lifetimes, MayShare, is_given, made_by
 from jax_kiln.hlo.ir import Computation, Instruction
+from jax_kiln.hlo.ops.collectives import DONES, STARTS
 
 ALIGNMENT = 128
 _PAGE = 4096
@@ -25,6 +28,8 @@ class Arena:
         self._holes: list[tuple[int, int]] = []
 
     def allocate(self, size: int) -> int:
+        if not size:
+            return 0
         fitting = [
             (end - start, n) for n, (start, end) in enumerate(self._holes) if end - start >= size
         ]
@@ -40,56 +45,75 @@ class Arena:
         return start
 
     def free(self, start: int, size: int) -> None:
+        if not size:
+            return
         end, n = start + size, bisect.bisect(self._holes, (start, start))
         if n < len(self._holes) and self._holes[n][0] == end:
             end = self._holes.pop(n)[1]
         if n > 0 and self._holes[n - 1][1] == start:
             n -= 1
             start = self._holes.pop(n)[0]
-        if start < end:
-            self._holes.insert(n, (start, end))
+        self._holes.insert(n, (start, end))
+
+
+class Extent(NamedTuple):
+    """A number of bytes in each of a program's two arenas."""
+
+    device: int = 0
+    host: int = 0
+
+    def plus(self, other: "Extent") -> "Extent":
+        return Extent(self.device + other.device, self.host + other.host)
 
 
 @dataclasses.dataclass
 class Frame:
-    """One computation's memory. Chains that are not listed are parameters, constants or empty."""
+    """One computation's memory. Chains that are not listed are given, or empty."""
 
     lifetimes: Lifetimes
     results: dict[Array, int]
     offsets: dict[Array, int]
-    callee_offsets: dict[Instruction, int]
-    """Where the frames of a loop's or conditional's callees start."""
-    size: int
+    workspaces: dict[Instruction, Extent]
+    """Where the frames of a loop's or conditional's callees start, or a reduction's staging."""
+    size: Extent
 
 
 def assign_buffers(
     computation: Computation,
-    frames: dict[Computation, Frame],
+    workspace_size: Callable[[Instruction], Extent],
+    on_host: Container[Array],
     may_share: MayShare,
     is_condition: bool,
 ) -> Frame:
-    """`frames` must hold the callees already."""
-    lifetimes, arena = Lifetimes(computation, may_share), Arena()
+    lifetimes, arenas = Lifetimes(computation, may_share), (Arena(), Arena())
     results = (
         {} if is_condition else {lifetimes.chain(x): n for n, x in enumerate(computation.results)}
     )
     offsets: dict[Array, int] = {}
-    callee_offsets = {}
+    workspaces = {}
     dying: dict[int, list[Array]] = collections.defaultdict(list)
     for each, place in lifetimes.places.items():
-        for array in made_by(each) if each.opcode not in ("parameter", "constant") else ():
-            size = padded(array.shape.nbytes)
+        for array in () if is_given(each) else made_by(each):
+            size, is_on_host = padded(array.shape.nbytes), array in on_host
             if lifetimes.chains[array] != array or array in results or not size:
                 continue
-            same_size = (old for old in dying[place] if old.shape.nbytes == array.shape.nbytes)
-            if donor := next((old for old in same_size if lifetimes.may_follow(old, array)), None):
+            alike = (
+                old
+                for old in dying[place]
+                if old.shape.nbytes == array.shape.nbytes and (old in on_host) == is_on_host
+            )
+            if donor := next((old for old in alike if lifetimes.may_follow(old, array)), None):
                 dying[place].remove(donor)
-            offsets[array] = offsets[donor] if donor else arena.allocate(size)
+            offsets[array] = offsets[donor] if donor else arenas[is_on_host].allocate(size)
             dying[lifetimes.last_use[array]].append(array)
-        if each.opcode in ("while", "conditional"):
-            size = max(frames[callee].size for callee in each.called)
-            callee_offsets[each] = arena.allocate(size) if size else 0
-            arena.free(callee_offsets[each], size)
+        if any(sizes := workspace_size(each)):
+            workspaces[each] = Extent(*map(Arena.allocate, arenas, sizes))
+        finished = each.operands[0] if each.opcode in DONES else each
+        if finished in workspaces and each.opcode not in STARTS:
+            for arena, start, size in zip(
+                arenas, workspaces[finished], workspace_size(finished), strict=True
+            ):
+                arena.free(start, size)
         for array in dying.pop(place, ()):
-            arena.free(offsets[array], padded(array.shape.nbytes))
-    return Frame(lifetimes, results, offsets, callee_offsets, arena.size)
+            arenas[array in on_host].free(offsets[array], padded(array.shape.nbytes))
+    return Frame(lifetimes, results, offsets, workspaces, Extent(*(x.size for x in arenas)))

@@ -15,6 +15,7 @@ from jax_kiln.codegen.host_program import HostProgram, build_host_program
 from jax_kiln.codegen.kernel.table import KernelTable
 from jax_kiln.codegen.passes.assign_layouts import signature
 from jax_kiln.codegen.pipeline import optimize
+from jax_kiln.hlo.formats.op_sharding import write_sharding
 from jax_kiln.hlo.formats.proto_fields import write_shape
 from jax_kiln.hlo.ir import Module
 from jax_kiln.protos import Message
@@ -28,7 +29,7 @@ def compile_module(module: Module, target: CpuTarget | GpuTarget, options: Optio
     """Returns an `Executable`, and leaves `module` optimised. It needs no device."""
     _check_sizes(module)
     kernels, dump = KernelTable(target), Dump(options.dump, module.name)
-    optimize(module, kernels, dump, options.verify)
+    optimize(module, kernels, dump, options)
     program = build_host_program(module, kernels)
     executable = protos.Executable(name=module.name, abi_version=ABI_VERSION)
     _describe_signature(executable, module)
@@ -56,6 +57,7 @@ def _check_sizes(module: Module) -> None:
 
 def _describe_signature(executable: Message, module: Module) -> None:
     parameters, results = signature(module)
+    executable.replicas, executable.partitions = module.replicas, module.partitions
     for number, shape in enumerate(parameters):
         memory_kind = module.parameter_memories.get(number, "device")
         write_shape(shape, executable.parameters.add(memory_kind=memory_kind).shape)
@@ -65,10 +67,16 @@ def _describe_signature(executable: Message, module: Module) -> None:
             shape,
             executable.results.add(memory_kind=memory_kind, donor=module.aliases.get(number)).shape,
         )
+    for number, sharding in module.parameter_shardings.items():
+        write_sharding(sharding, executable.parameters[number].sharding)
+    for number, sharding in module.result_shardings.items():
+        write_sharding(sharding, executable.results[number].sharding)
 
 
 def _describe_memory(executable: Message, program: HostProgram) -> None:
-    executable.constants, executable.arena_bytes = bytes(program.constants), program.arena_bytes
+    executable.constants = bytes(program.constants)
+    executable.arena_bytes, executable.host_arena_bytes = program.arenas
+    executable.exchanges.extend(program.exchanges)
     for space, number, offset in program.bindings:
         executable.bindings.add(space=space, number=number, offset=offset)
     for call in program.custom_calls:

@@ -7,6 +7,7 @@ from jax_kiln.codegen.passes.simplify_loops import invariant_numbers
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.collectives import DONES
 from jax_kiln.hlo.shape import Shape
 
 
@@ -39,6 +40,11 @@ def is_plumbing(x: Instruction) -> bool:
     return x.opcode in ("tuple", "get-tuple-element")
 
 
+def is_given(x: Instruction) -> bool:
+    """Whether its memory is filled before its computation starts."""
+    return x.opcode in ("parameter", "constant", "partition-id")
+
+
 def made_by(x: Instruction) -> list[Array]:
     if is_plumbing(x):
         return []
@@ -50,6 +56,8 @@ def inputs_of(x: Instruction) -> list[Instruction]:
     """What `x` reads, looking through the tuples that control flow takes."""
     if is_plumbing(x):
         return []
+    if x.opcode in DONES:
+        return [*x.operands, *x.operands[0].operands]
     return [
         leaf
         for each in x.operands
@@ -63,6 +71,8 @@ def overwritten_inputs(x: Instruction) -> dict[int, int]:
         return {array.leaf: array.leaf for array in made_by(x)}
     if x.opcode == "custom-call":
         return dict(x["aliases"])
+    if x.opcode in DONES:
+        return {0: 0}
     if x.opcode == "fusion":
         root = x.called[0].root
         return {n: n for n in range(OPS[root.opcode].updated_operands(root))}

@@ -4,12 +4,17 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_kiln.codegen.buffers import ALIGNMENT, Frame, assign_buffers
-from jax_kiln.codegen.dataflow import Array, array_of, inputs_of, made_by
+import numpy as np
+
+from jax_kiln.codegen import exchanges
+from jax_kiln.codegen.buffers import ALIGNMENT, Extent, Frame, assign_buffers, padded
+from jax_kiln.codegen.dataflow import Array, array_of, inputs_of, is_given, is_plumbing, made_by
 from jax_kiln.codegen.kernel.table import KernelTable
+from jax_kiln.codegen.memories import host_arrays
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.literal import Literal
-from jax_kiln.protos import Binding
+from jax_kiln.hlo.ops.collectives import DONES, STARTS, transfer_kind
+from jax_kiln.protos import Binding, Message
 
 
 class Place(NamedTuple):
@@ -30,6 +35,18 @@ class Call(NamedTuple):
     first: int
 
 
+class Start(NamedTuple):
+    """Begins an exchange. Its source and target are the first two bindings."""
+
+    exchange: int
+    first: int
+
+
+class Wait(NamedTuple):
+    exchange: int
+    first: int
+
+
 class Loop(NamedTuple):
     body: "list[Step]"
     trips: int | None
@@ -43,7 +60,7 @@ class Switch(NamedTuple):
     branches: "list[list[Step]]"
 
 
-Step = Launch | Call | Loop | Switch
+Step = Launch | Call | Start | Wait | Loop | Switch
 
 
 @dataclasses.dataclass
@@ -52,7 +69,8 @@ class HostProgram:
     bindings: list[Place] = dataclasses.field(default_factory=list)
     custom_calls: list[Instruction] = dataclasses.field(default_factory=list)
     constants: bytearray = dataclasses.field(default_factory=bytearray)
-    arena_bytes: int = 0
+    exchanges: list[Message] = dataclasses.field(default_factory=list)
+    arenas: Extent = dataclasses.field(default_factory=Extent)
 
 
 class _Writer:
@@ -60,15 +78,24 @@ class _Writer:
         self.program = HostProgram()
         self.kernels = kernels
         self.frames: dict[Computation, Frame] = {}
+        self.device_count, self.on_host = module.device_count, host_arrays(module)
         self._constants: dict[Literal, Place] = {}
+        self._endings: dict[Instruction, list[Step]] = {}
+        """What is left to do for each transfer that has started."""
         computations = module.host_computations()
         conditions = {
             x.called[0] for each in computations for x in each.instructions if x.opcode == "while"
         }
         for each in computations:
             self.frames[each] = assign_buffers(
-                each, self.frames, kernels.may_share, each in conditions
+                each, self._workspace_size, self.on_host, kernels.may_share, each in conditions
             )
+
+    def _workspace_size(self, x: Instruction) -> Extent:
+        if x.opcode in ("while", "conditional"):
+            return Extent(*map(max, (0, 0), *(self.frames[callee].size for callee in x.called)))
+        reduction = exchanges.plan_reduction(x, self.kernels.target)
+        return Extent(padded(reduction.staging_bytes) if reduction else 0)
 
     def _bind(self, places: Sequence[Place]) -> int:
         self.program.bindings += places
@@ -87,7 +114,7 @@ class _Writer:
         computation: Computation,
         arguments: Sequence[Place],
         results: Sequence[Place],
-        base: int,
+        base: Extent,
     ) -> tuple[list[Step], list[Place]]:
         """The steps, and where the results are afterwards."""
         frame, steps = self.frames[computation], list[Step]()
@@ -99,22 +126,58 @@ class _Writer:
                 return arguments[int(maker["number"]) + chain.leaf]
             if maker.opcode == "constant":
                 return self._constant(maker["literal"])
+            if maker.opcode == "partition-id":
+                numbers = Literal(np.arange(self.device_count, dtype=np.uint32).repeat(4))
+                return self._constant(numbers)._replace(space=Binding.DEVICE_NUMBER)
             if chain in frame.results:
                 return results[frame.results[chain]]
-            return Place(Binding.ARENA, 0, base + frame.offsets.get(chain, 0))
+            if chain in self.on_host:
+                return Place(Binding.HOST_ARENA, 0, base.host + frame.offsets.get(chain, 0))
+            return Place(Binding.ARENA, 0, base.device + frame.offsets.get(chain, 0))
 
         for each in computation.instructions:
-            if each.opcode in ("fusion", "custom-call", "while", "conditional"):
+            if not (is_given(each) or is_plumbing(each) or each.opcode == "after-all"):
                 inputs = [place(array_of(x)) for x in inputs_of(each)]
                 outputs = [place(array) for array in made_by(each)]
                 steps += self._steps(
-                    each, inputs, outputs, base + frame.callee_offsets.get(each, 0)
+                    each, inputs, outputs, base.plus(frame.workspaces.get(each, Extent()))
                 )
         return steps, [place(array_of(x)) for x in computation.results]
 
+    def _exchange(self, exchange: Message, *places: Place) -> tuple[Start, Wait]:
+        self.program.exchanges.append(exchange)
+        number, first = len(self.program.exchanges) - 1, self._bind(places)
+        return Start(number, first), Wait(number, first)
+
+    def _transfer(self, x: Instruction, source: Place, target: Place, staging: int) -> list[Step]:
+        plan = exchanges.plan_reduction(x, self.kernels.target)
+        if plan is None:
+            return [*self._exchange(exchanges.plain_exchange(x, self.device_count), source, target)]
+        folded = Place(Binding.ARENA, 0, staging) if plan.shares_parts else target
+        parts = [
+            Place(Binding.ARENA, 0, staging + plan.folded_bytes + n * plan.part.nbytes)
+            for n in range(plan.members if plan.collect.lends else 1)
+        ]
+        start, wait = self._exchange(plan.collect, source, parts[0], *parts, folded)
+        fold = Launch(self.kernels.number(exchanges.folding_fusion(x, plan)), start.first + 2)
+        return [
+            start,
+            wait,
+            fold,
+            *(self._exchange(plan.finish, folded, target) if plan.finish else ()),
+        ]
+
     def _steps(
-        self, x: Instruction, inputs: list[Place], outputs: list[Place], base: int
+        self, x: Instruction, inputs: list[Place], outputs: list[Place], base: Extent
     ) -> list[Step]:
+        if x.opcode in DONES:
+            return self._endings.pop(x.operands[0])
+        if transfer_kind(x):
+            start, *ending = self._transfer(x, inputs[0], outputs[0], base.device)
+            if x.opcode not in STARTS:
+                return [start, *ending]
+            self._endings[x] = ending
+            return [start]
         if x.opcode == "fusion":
             return (
                 [Launch(self.kernels.number(x), self._bind(inputs + outputs))]
@@ -145,6 +208,6 @@ def build_host_program(module: Module, kernels: KernelTable) -> HostProgram:
     # A donated parameter is read from its result's memory, which the runtime fills if it must.
     donated = {number: results[result] for result, number in module.aliases.items()}
     arguments = [donated.get(n, Place(Binding.PARAMETER, n)) for n in range(len(entry.parameters))]
-    writer.program.steps, _ = writer.write(entry, arguments, results, 0)
-    writer.program.arena_bytes = writer.frames[entry].size
+    writer.program.steps, _ = writer.write(entry, arguments, results, Extent())
+    writer.program.arenas = writer.frames[entry].size
     return writer.program

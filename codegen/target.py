@@ -20,6 +20,9 @@ class Target:
     bandwidths: tuple[tuple[float, float], ...]
     """For each level of the memory hierarchy: its size in bytes, and bytes a second."""
     launch_seconds: float
+    link_seconds: float
+    """The latency of one exchange between devices."""
+    link_bandwidth: float
 
     def suits_tiles(self, sizes: MatrixSizes, dtype: DType) -> bool:
         raise NotImplementedError

@@ -1,17 +1,18 @@
 """Building and rewriting computations."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_kiln.hlo.dtypes import PRED, S32, DType
-from jax_kiln.hlo.ir import NOWHERE, Computation, Instruction, Source
+from jax_kiln.hlo.ir import CONTROL_FLOW, NOWHERE, Computation, Instruction, Source
 from jax_kiln.hlo.literal import Array, Literal
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.movement import Padding, Range
 from jax_kiln.hlo.scalar import Number
 from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.sharding import Groups
 
 Input = Instruction | Number
 
@@ -41,7 +42,7 @@ class Builder:
         **attrs: Any,
     ) -> Instruction:
         """`shape` need only hold what the op cannot infer."""
-        if opcode in ("while", "conditional", "call") and any(c.has_side_effect for c in called):
+        if opcode in CONTROL_FLOW and any(c.has_side_effect for c in called):
             attrs["has_side_effect"] = True
         instruction = Instruction(opcode, shape, operands, attrs, tuple(called), self.source)
         instruction.shape = OPS[opcode].infer(instruction)
@@ -68,6 +69,16 @@ class Builder:
 
     def constant(self, array: Array) -> Instruction:
         return self.make("constant", [], literal=Literal(array))
+
+    def zeros(self, shape: Shape) -> Instruction:
+        """Also for a tuple, a token, or an array without elements."""
+        if shape.is_tuple:
+            return self.tuple([self.zeros(element) for element in shape.elements])
+        if not shape.is_array:
+            return self.make("after-all", [])
+        if not shape.size:
+            return self.constant(np.zeros(shape.dims, shape.dtype.numpy))
+        return self.full(0, shape.dtype, shape.dims)
 
     def full(self, number: Number, dtype: DType, dims: Sequence[int] = ()) -> Instruction:
         return self.broadcast(self.constant(np.array(number).astype(dtype.numpy)), dims, ())
@@ -136,6 +147,11 @@ class Builder:
         scalar = fill if isinstance(fill, Instruction) else self.full(fill, x.dtype)
         return self.make("pad", [x, scalar], padding=tuple(padding))
 
+    def dynamic_slice(self, x: Instruction, dim: int, start: Instruction, size: int) -> Instruction:
+        starts = [start if d == dim else self.full(0, start.dtype) for d in range(x.shape.rank)]
+        sizes = (*x.dims[:dim], size, *x.dims[dim + 1 :])
+        return self.make("dynamic-slice", [x, *starts], sizes=sizes)
+
     def concatenate(self, pieces: Sequence[Instruction], dim: int) -> Instruction:
         return self.make("concatenate", pieces, dimension=dim)
 
@@ -163,7 +179,57 @@ class Builder:
             return [x]
         return [leaf for element in self.unpack(x) for leaf in self.leaves(element)]
 
+    def nested(self, shape: Shape, leaves: Iterator[Instruction]) -> Instruction:
+        if not shape.is_tuple:
+            return next(leaves)
+        return self.tuple([self.nested(element, leaves) for element in shape.elements])
+
+    # Devices and the host
+
+    def all_to_all(self, x: Instruction, groups: Groups, split: int, concat: int) -> Instruction:
+        """HLO's own splits and joins along one dimension; this moves the parts on to another."""
+        mixed = self.make("all-to-all", [x], groups=groups, dimension=split)
+        return self.move_parts(mixed, len(groups[0]), split, concat)
+
+    def move_parts(self, x: Instruction, parts: int, source: int, target: int) -> Instruction:
+        """Cuts dimension `source` into parts, and joins them along `target` instead."""
+        if source == target:
+            return x
+        dims, order = list(x.dims), [dim + (dim >= source) for dim in range(x.shape.rank)]
+        dims[source] //= parts
+        apart = self.reshape(x, [*dims[:source], parts, *dims[source:]])
+        order.insert(target, source)
+        dims[target] *= parts
+        return self.reshape(self.transpose(apart, order), dims)
+
+    def host_transfer(
+        self, kind: str, operands: Sequence[Instruction], shape: Shape, channel: int
+    ) -> Instruction:
+        """A send, recv, infeed or outfeed: a call of one of the runtime's own FFI handlers."""
+        return self.make(
+            "custom-call",
+            operands,
+            shape,
+            target=f"kiln_{kind}",
+            config=f"{{channel = {channel} : i64}}",
+            has_side_effect=True,
+            operand_layouts=(None,) * len(operands),
+            result_layouts=(None,) * len(shape.leaves()),
+            aliases=(),
+        )
+
     # Ops that call computations
+
+    def map(self, function: Computation, args: Sequence[Instruction]) -> list[Instruction]:
+        """A function of scalars on whole arrays. It may hold only elementwise ops and constants."""
+        values = dict(zip(function.parameters, args, strict=True))
+        for each in function.instructions:
+            if each.opcode == "constant":
+                values[each] = self.broadcast(self.append(each.clone([])), args[0].dims, ())
+            elif each.opcode not in ("parameter", "tuple"):
+                operands = [values[x] for x in each.operands]
+                values[each] = self.make(each.opcode, operands, each.shape, **each.attrs)
+        return [values[result] for result in function.results]
 
     def function(
         self, name: str, shapes: Sequence[Shape], body: Callable[..., Instruction]

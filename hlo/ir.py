@@ -6,8 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.hlo.sharding import Sharding
 
 Node = TypeVar("Node")
+
+CONTROL_FLOW = ("while", "conditional", "call", "manual")
 
 
 class Source(NamedTuple):
@@ -128,6 +131,19 @@ class Module:
     result_layouts: dict[int, Dims] = dataclasses.field(default_factory=dict)
     parameter_memories: dict[int, str] = dataclasses.field(default_factory=dict)
     result_memories: dict[int, str] = dataclasses.field(default_factory=dict)
+    free_parameter_layouts: set[int] = dataclasses.field(default_factory=set)
+    """Parameters whose layouts are the compiler's to choose."""
+    free_result_layouts: set[int] = dataclasses.field(default_factory=set)
+    replicas: int = 1
+    """Devices that each run the whole program, on arrays of their own."""
+    partitions: int = 1
+    """Devices that share the work. Until the partitioner has run, shapes are of whole arrays."""
+    parameter_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
+    result_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
+
+    @property
+    def device_count(self) -> int:
+        return self.replicas * self.partitions
 
     def computations(self) -> list[Computation]:
         """Every computation, callees first."""
@@ -142,7 +158,7 @@ def _control_flow_callees(computation: Computation) -> list[Computation]:
     return [
         callee
         for instruction in computation.instructions
-        if instruction.opcode in ("while", "conditional", "call")
+        if instruction.opcode in CONTROL_FLOW
         for callee in instruction.called
     ]
 

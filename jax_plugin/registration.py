@@ -5,11 +5,12 @@ import functools
 import hashlib
 import importlib.util
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
+from jax._src import distributed, xla_bridge
 
 from jax_kiln import _native, gates
 from jax_kiln.support import machine
@@ -37,6 +38,10 @@ def _compiler_digest() -> str:
     return digest.hexdigest()[:16]
 
 
+def _version(target: str) -> str:
+    return f"kiln {VERSION} ({target}, {_compiler_digest()})"
+
+
 def _folder(package: str) -> Path:
     spec = importlib.util.find_spec(package)
     assert spec and spec.origin
@@ -61,13 +66,20 @@ def _client_options(platform: str) -> dict[str, Any]:
         raise FailedPrecondition("kiln_cuda starts only when JAX_PLATFORMS names it.")
     if platform == "kiln_cuda" and not importlib.util.find_spec("triton"):
         raise FailedPrecondition("kiln_cuda needs Triton, which comes with kiln's extra [cuda].")
+    if not _is_selected(platform) and distributed.global_state.num_processes > 1:
+        raise FailedPrecondition("With several processes, kiln starts only when it is selected.")
     options = Options.read()
     return {
         "name": platform,
-        "version": f"kiln {VERSION} ({options.cpu}, {_compiler_digest()})",
+        "version": _version(options.cpu),
         "num_devices": _device_count(),
         "num_threads": options.num_threads or machine.usable_cores(),
     }
+
+
+def _topology(platform: str, make: Callable[..., Any], target: str = "", **options: Any) -> Any:
+    target = target or ("sm_90" if platform == "kiln_cuda" else Options.read().cpu)
+    return make(target, version=_version(target), **options)
 
 
 def initialize() -> None:
@@ -75,6 +87,10 @@ def initialize() -> None:
         options = functools.partial(_client_options, platform)
         xla_bridge.register_plugin(
             platform, priority=_PRIORITY, library_path=_native.__file__, options=options
+        )
+        make_topology = xla_bridge._topology_factories[platform]
+        xla_bridge._topology_factories[platform] = functools.partial(
+            _topology, platform, make_topology
         )
         factory = xla_bridge._backend_factories[platform]
         # A client that fails would otherwise break JAX for programs that never asked for it.

@@ -14,6 +14,9 @@ for _folder in _FOLDERS:
 builder.cdef("""
     extern "Python" {
         kiln_error *python_compile(pjrt_compile_args *);
+        kiln_error *python_compile_for_topology(pjrt_topology_compile_args *);
+        kiln_error *python_load(pjrt_load_args *);
+        kiln_error *python_join_processes(pjrt_join_args *);
         kiln_error *python_deserialize(pjrt_deserialize_args *);
         kiln_error *python_serialize(pjrt_serialize_args *);
         kiln_error *python_optimized_program(pjrt_optimized_program_args *);

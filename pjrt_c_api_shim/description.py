@@ -10,6 +10,7 @@ from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
+from jax_kiln.runtime.executables import devices_of
 from jax_kiln.runtime.loader import LoadedProgram
 from jax_kiln.runtime.native_calls import CData, Owner
 
@@ -26,6 +27,8 @@ def pjrt_type(dtype: DType) -> int:
 def _arrays(owner: Owner, arrays: Sequence[Message], shapes: Sequence[Shape]) -> tuple[Any, ...]:
     kinds = [owner.text(array.memory_kind.encode()) for array in arrays]
     layouts = [f"{{{','.join(map(str, shape.minor_to_major))}}}".encode() for shape in shapes]
+    shardings = [owner.text(array.sharding.SerializeToString()) for array in arrays]
+    is_sharded = any(array.HasField("sharding") for array in arrays)
     return (
         len(arrays),
         owner.array("const char *", [text for text, _ in kinds]),
@@ -33,6 +36,8 @@ def _arrays(owner: Owner, arrays: Sequence[Message], shapes: Sequence[Shape]) ->
         owner.array(
             "pjrt_text *", [owner.new("pjrt_text", owner.text(layout)) for layout in layouts]
         ),
+        owner.array("const char *", [text for text, _ in shardings]) if is_sharded else ffi.NULL,
+        owner.array("size_t", [size for _, size in shardings]),
     )
 
 
@@ -52,18 +57,21 @@ def _memory_stats(
             stats[prefix + "aliases"] += shape.nbytes * array.HasField("donor")
     code = sum(map(len, proto.objects)) + sum(len(kernel.cubin) for kernel in proto.gpu_kernels)
     peak = stats["arguments"] + stats["outputs"] - stats["aliases"] + proto.arena_bytes
-    return stats | {"code": code, "temporaries": proto.arena_bytes, "peak": peak, "total": peak}
+    stats |= {"temporaries": proto.arena_bytes, "host_temporaries": proto.host_arena_bytes}
+    return stats | {"code": code, "peak": peak, "total": peak}
 
 
 def describe(
-    loaded: LoadedProgram, proto: Message, device_id: int, compile_options: bytes
+    loaded: LoadedProgram, proto: Message, device_ids: Sequence[int], compile_options: bytes
 ) -> CData:
     """Returns a `pjrt_executable`."""
     parameters, results = (
         [read_shape(x.shape) for x in side] for side in (proto.parameters, proto.results)
     )
-    assignment = protos.DeviceAssignmentProto(replica_count=1, computation_count=1)
-    assignment.computation_devices.add(replica_device_ids=[device_id])
+    replicas, partitions = devices_of(proto)
+    assignment = protos.DeviceAssignmentProto(replica_count=replicas, computation_count=partitions)
+    for partition in range(partitions):
+        assignment.computation_devices.add(replica_device_ids=device_ids[partition::partitions])
     costs = [
         {
             "struct_size": ffi.sizeof("pjrt_named_value"),
@@ -78,7 +86,12 @@ def describe(
         "pjrt_executable",
         {
             "program": loaded.program,
-            "device": loaded.device,
+            "replicas": replicas,
+            "partitions": partitions,
+            "local_devices": loaded.array("kiln_device *", list(loaded.local.values())),
+            "logical_ids": loaded.array(
+                "int32_t", [x for n in loaded.local for x in divmod(n, partitions)]
+            ),
             "name": loaded.text(proto.name.encode()),
             "fingerprint": loaded.text(hashlib.sha256(proto.source).hexdigest().encode()),
             "device_assignment": loaded.text(assignment.SerializeToString()),

@@ -6,15 +6,27 @@ from collections.abc import Callable
 
 from jax_kiln import protos
 from jax_kiln._native import ffi, lib
+from jax_kiln.codegen.partitioning.calls import custom_partitioners
+from jax_kiln.pjrt_c_api_shim import custom_partitioning
 from jax_kiln.pjrt_c_api_shim.description import describe, pjrt_type
-from jax_kiln.runtime.executables import Executable, find_device, read_request
+from jax_kiln.pjrt_c_api_shim.store import CallbackStore
+from jax_kiln.runtime import processes
+from jax_kiln.runtime.executables import (
+    Executable,
+    assigned_ids,
+    devices_of,
+    find_device,
+    read_request,
+)
 from jax_kiln.runtime.loader import LoadedProgram, gpu_architecture, loaded_program
-from jax_kiln.runtime.native_calls import CData, error_for
+from jax_kiln.runtime.native_calls import CData, bytes_of, error_for
 from jax_kiln.support.errors import InvalidArgument
 
 _OPTIMIZED_FORMAT = ffi.new("char[]", b"hlo_with_config")
 
 _executables: weakref.WeakKeyDictionary[LoadedProgram, Executable] = weakref.WeakKeyDictionary()
+
+custom_partitioners[custom_partitioning.TARGET] = custom_partitioning.partition
 
 
 def entry_point(body: Callable[[CData], None]) -> None:
@@ -26,32 +38,51 @@ def entry_point(body: Callable[[CData], None]) -> None:
     ffi.def_extern(onerror=error_for)(succeeds)
 
 
-def _bytes(text: CData) -> bytes:
-    return bytes(ffi.buffer(text.data, text.size)) if text.size else b""
-
-
 def _load(client: CData, executable: Executable, compile_options: bytes) -> CData:
-    request = read_request(compile_options)
-    loaded = LoadedProgram(executable.proto, find_device(client, request), pjrt_type)
+    ids = assigned_ids(read_request(compile_options), executable.proto)
+    loaded = LoadedProgram(executable.proto, [find_device(client, n) for n in ids], pjrt_type)
     _executables[loaded] = executable
-    return describe(loaded, executable.proto, request.device_id, compile_options)
+    return describe(loaded, executable.proto, ids, compile_options)
+
+
+def _compile(client: CData, program: CData, options: bytes) -> CData:
+    imagined = ffi.string(lib.kiln_client_target(client)).decode()
+    first = next(iter(read_request(options).device_ids), 0)
+    architecture = imagined or gpu_architecture(find_device(client, first))
+    code, form = (
+        bytes(ffi.buffer(program.code, program.code_size)),
+        bytes_of(program.format).decode(),
+    )
+    return _load(client, Executable.compile(code, form, options, architecture), options)
 
 
 @entry_point
 def python_compile(args: CData) -> None:
-    options, program = _bytes(args.options), args.program
-    architecture = gpu_architecture(find_device(args.client, read_request(options)))
-    code, form = bytes(ffi.buffer(program.code, program.code_size)), _bytes(program.format).decode()
-    args.executable = _load(
-        args.client, Executable.compile(code, form, options, architecture), options
-    )
+    args.executable = _compile(args.client, args.program, bytes_of(args.options))
+
+
+@entry_point
+def python_compile_for_topology(args: CData) -> None:
+    args.executable = _compile(args.topology, args.program, bytes_of(args.options))
+
+
+@entry_point
+def python_load(args: CData) -> None:
+    executable = _executables[loaded_program(args.executable.program)]
+    options = bytes_of(args.options) or executable.proto.compile_options
+    args.loaded = _load(args.client, executable, options)
+
+
+@entry_point
+def python_join_processes(args: CData) -> None:
+    processes.join(args.client, CallbackStore(args.store), args.process, args.process_count)
 
 
 @entry_point
 def python_deserialize(args: CData) -> None:
-    executable = Executable.deserialize(_bytes(args.serialized))
+    executable = Executable.deserialize(bytes_of(args.serialized))
     has_options = args.struct_size >= ffi.sizeof("pjrt_deserialize_args") and args.options.size
-    options = _bytes(args.options) if has_options else executable.proto.compile_options
+    options = bytes_of(args.options) if has_options else executable.proto.compile_options
     args.executable = _load(args.client, executable, options)
 
 
@@ -64,12 +95,13 @@ def python_serialize(args: CData) -> None:
 @entry_point
 def python_optimized_program(args: CData) -> None:
     """It is called once for the size, and again with room for the bytes."""
-    module = _executables[loaded_program(args.executable.program)].optimized()
+    executable = _executables[loaded_program(args.executable.program)]
+    module, (replicas, partitions) = executable.optimized(), devices_of(executable.proto)
     # jaxlib aborts on a config without the entry's layout.
     config = {
         "entry_computation_layout": module.host_program_shape,
-        "replica_count": 1,
-        "num_partitions": 1,
+        "replica_count": replicas,
+        "num_partitions": partitions,
     }
     data = protos.HloModuleProtoWithConfig(hlo_module=module, config=config).SerializeToString()
     program = args.program

@@ -16,6 +16,7 @@ from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
 from jax_kiln.support.errors import NotFound, Unimplemented
 
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = 1, 2, 3, 4
+_CHANNELS = {"kiln_send": "kiln_ffi_send", "kiln_recv": "kiln_ffi_receive"}
 
 
 def _address(capsule: Any) -> CData:
@@ -71,7 +72,7 @@ def _handlers(proto: Message) -> Handlers:
 def prepare(owner: Owner, call: CData, proto: Message) -> None:
     """Fills in a `kiln_custom_call`."""
     is_callback = proto.target in host_callbacks.TARGETS
-    handlers = {} if is_callback else _handlers(proto)
+    handlers = {} if is_callback or proto.target in _CHANNELS else _handlers(proto)
     if proto.attributes and not proto.attributes.startswith("{"):
         raise Unimplemented(
             f"kiln runs only typed FFI calls, and {proto.target!r}, used by {proto.origin}, "
@@ -100,7 +101,12 @@ def prepare(owner: Owner, call: CData, proto: Message) -> None:
     )
     if is_callback:
         call.handler = lib.python_host_callback
-        call.state = owner.keep(ffi.new_handle(host_callbacks.bind(attributes, operands, results)))
+        bound = host_callbacks.bind(proto.target, attributes, operands, results)
+        call.state = owner.keep(ffi.new_handle(bound))
+        return
+    if proto.target in _CHANNELS:
+        call.handler = ffi.addressof(lib, _CHANNELS[proto.target])
+        call.state = ffi.cast("void *", int(attributes["channel"]))
         return
     call.handler = _address(handlers["execute"])
     if handlers.get("instantiate"):

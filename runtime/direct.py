@@ -2,72 +2,116 @@
 
 import contextlib
 import functools
+import itertools
+import math
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
 from jax_kiln._native import ffi, lib
+from jax_kiln.hlo.formats.op_sharding import read_sharding
 from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
+from jax_kiln.runtime.executables import devices_of, find_device
 from jax_kiln.runtime.loader import LoadedProgram
 from jax_kiln.runtime.native_calls import CData, raise_if_error
 from jax_kiln.support import machine
-from jax_kiln.support.errors import InvalidArgument
+from jax_kiln.support.errors import InvalidArgument, Unimplemented
 from jax_kiln.support.options import Options
 
 
 @functools.cache
-def first_device(is_gpu: bool) -> CData:
+def _client(cpu_count: int) -> CData:
+    """For 0, one with all the GPUs."""
     client = ffi.new("kiln_client **")
     lib.kiln_pool_configure(Options.read().num_threads or machine.usable_cores())
     raise_if_error(
-        lib.kiln_client_new(b"kiln_cuda" if is_gpu else b"kiln", b"", 0 if is_gpu else 1, client)
+        lib.kiln_client_new(b"kiln" if cpu_count else b"kiln_cuda", b"", cpu_count, client)
     )
-    return lib.kiln_client_device(client[0], 0)
+    return client[0]
+
+
+def devices(is_gpu: bool, count: int = 1) -> list[CData]:
+    return [find_device(_client(0 if is_gpu else count), n) for n in range(count)]
 
 
 def _address_and_strides(array: Array) -> tuple[CData, list[int]]:
     return ffi.cast("void *", array.ctypes.data), [*array.strides, 0]
 
 
-def _to_host(buffer: CData, shape: Shape) -> Array:
-    array, done = np.empty(shape.dims, shape.dtype.numpy), ffi.new("kiln_event **")
+def _to_host(buffer: CData, array: Array) -> None:
+    done = ffi.new("kiln_event **")
     raise_if_error(lib.kiln_buffer_to_host(buffer, *_address_and_strides(array), done))
     error = lib.kiln_event_wait(done[0])
     lib.kiln_event_release(done[0])
     raise_if_error(error)
-    return array
+
+
+class _Whole:
+    """A parameter or result before it is cut into shards."""
+
+    def __init__(self, proto: Message, device_count: int) -> None:
+        shard = read_shape(proto.shape)
+        self.sharding = read_sharding(proto.sharding, shard.rank, device_count)
+        if self.sharding.unreduced.ways > 1:
+            raise Unimplemented("Only JAX can pass an unreduced array to a program, or take one.")
+        dims = (
+            split.ways * size for split, size in zip(self.sharding.dims, shard.dims, strict=True)
+        )
+        self.shape = Shape(shard.dtype, tuple(dims))
+
+    def shard(self, array: Array, device: int) -> Array:
+        view: Array = array[*self.sharding.box(self.shape.dims, device), ...]
+        return view
+
+
+class Runner:
+    """Takes and gives whole arrays. Of several replicas, all get the same and the first answers."""
+
+    def __init__(self, executable: Message) -> None:
+        count = math.prod(devices_of(executable))
+        self.devices = devices(bool(executable.gpu_architecture), count)
+        self.parameters = [_Whole(each, count) for each in executable.parameters]
+        self.results = [_Whole(each, count) for each in executable.results]
+        self.program = LoadedProgram(executable, self.devices, lambda x: x.xla_number).program
+        weakref.finalize(self, lib.kiln_program_release, self.program)
+
+    def _upload(self, args: Sequence[Array], device: int, cleanup: contextlib.ExitStack) -> CData:
+        memory = lib.kiln_device_memory(self.devices[device], lib.KILN_DEVICE_MEMORY)
+        buffers = ffi.new("kiln_buffer *[]", len(args))
+        for n, (array, whole) in enumerate(zip(args, self.parameters, strict=True)):
+            place = _address_and_strides(whole.shard(array, device))
+            raise_if_error(
+                lib.kiln_buffer_from_host(self.program.parameters + n, memory, *place, buffers + n)
+            )
+            cleanup.callback(lib.kiln_buffer_release, buffers[n])
+        return buffers
+
+    def __call__(self, args: Sequence[Array]) -> list[Array]:
+        shapes = [each.shape for each in self.parameters]
+        if [(x.dtype, x.shape) for x in args] != [(p.dtype.numpy, p.dims) for p in shapes]:
+            given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in args)
+            raise InvalidArgument(
+                f"The program takes ({', '.join(map(str, shapes))}), but got ({given})."
+            )
+        results = [np.empty(each.shape.dims, each.shape.dtype.numpy) for each in self.results]
+        with contextlib.ExitStack() as cleanup:
+            inputs = [self._upload(args, n, cleanup) for n in range(len(self.devices))]
+            outputs = [ffi.new("kiln_buffer *[]", len(results)) for _ in self.devices]
+            calls = ffi.new(
+                "kiln_invocation[]", list(zip(self.devices, inputs, outputs, strict=True))
+            )
+            raise_if_error(lib.kiln_execute(self.program, calls, len(args), ffi.NULL, 0))
+            for buffer in itertools.chain(*outputs):
+                cleanup.callback(lib.kiln_buffer_release, buffer)
+            for device, buffers in reversed(list(enumerate(outputs))):
+                for buffer, whole, array in zip(buffers, self.results, results, strict=True):
+                    _to_host(buffer, whole.shard(array, device))
+        return results
 
 
 def run(executable: Message, args: Sequence[Array]) -> list[Array]:
-    parameters = [read_shape(each.shape) for each in executable.parameters]
-    if [(x.dtype, x.shape) for x in args] != [(p.dtype.numpy, p.dims) for p in parameters]:
-        given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in args)
-        raise InvalidArgument(
-            f"The program takes ({', '.join(map(str, parameters))}), but got ({given})."
-        )
-    device = first_device(bool(executable.gpu_architecture))
-    program = LoadedProgram(executable, device, lambda dtype: dtype.xla_number).program
-    inputs = ffi.new("kiln_buffer *[]", len(args))
-    outputs = ffi.new("kiln_buffer *[]", len(executable.results))
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(lib.kiln_program_release, program)
-        memory = lib.kiln_device_memory(device, lib.KILN_DEVICE_MEMORY)
-        for n, array in enumerate(args):
-            raise_if_error(
-                lib.kiln_buffer_from_host(
-                    program.parameters + n, memory, *_address_and_strides(array), inputs + n
-                )
-            )
-            cleanup.callback(lib.kiln_buffer_release, inputs[n])
-        raise_if_error(
-            lib.kiln_execute(program, device, inputs, len(args), ffi.NULL, 0, outputs, ffi.NULL)
-        )
-        for buffer in outputs:
-            cleanup.callback(lib.kiln_buffer_release, buffer)
-        return [
-            _to_host(buffer, read_shape(x.shape))
-            for buffer, x in zip(outputs, executable.results, strict=True)
-        ]
+    return Runner(executable)(args)

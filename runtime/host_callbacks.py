@@ -12,10 +12,15 @@ import numpy as np
 
 from jax_kiln._native import ffi
 from jax_kiln.hlo.shape import Shape
+from jax_kiln.runtime import feeds
 from jax_kiln.runtime.native_calls import CData, error_for, new_error
 from jax_kiln.support.errors import Code, NotFound
 
-TARGETS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+TARGETS = (
+    "xla_ffi_python_cpu_callback",
+    "xla_ffi_partitioned_python_cpu_callback",
+    *feeds.HANDLERS,
+)
 KEY_ATTRIBUTE = "index"
 
 Callback = Callable[..., Sequence[Any]]
@@ -34,8 +39,12 @@ def register(callback: Callback) -> int:
 
 
 def bind(
-    attributes: dict[str, Any], operands: list[Shape], results: list[Shape]
+    target: str, attributes: dict[str, Any], operands: list[Shape], results: list[Shape]
 ) -> Callable[[CData], None]:
+    if feed := feeds.HANDLERS.get(target):
+        return lambda frame: _call(
+            lambda *args: feed(frame.context.device, results, args), operands, results, frame
+        )
     callback = _callbacks.get(int(attributes.get(KEY_ATTRIBUTE, -1)))
     if callback is None:
         raise NotFound("The program calls a Python function that does not exist in this process.")

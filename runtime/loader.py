@@ -1,7 +1,7 @@
 """Makes an executable ready to run. A fresh compile and a stored file both come through here."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,6 +14,7 @@ from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.protos import Message
 from jax_kiln.runtime import custom_calls
 from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
+from jax_kiln.runtime.transfers import plan_transfers
 from jax_kiln.support.errors import FailedPrecondition, Unimplemented
 
 MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
@@ -44,12 +45,12 @@ def _check_machine(executable: Message, device: CData) -> None:
             "The executable needs CPU features that this machine lacks: "
             f"{', '.join(sorted(missing))}."
         )
-    kinds = MEMORY_KINDS[:2] if present else MEMORY_KINDS
-    for array in (*executable.parameters, *executable.results):
-        if array.memory_kind not in kinds:
-            raise Unimplemented(
-                f"This device has no {array.memory_kind!r} memory, only {', '.join(kinds)}."
-            )
+
+
+def _memory_number(kind: str) -> int:
+    if kind not in MEMORY_KINDS:
+        raise Unimplemented(f"kiln has no {kind!r} memory, only {', '.join(MEMORY_KINDS)}.")
+    return MEMORY_KINDS.index(kind)
 
 
 @functools.cache
@@ -62,21 +63,26 @@ class LoadedProgram(Owner):
     """Owns a `kiln_program` and all that it points to, until the C core has no more use for it."""
 
     def __init__(
-        self, executable: Message, device: CData, type_number: Callable[[DType], int]
+        self, executable: Message, devices: Sequence[CData], type_number: Callable[[DType], int]
     ) -> None:
         super().__init__()
         collect_unused()
-        _check_machine(executable, device)
-        self.device = device
+        self.devices = list(devices)
+        self.local = {n: x for n, x in enumerate(devices) if lib.kiln_device_is_local(x)}
+        """By their numbers in the program. If there are none, it is only described."""
+        for device in self.local.values():
+            _check_machine(executable, device)
         self.program = program = self.new("kiln_program", {"references": 1})
         self._jit: Any = None
         self._code: Any = None
-        self._gpu_modules: list[CData] = []
+        self._gpu_modules: list[tuple[CData, CData]] = []
         self._launch_count = 0
         _loaded[_key(program)] = self
         try:
             self._describe(executable, type_number)
-            self._link(executable)
+            if self.local:
+                self._add_members(executable)
+                self._link(executable)
         except BaseException:
             lib.kiln_program_release(program)
             raise
@@ -97,7 +103,7 @@ class LoadedProgram(Owner):
         results = [
             (
                 c_shape(each),
-                MEMORY_KINDS.index(each.memory_kind),
+                _memory_number(each.memory_kind),
                 each.donor if each.HasField("donor") else -1,
             )
             for each in executable.results
@@ -109,11 +115,32 @@ class LoadedProgram(Owner):
         )
         program.arena_bytes = executable.arena_bytes
         program.scratch_bytes = executable.scratch_bytes_per_thread
-        program.runs_inline = executable.estimated_seconds <= _LONGEST_INLINE_SECONDS
+        program.host_arena_bytes = executable.host_arena_bytes
+        program.device_count = len(self.devices)
+        program.devices = self.array("kiln_device *", self.devices)
+        may_wait = len(self.devices) > 1 and len(executable.exchanges) > 0
+        seconds = executable.estimated_seconds * len(self.local)
+        program.runs_inline = seconds <= _LONGEST_INLINE_SECONDS and not may_wait
+
+    def _add_members(self, executable: Message) -> None:
+        program = self.program
+        transfers, parts = plan_transfers(executable.exchanges, len(self.devices), list(self.local))
+        program.transfers = self.array("kiln_transfer", transfers)
+        members = [
+            {
+                "device": device,
+                "number": number,
+                "launches": self._gpu_launches(executable, device),
+                "transfers": self.array("int32_t", part.transfers),
+                "first_transfers": self.array("int32_t", part.first_transfers),
+            }
+            for (number, device), part in zip(self.local.items(), parts, strict=True)
+        ]
+        program.members = self.array("kiln_member", members)
+        program.transfer_count, program.member_count = len(transfers), len(members)
+        self._launch_count = len(executable.gpu_launches)
         if constants := executable.constants:
-            raise_if_error(
-                lib.kiln_program_set_constants(program, self.device, constants, len(constants))
-            )
+            raise_if_error(lib.kiln_program_set_constants(program, constants, len(constants)))
 
     def _link(self, executable: Message) -> None:
         program = self.program
@@ -123,7 +150,18 @@ class LoadedProgram(Owner):
         for number, call in enumerate(executable.custom_calls):
             custom_calls.prepare(self, program.custom_calls + number, call)
 
-        functions = [self._load_gpu_kernel(kernel) for kernel in executable.gpu_kernels]
+        # A JIT of its own, because that is the only way that LLVM frees all of a program's code.
+        _prepare_llvm()
+        self._jit, library = llvm.create_lljit_compiler(), llvm.JITLibraryBuilder()
+        for code in executable.objects:
+            library.add_object_img(code)
+        self._code = (
+            library.add_current_process().export_symbol(ENTRY_POINT).link(self._jit, "program")
+        )
+        program.entry_point = ffi.cast("void *", self._code[ENTRY_POINT])
+
+    def _gpu_launches(self, executable: Message, device: CData) -> CData:
+        functions = [self._load_gpu_kernel(kernel, device) for kernel in executable.gpu_kernels]
         launches = [
             (
                 functions[x.kernel],
@@ -136,34 +174,23 @@ class LoadedProgram(Owner):
             for x in executable.gpu_launches
             for kernel in [executable.gpu_kernels[x.kernel]]
         ]
-        program.launches, self._launch_count = self.array("kiln_launch", launches), len(launches)
+        return self.array("kiln_launch", launches)
 
-        # A JIT of its own, because that is the only way that LLVM frees all of a program's code.
-        _prepare_llvm()
-        self._jit, library = llvm.create_lljit_compiler(), llvm.JITLibraryBuilder()
-        for code in executable.objects:
-            library.add_object_img(code)
-        self._code = (
-            library.add_current_process().export_symbol(ENTRY_POINT).link(self._jit, "program")
-        )
-        program.entry_point = ffi.cast("void *", self._code[ENTRY_POINT])
-
-    def _load_gpu_kernel(self, kernel: Message) -> CData:
+    def _load_gpu_kernel(self, kernel: Message, device: CData) -> CData:
         module, function = ffi.new("void **"), ffi.new("void **")
-        self._gpu_modules.append(module)
+        self._gpu_modules.append((device, module))
         name = kernel.name.encode()
         raise_if_error(
-            lib.kiln_cuda_load(
-                self.device, kernel.cubin, name, kernel.shared_bytes, module, function
-            )
+            lib.kiln_cuda_load(device, kernel.cubin, name, kernel.shared_bytes, module, function)
         )
         return function[0]
 
     def unload(self) -> None:
-        for number in range(self._launch_count):
-            lib.kiln_cuda_forget_graphs(self.device, self.program.launches + number)
-        for module in self._gpu_modules:
-            lib.kiln_cuda_unload(self.device, module[0])
+        for member in (self.program.members[n] for n in range(self.program.member_count)):
+            for number in range(self._launch_count):
+                lib.kiln_cuda_forget_graphs(member.device, member.launches + number)
+        for device, module in self._gpu_modules:
+            lib.kiln_cuda_unload(device, module[0])
         for resource in (self._code, self._jit):
             if resource is not None:
                 resource.close()

@@ -31,6 +31,10 @@ class Owner:
         return self.keep(ffi.new("char[]", data)), len(data)
 
 
+def bytes_of(text: CData) -> bytes:
+    return bytes(ffi.buffer(text.data, text.size)) if text.size else b""
+
+
 def raise_if_error(error: CData) -> None:
     if error == ffi.NULL:
         return

@@ -14,6 +14,7 @@ class Code(enum.IntEnum):
     FAILED_PRECONDITION = 9
     UNIMPLEMENTED = 12
     INTERNAL = 13
+    UNAVAILABLE = 14
     DATA_LOSS = 15
 
 

@@ -27,6 +27,11 @@ class Options:
     num_threads: int = 0
     """Threads that a CPU program may use; 0 asks the operating system. Read once, at start-up."""
 
+    overlap_bytes: int | None = None
+    """Extra memory that overlapping transfers with work may take. 0 turns that off."""
+    peer_timeout: int = 30
+    """Seconds of silence after which another process counts as dead. Read once, at start-up."""
+
     def __post_init__(self) -> None:
         if self.cpu not in CPU_LEVELS:
             raise InvalidArgument(f"KILN_CPU is {self.cpu!r}; it must be one of {CPU_LEVELS}.")
@@ -60,7 +65,7 @@ def _parse(name: str, text: str, default: object) -> Any:
         if text.lower() not in ("0", "1", "false", "true"):
             raise InvalidArgument(f"KILN_{name.upper()} is {text!r}; it must be 0 or 1.")
         return text.lower() in ("1", "true")
-    if isinstance(default, int):
+    if isinstance(default, int | None):
         if not text.isdecimal():
             raise InvalidArgument(f"KILN_{name.upper()} is {text!r}; it must be a whole number.")
         return int(text)

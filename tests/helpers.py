@@ -56,9 +56,7 @@ def reference(module, args):
 def compile_and_run(module, args):
     options = Options.read({"kiln_verify": True})
     target = (
-        gpu_target(gpu_architecture(direct.first_device(True)))
-        if ON_GPU
-        else cpu_target(options.cpu)
+        gpu_target(gpu_architecture(direct.devices(True)[0])) if ON_GPU else cpu_target(options.cpu)
     )
     return direct.run(compile_module(module, target, options), args)
 

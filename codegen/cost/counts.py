@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.collectives import transfer_kind
 
 _PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
@@ -56,9 +57,13 @@ def count_module(module: Module) -> Counts:
                 total = total.plus(condition.plus(body), each.attrs.get("trips", 1))
             elif each.opcode == "conditional":
                 total = total.plus(max(totals[branch] for branch in each.called))
-            elif each.opcode == "custom-call":
+            elif each.opcode == "custom-call" or transfer_kind(each):
                 total = total.plus(
-                    Counts(0, 0, sum(x.shape.nbytes for x in (each, *each.operands)))
+                    Counts(
+                        OPS[each.opcode].flops(each),
+                        0,
+                        sum(x.shape.nbytes for x in (each, *each.operands)),
+                    )
                 )
         totals[computation] = total
     return totals[module.entry]

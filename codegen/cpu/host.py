@@ -10,10 +10,10 @@ from typing import Protocol
 
 from jax_kiln.codegen.cpu.kernels import Entry
 from jax_kiln.codegen.cpu.llvm import Function, Unit
-from jax_kiln.codegen.host_program import Call, Launch, Loop, Step, Switch
+from jax_kiln.codegen.host_program import Call, Launch, Loop, Start, Step, Switch, Wait
 from jax_kiln.support.errors import Code
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 ENTRY_POINT = "kiln_run"
 
 _CONTEXT = (
@@ -24,7 +24,10 @@ _CONTEXT = (
     "custom_call",
     "launch",
     "read_back",
+    "start_exchange",
+    "await_exchange",
 )
+_SERVICES = {Call: "custom_call", Start: "start_exchange", Wait: "await_exchange"}
 _PARAMETERS = "ptr %context, ptr %buffers"
 _STEPS_PER_FUNCTION = 128
 
@@ -104,13 +107,9 @@ class _HostEmitter:
                 self.device.launch(f, [step for step in run if isinstance(step, Launch)])
                 continue
             for step in run:
-                if isinstance(step, Call):
-                    call_runtime(
-                        f,
-                        "custom_call",
-                        f"i64 {step.custom_call}",
-                        f"ptr {f.advance('%buffers', 'ptr', step.first)}",
-                    )
+                if isinstance(step, Call | Start | Wait):
+                    args = f.advance("%buffers", "ptr", step.first)
+                    call_runtime(f, _SERVICES[type(step)], f"i64 {step[0]}", f"ptr {args}")
                 elif isinstance(step, Loop):
                     self._loop(f, step)
                 elif isinstance(step, Switch):

@@ -12,19 +12,6 @@ from jax_kiln.hlo.ops.reduction import identity, monoid
 from jax_kiln.hlo.ops.window import Window
 
 
-def _applied(b: Builder, reducer: Computation, args: Sequence[Instruction]) -> list[Instruction]:
-    """`reducer` on whole arrays. It must be made of elementwise ops and constants."""
-    values = dict(zip(reducer.parameters, args, strict=True))
-    for each in reducer.instructions:
-        if each.opcode == "constant":
-            values[each] = b.broadcast(b.append(each.clone([])), args[0].dims, ())
-        elif each.opcode not in ("parameter", "tuple"):
-            values[each] = b.make(
-                each.opcode, [values[x] for x in each.operands], each.shape, **each.attrs
-            )
-    return [values[result] for result in reducer.results]
-
-
 def scan(
     b: Builder,
     target: Target,
@@ -56,8 +43,7 @@ def scan(
     ]
     padded = (*dims[:dim], split[dim] * chunk, *dims[dim + 1 :])
     return [
-        b.slice(b.reshape(x, padded), dim, 0, dims[dim])
-        for x in _applied(b, reducer, before + within)
+        b.slice(b.reshape(x, padded), dim, 0, dims[dim]) for x in b.map(reducer, before + within)
     ]
 
 

@@ -69,6 +69,8 @@ def gpu_target(architecture: str) -> GpuTarget:
         matrix_flops_per_second=flops,
         bandwidths=((cache_bytes, 2 * bandwidth), (math.inf, bandwidth)),
         launch_seconds=2e-6,
+        link_seconds=15e-6,
+        link_bandwidth=300e9,
         capability=capability,
         multiprocessors=multiprocessors,
         shared_bytes=shared_bytes if capability == nearest else _LEAST_SHARED_BYTES,

@@ -1,20 +1,21 @@
 """Gives every stored array a layout, and copies where two requirements meet.
 
-Kernels read and write any layout, so only the program's signature, custom calls and updates in
-place require one.
+Kernels read and write any layout, so only the program's signature, constraints, custom calls,
+transfers and updates in place require one.
 """
 
 from jax_kiln.codegen import dataflow
 from jax_kiln.codegen.dataflow import Array, array_of, inputs_of, made_by, overwritten_inputs
 from jax_kiln.codegen.target import Target
-from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.builder import Builder, rewrite
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.collectives import TRANSFERS
 from jax_kiln.hlo.shape import Dims, Shape
 from jax_kiln.support.errors import InvalidArgument
 
 
-def _with_minor(shape: Shape, order: list[int]) -> Shape:
+def with_minor(shape: Shape, order: list[int]) -> Shape:
     return shape.with_layout(
         [*order, *(dim for dim in reversed(range(shape.rank)) if dim not in order)]
     )
@@ -26,7 +27,7 @@ def _preferred(shape: Shape, target: Target) -> Shape:
     long = [dim for dim in varying if shape.dims[dim] >= 16]
     if target.is_gpu or not long or shape.dims[varying[-1]] >= 8:
         return shape.without_layout()
-    return _with_minor(shape, long[-1:])
+    return with_minor(shape, long[-1:])
 
 
 def _for_fusion(fusion: Instruction, shape: Shape, target: Target) -> Shape:
@@ -35,25 +36,26 @@ def _for_fusion(fusion: Instruction, shape: Shape, target: Target) -> Shape:
         # Vectors then run across independent transforms, where every stage is contiguous.
         others = [dim for dim in reversed(range(shape.rank)) if dim != root["dimension"]]
         if shape.size >= 8 * shape.dims[root["dimension"]]:
-            return _with_minor(shape, others)
+            return with_minor(shape, others)
     return _preferred(shape, target)
+
+
+def required_inputs(x: Instruction, target: Target) -> dict[int, Shape]:
+    """The shapes that `x` needs its inputs to have, as far as they are known beforehand."""
+    inputs = inputs_of(x)
+    if x.opcode == "custom-call":
+        layouts = enumerate(x["operand_layouts"])
+        return {n: inputs[n].shape.with_layout(layout) for n, layout in layouts}
+    if x.opcode in (*TRANSFERS, "layout-constraint"):
+        return {0: inputs[0].shape.with_layout(x.attrs.get("layout"))}
+    if x.opcode == "while":
+        return {n: _preferred(inputs[n].shape, target) for n in overwritten_inputs(x)}
+    return {}
 
 
 class _Assigner:
     def __init__(self, target: Target) -> None:
         self.target = target
-
-    def _required(self, x: Instruction) -> dict[int, Shape]:
-        """The shapes that `x` needs its inputs to have, as far as they are known beforehand."""
-        inputs = inputs_of(x)
-        if x.opcode == "custom-call":
-            return {
-                n: inputs[n].shape.with_layout(layout)
-                for n, layout in enumerate(x["operand_layouts"])
-            }
-        if x.opcode == "while":
-            return {n: _preferred(inputs[n].shape, self.target) for n in overwritten_inputs(x)}
-        return {}
 
     def _wishes(self, computation: Computation, results: list[Shape]) -> dict[Array, Shape]:
         wishes = dict(zip(map(array_of, computation.results), results, strict=True))
@@ -62,14 +64,17 @@ class _Assigner:
             for leaf, number in overwritten_inputs(each).items():
                 if Array(each, leaf) in wishes:
                     wishes[array_of(inputs[number])] = wishes[Array(each, leaf)]
-            wishes.update((array_of(inputs[n]), shape) for n, shape in self._required(each).items())
+            wishes.update(
+                (array_of(inputs[n]), shape)
+                for n, shape in required_inputs(each, self.target).items()
+            )
         return wishes
 
     def assign(self, computation: Computation, results: list[Shape]) -> None:
         """The parameters have their layouts already."""
         b, wishes = Builder(), self._wishes(computation, results)
         for each in computation.instructions:
-            inputs, required = inputs_of(each), self._required(each)
+            inputs, required = inputs_of(each), required_inputs(each, self.target)
             if each.opcode == "fusion":
                 overwritten = overwritten_inputs(each).items()
                 required = {
@@ -93,7 +98,7 @@ class _Assigner:
         return x if _fits(x, shape) else dataflow.copy(b, x, shape)
 
     def _assign_results(self, x: Instruction, wishes: dict[Array, Shape]) -> None:
-        if dataflow.is_plumbing(x):
+        if dataflow.is_plumbing(x) or x.opcode == "layout-constraint":
             x.shape = OPS[x.opcode].infer(x)
         elif x.opcode == "custom-call":
             x.shape = x.shape.with_leaves(
@@ -158,4 +163,8 @@ def assign_layouts(module: Module, target: Target) -> bool:
     for parameter, shape in zip(module.entry.parameters, parameters, strict=True):
         parameter.shape = shape
     _Assigner(target).assign(module.entry, results)
+    for computation in module.host_computations():
+        rewrite(
+            computation, lambda _, x: x.operands[0] if x.opcode == "layout-constraint" else None
+        )
     return True

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from jax_kiln.codegen.expansions import (
+    collectives,
     fft,
     linear_algebra,
     products,
@@ -34,6 +35,9 @@ def _in_groups(b: Builder, x: Instruction, target: Target) -> Instruction | None
 
 
 _EXPANSIONS: dict[str, Expansion] = {
+    **dict.fromkeys(
+        ("all-gather", "all-reduce", "all-to-all", "reduce-scatter"), collectives.expand
+    ),
     "cholesky": linear_algebra.expand_cholesky,
     "concatenate": _in_groups,
     "convolution": products.expand_convolution,

@@ -4,25 +4,17 @@ A loop's state, and a branch's argument and result, is a flat tuple. It is built
 where it is passed, and taken apart only by `get-tuple-element`.
 """
 
-from collections.abc import Iterator
-
 from jax_kiln.hlo.builder import Builder, rewrite
 from jax_kiln.hlo.ir import Computation, Instruction, Module
-from jax_kiln.hlo.shape import Shape, tuple_shape
+from jax_kiln.hlo.shape import tuple_shape
 from jax_kiln.support.errors import Unimplemented
-
-
-def _nested(b: Builder, shape: Shape, leaves: Iterator[Instruction]) -> Instruction:
-    if not shape.is_tuple:
-        return next(leaves)
-    return b.tuple([_nested(b, element, leaves) for element in shape.elements])
 
 
 def _flat_callee(callee: Computation, returns_tuple: bool) -> None:
     (old,) = callee.parameters
     b = Builder(old.source)
     parameter = b.parameter(tuple_shape(old.shape.leaves()))
-    rebuilt = _nested(b, old.shape, iter(b.unpack(parameter)))
+    rebuilt = b.nested(old.shape, iter(b.unpack(parameter)))
     callee.parameters, callee.instructions = [parameter], b.instructions + callee.instructions
     rewrite(callee, lambda _, each: rebuilt if each is old else None)
     if returns_tuple:
@@ -43,7 +35,7 @@ def _flatten(b: Builder, each: Instruction) -> Instruction | None:
     selector = each.operands[:1] if each.opcode == "conditional" else []
     args = [b.tuple(b.leaves(x)) for x in each.operands[len(selector) :]]
     flat = b.make(each.opcode, selector + args, called=each.called, **each.attrs)
-    return _nested(b, each.shape, iter(b.unpack(flat)))
+    return b.nested(each.shape, iter(b.unpack(flat)))
 
 
 def flatten_tuples(module: Module) -> bool:

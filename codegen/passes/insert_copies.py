@@ -12,7 +12,7 @@ from jax_kiln.hlo.ir import Computation, Module
 
 
 def _is_borrowed(array: Array) -> bool:
-    return array.instruction.opcode in ("parameter", "constant")
+    return dataflow.is_given(array.instruction)
 
 
 def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Array]) -> None:

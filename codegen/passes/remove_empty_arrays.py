@@ -1,35 +1,27 @@
 """Leaves no computation that reads or makes an array without elements, so kernels need not care."""
 
-import numpy as np
-
 from jax_kiln.hlo.builder import Builder, rewrite
 from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.collectives import TRANSFERS
 from jax_kiln.hlo.ops.reduction import inputs_and_inits
-from jax_kiln.hlo.shape import Shape
-
-
-def _zeros(b: Builder, shape: Shape) -> Instruction:
-    return (
-        b.full(0, shape.dtype, shape.dims)
-        if shape.size
-        else b.constant(np.zeros(shape.dims, shape.dtype.numpy))
-    )
 
 
 def _remove(b: Builder, x: Instruction) -> Instruction | None:
     if 0 not in x.dims and not x.shape.is_tuple and all(0 not in each.dims for each in x.operands):
         return None
+    if x.opcode in TRANSFERS:
+        return b.zeros(x.shape)
     if OPS[x.opcode].family is Family.HOST or x.opcode == "constant":
         return None
     leaves = x.shape.leaves()
     if x.opcode == "rng-bit-generator" and not leaves[1].size:
-        return b.tuple([x.operands[0], _zeros(b, leaves[1])])
+        return b.tuple([x.operands[0], b.zeros(leaves[1])])
     if x.opcode == "gather" and x.shape.size and x.operands[0].shape.size:
         return None  # Only the index vectors are empty.
     if not leaves[0].size or x.opcode in ("dot", "convolution", "gather", "fft"):
-        return b.one_or_tuple([_zeros(b, leaf) for leaf in leaves])
+        return b.one_or_tuple([b.zeros(leaf) for leaf in leaves])
     present = [each for each in x.operands if each.shape.size]
     if len(present) == len(x.operands):
         return None

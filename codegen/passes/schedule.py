@@ -10,7 +10,7 @@ from jax_kiln.codegen.dataflow import Array, array_of, inputs_of, overwritten_in
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 
 
-def _preferred_predecessors(
+def preferred_predecessors(
     computation: Computation, homes: dict[int, Array]
 ) -> dict[Instruction, set[Instruction]]:
     readers: dict[Array, set[Instruction]] = collections.defaultdict(set)
@@ -33,7 +33,7 @@ def _schedule(computation: Computation, homes: dict[int, Array]) -> bool:
     listed = computation.instructions
     places = {each: place for place, each in enumerate(listed)}
     required = {each: {*each.operands, *each.after} for each in listed}
-    preferred = collections.defaultdict(set, _preferred_predecessors(computation, homes))
+    preferred = collections.defaultdict(set, preferred_predecessors(computation, homes))
     followers = collections.defaultdict(list)
     for each in listed:
         for earlier in required[each] | preferred[each]:

@@ -68,6 +68,8 @@ def shape_of(mlir_type: Any) -> Shape:
     name = str(mlir_type)
     if name == "!stablehlo.token":
         return Shape(dtypes.TOKEN)
+    if name.startswith("!stablehlo.future<"):  # kiln decides itself what overlaps with what.
+        name = name.partition("<")[2].removesuffix(">")
     match = re.fullmatch(r"tensor<((?:\d+x)*)([^?*,]+)>", name)
     if not match:
         raise Unimplemented(f"the {'dynamic shape' if '?' in name else 'type'} {name}")

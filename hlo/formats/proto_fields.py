@@ -12,6 +12,7 @@ from jax_kiln.hlo.ops.indexing import GatherNumbers
 from jax_kiln.hlo.ops.movement import Padding, Range
 from jax_kiln.hlo.ops.window import Window
 from jax_kiln.hlo.shape import Shape, tuple_shape
+from jax_kiln.hlo.sharding import Groups
 from jax_kiln.protos import Message
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
@@ -147,9 +148,32 @@ def _write_conjugate(conjugate: bool, proto: Message) -> None:
     proto.triangular_solve_options.transpose_a += conjugate
 
 
+def _read_groups(proto: Message) -> Groups:
+    listed = proto.replica_groups or proto.collective_device_list.replica_groups
+    return tuple(tuple(group.replica_ids) for group in listed) or ((0,),)
+
+
+def _write_groups(groups: Groups, proto: Message) -> None:
+    for group in groups:
+        proto.collective_device_list.replica_groups.add(replica_ids=group)
+
+
+def _write_pairs(pairs: Groups, proto: Message) -> None:
+    for source, target in pairs:
+        proto.source_target_pairs.add(source=source, target=target)
+
+
+_GROUPS = {"groups": Field(_read_groups, _write_groups)}
+_PAIRS = Field(lambda p: tuple((x.source, x.target) for x in p.source_target_pairs), _write_pairs)
+
 FIELDS: dict[str, dict[str, Field]] = {
+    "all-gather": _GROUPS | _DIMENSION,
+    "all-reduce": _GROUPS,
+    "all-to-all": _GROUPS | _DIMENSION,
     "broadcast": _DIMENSIONS,
     "cholesky": {"lower": _at("cholesky_options.lower")},
+    "collective-broadcast": _GROUPS,
+    "collective-permute": {"pairs": _PAIRS},
     "compare": {
         "direction": _at("comparison_direction"),
         "total_order": _at(
@@ -190,6 +214,7 @@ FIELDS: dict[str, dict[str, Field]] = {
         "exponent_bits": _at("exponent_bits"),
         "mantissa_bits": _at("mantissa_bits"),
     },
+    "reduce-scatter": _GROUPS | _DIMENSION,
     "reduce-window": _WINDOW,
     "reverse": _DIMENSIONS,
     "rng-bit-generator": {"algorithm": _enum("rng_algorithm", ("DEFAULT", "THREE_FRY", "PHILOX"))},
@@ -216,4 +241,7 @@ FIELDS: dict[str, dict[str, Field]] = {
     },
 }
 
-OWN_OPS = ("argsort", "cumulative", "exp2", "fft-stage", "fma", "log2", "merge-runs")
+OWN_OPS = frozenset(
+    """argsort copy-to-memory copy-to-memory-done copy-to-memory-start cumulative exp2 fft-stage fma
+    layout-constraint log2 manual merge-runs""".split()
+)

@@ -7,11 +7,12 @@ from google.protobuf.message import DecodeError
 
 from jax_kiln import protos
 from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.dtypes import PRED, S32
+from jax_kiln.hlo.dtypes import PRED, S32, TOKEN, U32
 from jax_kiln.hlo.formats.proto_fields import FIELDS, OWN_OP_PREFIX, read_shape
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source, post_order
 from jax_kiln.hlo.ops import OPS
-from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.ops.collectives import STARTS
+from jax_kiln.hlo.shape import Shape, tuple_shape
 from jax_kiln.protos import Message
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
@@ -68,7 +69,7 @@ def _read_computation(
         operands = [by_id[number & _LOCAL_ID] for number in each.operand_ids]
         called = tuple(callees[number] for number in each.called_computation_ids)
         instruction = by_id[each.id & _LOCAL_ID] = _read_instruction(b, each, operands, called)
-        instruction.name = each.name
+        instruction.name = instruction.name or each.name
         instruction.after = tuple(
             by_id[number & _LOCAL_ID] for number in each.control_predecessor_ids
         )
@@ -84,10 +85,15 @@ def _read_instruction(
     attrs = {name: field.read(proto) for name, field in FIELDS.get(opcode, {}).items()}
     if proto.custom_call_target.startswith(OWN_OP_PREFIX):
         opcode = proto.custom_call_target.removeprefix(OWN_OP_PREFIX)
-        attrs = json.loads(proto.backend_config or "{}")
+        stored = json.loads(proto.backend_config or "{}")
+        attrs = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+    elif proto.custom_call_target == "Sharding":
+        return operands[0]
     elif opcode == "custom-call":
         attrs = _custom_call_attributes(proto, shape, len(operands))
-    if opcode not in OPS:
+    elif opcode in ("infeed", "outfeed") or proto.is_host_transfer:
+        return _read_host_transfer(b, proto, operands, shape)
+    if opcode not in OPS or opcode == "manual" or opcode in STARTS:
         raise Unimplemented(f"kiln cannot compile the operation {opcode}, used by {b.source}.")
 
     if opcode == "while":
@@ -101,6 +107,24 @@ def _read_instruction(
     if any(callee.has_side_effect for callee in called):
         attrs["has_side_effect"] = True
     return b.append(Instruction(opcode, shape.without_layout(), operands, attrs, called, b.source))
+
+
+def _read_host_transfer(
+    b: Builder, proto: Message, operands: list[Instruction], shape: Shape
+) -> Instruction:
+    """A send or recv is complete at once. Its shape also has a context, which nothing reads."""
+    kind, token = proto.opcode, Shape(TOKEN)
+    if kind.endswith("-done"):
+        data, _, done = b.unpack(operands[0])
+        return done if kind == "send-done" else b.tuple([data, done])
+    is_outward = kind in ("send", "outfeed")
+    wanted = token if is_outward else tuple_shape([*shape.elements[0].leaves(), token])
+    inputs = [leaf for x in operands for leaf in b.leaves(x)]
+    *arrays, done = b.unpack(b.host_transfer(kind, inputs, wanted, proto.channel_id))
+    data = operands[0] if is_outward else b.nested(shape.elements[0], iter(arrays))
+    if kind in ("send", "recv"):
+        return b.tuple([data, b.full(0, U32), done])
+    return done if is_outward else b.tuple([data, done])
 
 
 def _custom_call_attributes(proto: Message, shape: Shape, arity: int) -> dict[str, Any]:

@@ -5,12 +5,24 @@ import json
 import re
 
 from jax_kiln import protos
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.formats.op_sharding import TUPLE, write_sharding
 from jax_kiln.hlo.formats.proto_fields import FIELDS, OWN_OP_PREFIX, OWN_OPS, write_shape
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
+from jax_kiln.hlo.ops.collectives import COLLECTIVES, DONES, STARTS, transfer_kind
+from jax_kiln.hlo.shape import tuple_shape
 from jax_kiln.protos import Message
 
 _MAY_ALIAS = 1
 _TYPED_FFI = 4
+_WRAPPED = ("all-to-all", "collective-broadcast", "reduce-scatter")
+
+
+def _wrapped(start: Instruction) -> Computation:
+    b = Builder(start.source)
+    whole = start.clone([b.parameter(start.operands[0].shape)])
+    whole.opcode = STARTS[start.opcode]
+    return b.finish("wrapped", b.append(whole))
 
 
 class _Writer:
@@ -20,6 +32,7 @@ class _Writer:
         self.uses_of_name: collections.Counter[str] = collections.Counter()
         self.frames: dict[tuple[str, int], int] = {}
         self.files: dict[str, int] = {}
+        self.wrapped: dict[Instruction, Computation] = {}
 
     def name(self, wanted: str) -> str:
         """Unique in the module, and made of characters that HLO text allows."""
@@ -42,6 +55,10 @@ class _Writer:
         return self.frames[source[1:]]
 
     def computation(self, computation: Computation) -> Message:
+        for each in computation.instructions:
+            if each.opcode in STARTS and STARTS[each.opcode] in _WRAPPED:
+                self.wrapped[each] = _wrapped(each)
+                self.computation(self.wrapped[each])
         self.ids[computation] = len(self.ids) + 1
         proto = self.proto.computations.add(
             name=self.name(computation.name), id=self.ids[computation]
@@ -67,8 +84,12 @@ class _Writer:
             proto.metadata.op_name = each.source.op_name
         if each.source.file:
             proto.metadata.stack_frame_id = self.frame(each.source)
-        for name, field in FIELDS.get(each.opcode, {}).items():
+        kind = transfer_kind(each)
+        for name, field in FIELDS.get(kind or each.opcode, {}).items():
             field.write(each[name], proto)
+        if kind in COLLECTIVES:
+            proto.channel_id = self.ids[each]
+            proto.use_global_device_ids = kind in ("all-gather", "all-reduce", "reduce-scatter")
         if each.opcode in OWN_OPS:
             proto.opcode, proto.custom_call_target = "custom-call", OWN_OP_PREFIX + each.opcode
             proto.backend_config, proto.custom_call_api_version = json.dumps(each.attrs).encode(), 1
@@ -76,6 +97,29 @@ class _Writer:
             _write_custom_call(each, proto)
         elif each.opcode == "sort":
             proto.is_stable = True
+        elif each.opcode == "sharding":
+            proto.opcode, proto.custom_call_target = "custom-call", "Sharding"
+            proto.custom_call_api_version = 1
+            write_sharding(each["sharding"], proto.sharding)
+        elif each.opcode in STARTS:
+            self.start(each, proto)
+        elif each.opcode in DONES and DONES[each.opcode] in _WRAPPED:
+            proto.opcode, proto.async_execution_thread = "async-done", "main"
+
+    def start(self, each: Instruction, proto: Message) -> None:
+        """In XLA a start's shape also has its operand, and most are wrapped in an `async-start`."""
+        kind, source = STARTS[each.opcode], each.operands[0].shape
+        if kind == "all-reduce":
+            return
+        proto.ClearField("shape")
+        if kind not in _WRAPPED:
+            write_shape(tuple_shape([source, each.shape]), proto.shape)
+            return
+        write_shape(tuple_shape([tuple_shape([source]), each.shape]), proto.shape)
+        proto.opcode, proto.async_execution_thread = "async-start", "main"
+        proto.called_computation_ids[:] = [self.ids[self.wrapped[each]]]
+        for name in ("channel_id", "use_global_device_ids", "collective_device_list", "dimensions"):
+            proto.ClearField(name)
 
 
 def _write_custom_call(call: Instruction, proto: Message) -> None:
@@ -104,6 +148,12 @@ def to_proto(module: Module) -> Message:
         index = [result] if module.entry.root.shape.is_tuple else []
         entries = proto.input_output_alias.entries
         entries.add(output_shape_index=index, parameter_number=number, kind=_MAY_ALIAS)
+    for _, sharding in sorted(module.parameter_shardings.items()):
+        write_sharding(sharding, proto.spmd_parameters_shardings.add())
+    if module.result_shardings:
+        proto.spmd_output_sharding.type = TUPLE
+        for _, sharding in sorted(module.result_shardings.items()):
+            write_sharding(sharding, proto.spmd_output_sharding.tuple_shardings.add())
     for number in sorted(module.donors):
         proto.buffer_donor.entries.add(parameter_number=number)
     return proto

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.formats import mlir
-from jax_kiln.hlo.formats.stablehlo_ops import CONVERTERS, Operation
+from jax_kiln.hlo.formats import mlir, shardy, stablehlo_calls, stablehlo_devices, stablehlo_ops  # noqa: F401
+from jax_kiln.hlo.formats.stablehlo_operation import CONVERTERS, Devices, Operation
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
 from jax_kiln.hlo.shape import Dims, Shape
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
 
 class _Reader:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, devices: Devices, is_annotated: bool) -> None:
+        self.devices, self.meshes = devices, shardy.Meshes(module, devices.partitions)
+        self.is_annotated = is_annotated
         operations = (each.operation for each in module.body.operations)
         functions = (each for each in operations if each.name == "func.func")
         self.functions = {each.attributes["sym_name"].value: each for each in functions}
@@ -40,6 +42,8 @@ class _Region:
     def __init__(self, reader: _Reader, outer: "_Region | None") -> None:
         self.reader = reader
         self.outer = outer
+        self.devices, self.meshes = reader.devices, reader.meshes
+        self.sent: dict[Any, Instruction] = {}
         self.builder: Builder = Builder(outer.builder.source if outer else Source())
         self.values: dict[Any, Instruction] = {}
         self.captured: list[Instruction] = []
@@ -83,7 +87,16 @@ class _Region:
             raise Unimplemented(f"kiln cannot compile {missing}, used by {source}.") from None
         if isinstance(made, Instruction):
             made = [made] if len(results) == 1 else b.unpack(made)[: len(results)]
+        if self.reader.is_annotated and not name.startswith("sdy."):
+            made = self._annotated(made, operation.attributes.get("sdy.sharding"))
         self.values.update(zip(results, made, strict=True))
+
+    def _annotated(self, results: Sequence[Instruction], per_value: Any) -> list[Instruction]:
+        attributes = shardy.each_of(per_value, len(results))
+        if len(attributes) != len(results):  # An op without results, or with one tuple.
+            return list(results)
+        pairs = zip(results, attributes, strict=True)
+        return [stablehlo_devices.constrained(self.builder, self.meshes, *pair) for pair in pairs]
 
     def function(self, name: str) -> Computation:
         return self.reader.function(name)
@@ -93,20 +106,21 @@ class _Region:
         return inner.read(name, region), inner.captured
 
 
-def _layout(mode: str) -> Dims | None:
-    if mode in ("default", "auto"):
-        return None
+def _layout(mode: str) -> Dims:
     if not re.fullmatch(r"\{[\d,]*\}", mode):
         raise Unimplemented(f"kiln cannot store the layout {mode}: it only permutes dimensions.")
     return tuple(map(int, re.findall(r"\d+", mode)))
 
 
-def _read_signature(module: Module, main: Any) -> None:
+def _read_signature(module: Module, main: Any, meshes: shardy.Meshes) -> None:
+    m, entry = module, module.entry
+    parameters = m.parameter_layouts, m.free_parameter_layouts, m.parameter_memories
+    results = m.result_layouts, m.free_result_layouts, m.result_memories
     sides = {
-        "arg_attrs": (module.parameter_layouts, module.parameter_memories),
-        "res_attrs": (module.result_layouts, module.result_memories),
+        "arg_attrs": ([x.shape for x in entry.parameters], m.parameter_shardings, *parameters),
+        "res_attrs": (entry.root.shape.leaves(), m.result_shardings, *results),
     }
-    for side, (layouts, memories) in sides.items():
+    for side, (shapes, shardings, layouts, free_layouts, memories) in sides.items():
         for number, attrs in enumerate(main.attributes.get(side) or ()):
             if "tf.aliasing_output" in attrs:
                 module.aliases[attrs["tf.aliasing_output"].value] = number
@@ -114,16 +128,35 @@ def _read_signature(module: Module, main: Any) -> None:
                 module.donors.add(number)
             if "mhlo.memory_kind" in attrs:
                 memories[number] = attrs["mhlo.memory_kind"].value
-            if "mhlo.layout_mode" in attrs and (layout := _layout(attrs["mhlo.layout_mode"].value)):
+            mode = attrs["mhlo.layout_mode"].value if "mhlo.layout_mode" in attrs else "default"
+            if mode == "auto":
+                free_layouts.add(number)
+            elif mode != "default" and (layout := _layout(mode)):
                 layouts[number] = layout
+            if module.partitions > 1 and "sdy.sharding" in attrs:
+                shardings[number] = meshes.sharding(attrs["sdy.sharding"], shapes[number])
+            elif module.partitions > 1 and "mhlo.sharding" in attrs:
+                if "devices=" in attrs["mhlo.sharding"].value:
+                    raise Unimplemented(f"kiln cannot compile {stablehlo_calls.GSPMD}.")
 
 
-def read(code: bytes) -> Module:
+def read(code: bytes, devices: Devices | None = None, is_partitioned: bool = False) -> Module:
+    """By default the module says how many devices it is for. One that `is_partitioned` is each
+    device's own program already."""
     parsed = mlir.parse_module(code)
-    reader, attributes = _Reader(parsed), parsed.operation.attributes
+    attributes = parsed.operation.attributes
+    counts = (attributes.get(f"mhlo.num_{kind}") for kind in Devices._fields)
+    devices = devices or Devices(*(1 if count is None else count.value for count in counts))
+    if min(devices) > 1:
+        raise Unimplemented("kiln cannot compile a program that has replicas and partitions too.")
+    is_annotated = devices.partitions > 1 and not is_partitioned
+    if is_annotated:
+        shardy.propagate(parsed)
+    reader = _Reader(parsed, devices, is_annotated)
     if "main" not in reader.functions:
         raise InvalidArgument("The StableHLO module has no function called main.")
     name = attributes["sym_name"].value if "sym_name" in attributes else "main"
     module = Module(name, reader.function("main"))
-    _read_signature(module, reader.functions["main"])
+    module.replicas, module.partitions = devices
+    _read_signature(module, reader.functions["main"], reader.meshes)
     return module

@@ -1,81 +1,28 @@
-"""What each StableHLO operation is in HLO.
+"""What each StableHLO operation on one device's arrays is in HLO."""
 
-A converter raises `Unimplemented` with just the name of what is missing; the reader adds the place.
-"""
-
-import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.dtypes import S32, U32
+from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.formats import mlir
+from jax_kiln.hlo.formats.stablehlo_operation import Operation, converts, promoted
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.literal import Literal
 from jax_kiln.hlo.ops.contraction import ConvolutionNumbers, DotNumbers
 from jax_kiln.hlo.ops.indexing import GatherNumbers
 from jax_kiln.hlo.ops.movement import Padding, Range
 from jax_kiln.hlo.ops.window import Window
-from jax_kiln.hlo.shape import Dims, Shape, one_or_tuple
-from jax_kiln.support.errors import Unimplemented
-
-
-class Scope(Protocol):
-    def function(self, name: str) -> Computation: ...
-
-    def closure(self, name: str, region: Any) -> tuple[Computation, Sequence[Instruction]]:
-        """A region as a computation, and the outside values that its last parameters stand for."""
-
-
-class Operation(NamedTuple):
-    mlir: Any
-    operands: list[Instruction]
-    shapes: list[Shape]
-    scope: Scope
-
-    def attribute(self, name: str) -> Any:
-        return self.mlir.attributes.get(name)
-
-    def value(self, name: str, default: Any = None) -> Any:
-        attribute = self.attribute(name)
-        return default if attribute is None else attribute.value
-
-    def integers(self, name: str, default: Dims = ()) -> Dims:
-        attribute = self.attribute(name)
-        return default if attribute is None else tuple(attribute)
-
-    def enum(self, name: str) -> str:
-        """The last word of an attribute such as `#stablehlo<comparison_direction LT>`."""
-        return str(self.attribute(name)).rpartition(" ")[2].removesuffix(">")
-
-    def function(self, name: str, region: int = 0) -> Computation:
-        computation, captured = self.scope.closure(name, self.mlir.regions[region])
-        if captured:
-            raise Unimplemented(f"a {name} that uses an array from outside itself")
-        return computation
-
-
-Converter = Callable[[Builder, Operation], Instruction | Sequence[Instruction]]
-CONVERTERS: dict[str, Converter] = {}
-
-
-def _converts(*names: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(
-            {name if "." in name else f"stablehlo.{name}": converter for name in names}
-        )
-        return converter
-
-    return register
+from jax_kiln.hlo.shape import Dims, one_or_tuple
 
 
 def _plain(name: str, opcode: str, **attributes: Callable[[Operation], Any]) -> None:
     """An operation that keeps its operands. Each keyword computes one attribute."""
 
-    @_converts(name)
+    @converts(name)
     def convert(b: Builder, op: Operation) -> Instruction:
         attrs = {key: get(op) for key, get in attributes.items()}
         return b.make(opcode, op.operands, one_or_tuple(op.shapes), **attrs)
@@ -134,7 +81,7 @@ _plain(
 )
 
 
-@_converts("constant", "sdy.constant")
+@converts("constant", "sdy.constant")
 def _constant(b: Builder, op: Operation) -> Instruction:
     (shape,), dims = op.shapes, op.shapes[0].dims
     if shape.dtype.is_complex:  # The bindings cannot even return such an attribute.
@@ -146,12 +93,12 @@ def _constant(b: Builder, op: Operation) -> Instruction:
     return b.constant(elements.reshape(dims))
 
 
-@_converts("select", "clamp")
+@converts("select", "clamp")
 def _with_scalar_operands(b: Builder, op: Operation) -> Instruction:
     return b.apply(op.mlir.name.removeprefix("stablehlo."), *op.operands)
 
 
-@_converts("broadcast_in_dim")
+@converts("broadcast_in_dim")
 def _broadcast(b: Builder, op: Operation) -> Instruction:
     """HLO's broadcast only adds dimensions, so those that grow from size 1 are dropped first."""
     (x,), dims = op.operands, op.shapes[0].dims
@@ -176,7 +123,7 @@ def _precision(op: Operation) -> str:
     return "highest" if "HIGHEST" in config else "high" if "HIGH" in config else "default"
 
 
-@_converts("dot_general")
+@converts("dot_general")
 def _dot(b: Builder, op: Operation) -> Instruction:
     names = [name.replace("batch", "batching") for name in DotNumbers._fields]
     attribute = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
@@ -195,7 +142,7 @@ def _window(
     return tuple(map(Window, sizes, strides, low, high, *dilations, reversal))
 
 
-@_converts("convolution")
+@converts("convolution")
 def _convolution(b: Builder, op: Operation) -> Instruction:
     attribute = stablehlo.ConvDimensionNumbers(op.attribute("dimension_numbers"))
     numbers = ConvolutionNumbers(*_fields(attribute, ConvolutionNumbers._fields))
@@ -212,58 +159,51 @@ def _convolution(b: Builder, op: Operation) -> Instruction:
     )
 
 
-@_converts("gather")
+@converts("gather")
 def _gather(b: Builder, op: Operation) -> Instruction:
     attribute = stablehlo.GatherDimensionNumbers(op.attribute("dimension_numbers"))
     numbers = GatherNumbers(*_fields(attribute, GatherNumbers._fields))
     return b.make("gather", op.operands, numbers=numbers, sizes=op.integers("slice_sizes"))
 
 
-def _promoted(
-    b: Builder, operands: Sequence[Instruction], function: Computation
-) -> list[Instruction]:
-    """StableHLO lets a reducer work in a wider type than its operands."""
-    return [b.convert(x, p.dtype) for x, p in zip(operands, function.parameters, strict=True)]
-
-
-@_converts("scatter")
+@converts("scatter")
 def _scatter(b: Builder, op: Operation) -> Instruction:
     attribute = stablehlo.ScatterDimensionNumbers(op.attribute("scatter_dimension_numbers"))
     names = """update_window_dims inserted_window_dims scattered_dims_to_operand_dims
         index_vector_dim input_batching_dims scatter_indices_batching_dims""".split()
     update, count = op.function("update"), len(op.operands) // 2
-    operands = _promoted(b, op.operands[:count] + op.operands[count + 1 :], update)
+    operands = promoted(b, op.operands[:count] + op.operands[count + 1 :], update)
     operands.insert(count, op.operands[count])
     numbers, unique = GatherNumbers(*_fields(attribute, names)), op.value("unique_indices", False)
     return b.make("scatter", operands, called=[update], numbers=numbers, unique=unique)
 
 
-@_converts("reduce")
+@converts("reduce")
 def _reduce(b: Builder, op: Operation) -> Instruction:
     reducer, dimensions = op.function("reducer"), op.integers("dimensions")
     return b.make(
-        "reduce", _promoted(b, op.operands, reducer), called=[reducer], dimensions=dimensions
+        "reduce", promoted(b, op.operands, reducer), called=[reducer], dimensions=dimensions
     )
 
 
-@_converts("reduce_window")
+@converts("reduce_window")
 def _reduce_window(b: Builder, op: Operation) -> Instruction:
     reducer = op.function("reducer")
     window = _window(op, op.integers("window_dimensions"), "window_dilations", "base_dilations")
     return b.make(
-        "reduce-window", _promoted(b, op.operands, reducer), called=[reducer], window=window
+        "reduce-window", promoted(b, op.operands, reducer), called=[reducer], window=window
     )
 
 
-@_converts("select_and_scatter")
+@converts("select_and_scatter")
 def _select_and_scatter(b: Builder, op: Operation) -> Instruction:
     called = [op.function("select"), op.function("scatter", 1)]
     window = _window(op, op.integers("window_dimensions"), "", "")
-    operands = [op.operands[0], *_promoted(b, op.operands[1:], called[1])]
+    operands = [op.operands[0], *promoted(b, op.operands[1:], called[1])]
     return b.make("select-and-scatter", operands, called=called, window=window)
 
 
-@_converts("sort")
+@converts("sort")
 def _sort(b: Builder, op: Operation) -> Instruction:
     dimension = op.value("dimension", -1) % op.operands[0].shape.rank
     return b.make("sort", op.operands, called=[op.function("comparator")], dimension=dimension)
@@ -272,7 +212,7 @@ def _sort(b: Builder, op: Operation) -> Instruction:
 # Calls and control flow
 
 
-@_converts("func.call", "composite")
+@converts("func.call", "composite")
 def _call(b: Builder, op: Operation) -> Instruction:
     name = op.value("name")
     if name == "chlo.erf":
@@ -283,12 +223,12 @@ def _call(b: Builder, op: Operation) -> Instruction:
     return b.make("call", op.operands, called=[callee])
 
 
-@_converts("optimization_barrier")
+@converts("optimization_barrier")
 def _barrier(b: Builder, op: Operation) -> list[Instruction]:
     return b.unpack(b.make("opt-barrier", [b.tuple(op.operands)]))
 
 
-@_converts("while")
+@converts("while")
 def _while(b: Builder, op: Operation) -> Instruction | list[Instruction]:
     """What the regions use from outside joins the state, and is passed on unchanged."""
     test, test_captures = op.scope.closure("condition", op.mlir.regions[0])
@@ -314,7 +254,7 @@ def _while(b: Builder, op: Operation) -> Instruction | list[Instruction]:
     return b.unpack(b.make("while", [start], called=called))[:count]
 
 
-@_converts("case", "if")
+@converts("case", "if")
 def _conditional(b: Builder, op: Operation) -> Instruction:
     (selector,), branches, args = op.operands, [], []
     if selector.dtype is not S32:
@@ -326,85 +266,3 @@ def _conditional(b: Builder, op: Operation) -> Instruction:
         result = inner.make("call", inner.unpack(inner.parameter(args[-1].shape)), called=[callee])
         branches.append(inner.finish("branch", result))
     return b.make("conditional", [selector, *args], called=branches)
-
-
-# On one device, shardings say nothing and a collective has one participant.
-
-
-@_converts(
-    "all_gather", "all_reduce", "all_to_all", "collective_broadcast", "reduce_scatter",
-    "sdy.propagation_barrier", "sdy.reshard", "sdy.sharding_constraint", "sdy.all_reduce",
-)  # fmt: skip
-def _unchanged(b: Builder, op: Operation) -> list[Instruction]:
-    return op.operands
-
-
-@_converts("sdy.sharding_group")
-def _nothing(b: Builder, op: Operation) -> list[Instruction]:
-    return []
-
-
-@_converts("collective_permute")
-def _permute(b: Builder, op: Operation) -> Instruction:
-    has_sender = mlir.shape_of(op.attribute("source_target_pairs").type).size > 0
-    return op.operands[0] if has_sender else b.full(0, op.shapes[0].dtype, op.shapes[0].dims)
-
-
-@_converts("replica_id", "partition_id")
-def _device_number(b: Builder, op: Operation) -> Instruction:
-    return b.full(0, U32)
-
-
-@_converts("sdy.manual_computation")
-def _manual_computation(b: Builder, op: Operation) -> Instruction:
-    return b.make("call", op.operands, called=[op.function("manual_computation")])
-
-
-# Custom calls
-
-_ANNOTATIONS = re.compile(
-    "Sharding|SPMDFullToShardShape|SPMDShardToFullShape|annotate_device_placement|LayoutConstraint"
-    r"|MoveToHost|MoveToDevice|xla\.sdy\..*"
-)
-
-
-def _layouts(op: Operation, name: str, shapes: Sequence[Shape]) -> tuple[Dims | None, ...]:
-    attribute = op.attribute(name)
-    if attribute is None:
-        return (None,) * len(shapes)
-    orders = [map(int, re.findall(r"\d+", str(each).partition(":")[0])) for each in attribute]
-    return tuple(
-        shape.with_layout(list(order)).layout for shape, order in zip(shapes, orders, strict=True)
-    )
-
-
-def _approximate_top_k(b: Builder, op: Operation) -> list[Instruction]:
-    """The exact answer is a fine approximation."""
-    dim = op.attribute("mhlo.backend_config")["reduction_dim"].value
-    comparator = op.scope.function(op.attribute("called_computations")[0].value)
-    ordered = b.make("sort", op.operands[: len(op.shapes)], called=[comparator], dimension=dim)
-    return [b.slice(x, dim, 0, op.shapes[0].dims[dim]) for x in b.unpack(ordered)]
-
-
-@_converts("custom_call")
-def _custom_call(b: Builder, op: Operation) -> Instruction | list[Instruction]:
-    target = op.value("call_target_name")
-    if _ANNOTATIONS.fullmatch(target):
-        return op.operands
-    if target == "ApproxTopK":
-        return _approximate_top_k(b, op)
-    config = op.attribute("mhlo.backend_config") or op.attribute("backend_config")
-    is_dictionary = str(config).startswith("{")
-    aliases = map(stablehlo.OutputOperandAlias, op.attribute("output_operand_aliases") or ())
-    shape = one_or_tuple(op.shapes)
-    return b.make(
-        "custom-call",
-        op.operands,
-        shape,
-        target=target,
-        config=str(config) if is_dictionary else "" if config is None else config.value,
-        has_side_effect=op.value("has_side_effect", False),
-        operand_layouts=_layouts(op, "operand_layouts", [x.shape for x in op.operands]),
-        result_layouts=_layouts(op, "result_layouts", shape.leaves()),
-        aliases=tuple((sum(each.output_tuple_indices), each.operand_index) for each in aliases),
-    )

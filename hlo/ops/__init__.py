@@ -2,6 +2,8 @@
 
 from jax_kiln.hlo.op import OPS
 from jax_kiln.hlo.ops import (  # noqa: F401
+    annotations,
+    collectives,
     contraction,
     control,
     conversion,

@@ -134,7 +134,8 @@ class CustomCall(Op):
 
     Attributes: `target`; `config`, an MLIR dictionary as text; `has_side_effect`;
     `operand_layouts` and `result_layouts`, with None for row-major; and `aliases`, pairs of a
-    result and the operand that it overwrites.
+    result and the operand that it overwrites. For the partitioner it may have the one `device`
+    that runs it, and a `batch_rank` of leading dimensions along which calls are independent.
     """
 
     def infer(self, instruction: Instruction) -> Shape:

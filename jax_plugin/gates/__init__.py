@@ -18,7 +18,9 @@ GATES = (
     "ffi_targets",
     "host_callbacks",
     "host_platform",
+    "inspect_sharding",
     "lowering_rules",
+    "memory_transfers",
     "platform_dependent",
 )
 

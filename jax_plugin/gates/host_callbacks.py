@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax._src import callback, xla_bridge
+from jax.interpreters import mlir as public_mlir
 
 
 class _KeyedCallbacks:
@@ -39,4 +40,4 @@ def open_gate(platforms: Sequence[str]) -> None:
         as_cpu.host_callbacks = _KeyedCallbacks(module.host_callbacks)
         return original(ctx.replace(module_context=as_cpu), *args, **kwargs)
 
-    callback.emit_python_callback = emit_python_callback
+    callback.emit_python_callback = public_mlir.emit_python_callback = emit_python_callback

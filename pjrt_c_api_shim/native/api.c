@@ -11,20 +11,26 @@
 PJRT_SLOTS(STUB)
 PJRT_LAYOUTS_SLOTS(STUB)
 PJRT_SHARDINGS_SLOTS(STUB)
+PJRT_PARTITIONER_SLOTS(STUB)
+PJRT_MEMORY_DESCRIPTIONS_SLOTS(STUB)
+PJRT_TRANSFERS_SLOTS(STUB)
 
 typedef kiln_error *slot(void *);
 #define ADDRESS(name) pjrt_##name,
 #define ONE_MORE(name) +1
 
-enum { LAYOUTS_EXTENSION = 4, SHARDINGS_EXTENSION = 19 };
+enum { PARTITIONER = 2, LAYOUTS = 4, MEMORY_DESCRIPTIONS = 6, TRANSFERS = 12, SHARDINGS = 19 };
 
 #define EXTENSION(name, type, next, slots)                                                   \
   static const struct { size_t struct_size; int32_t kind; const void *following;             \
                         slot *functions[0 slots(ONE_MORE)]; }                                \
       name = {sizeof name, type, next, {slots(ADDRESS)}}
 
-EXTENSION(shardings, SHARDINGS_EXTENSION, NULL, PJRT_SHARDINGS_SLOTS);
-EXTENSION(layouts, LAYOUTS_EXTENSION, &shardings, PJRT_LAYOUTS_SLOTS);
+EXTENSION(partitioner, PARTITIONER, NULL, PJRT_PARTITIONER_SLOTS);
+EXTENSION(memory_descriptions, MEMORY_DESCRIPTIONS, &partitioner, PJRT_MEMORY_DESCRIPTIONS_SLOTS);
+EXTENSION(transfers, TRANSFERS, &memory_descriptions, PJRT_TRANSFERS_SLOTS);
+EXTENSION(shardings, SHARDINGS, &transfers, PJRT_SHARDINGS_SLOTS);
+EXTENSION(layouts, LAYOUTS, &shardings, PJRT_LAYOUTS_SLOTS);
 
 static const struct {
   size_t struct_size;

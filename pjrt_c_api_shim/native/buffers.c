@@ -56,7 +56,8 @@ static kiln_error *make_shape(int32_t type, pjrt_list dims, const memory_layout 
 static kiln_error *choose_memory(kiln_device *device, kiln_memory **memory) {
   if (!*memory && !device) return kiln_error_new(KILN_INVALID_ARGUMENT, "A buffer needs a device or a memory.");
   if (!*memory) *memory = device->memories[KILN_DEVICE_MEMORY];
-  return NULL;
+  if (kiln_device_is_local((*memory)->device)) return NULL;
+  return kiln_error_new(KILN_INVALID_ARGUMENT, "%s is not in this process.", (*memory)->name);
 }
 
 ENTRY(Client_BufferFromHostBuffer, kiln_client *client; const void *data; int32_t type; pjrt_list dims, strides;
@@ -97,6 +98,35 @@ ENTRY(Client_CreateViewOfDeviceBuffer, kiln_client *client; void *data; pjrt_lis
     return kiln_error_new(KILN_INVALID_ARGUMENT, "The data is not aligned to 16 bytes.");
   kiln_storage *storage = kiln_storage_borrow(memory, a->data, kiln_shape_nbytes(&shape), a->give_back, a->argument);
   a->buffer = kiln_buffer_new(&shape, memory, storage, kiln_event_done());
+  return NULL;
+}
+
+ENTRY(Buffer_Bitcast, BUFFER; int32_t type; pjrt_list dims; memory_layout *layout; kiln_buffer *result;) {
+  kiln_shape shape;
+  RETURN_IF_ERROR(make_shape(a->type, a->dims, a->layout, &shape));
+  return kiln_buffer_bitcast(a->buffer, &shape, &a->result);
+}
+
+ENTRY(Transfers_Client_CrossHostSendBuffers, kiln_client *client; size_t count; kiln_buffer **buffers;
+      const int32_t *receivers; const int64_t *keys; kiln_event **done;) {
+  for (size_t n = 0; n < a->count; n++) {
+    kiln_device *receiver;
+    RETURN_IF_ERROR(pjrt_look_up(a->client, a->receivers[n], &receiver));
+    RETURN_IF_ERROR(kiln_buffer_send(a->buffers[n], receiver, &a->done[n]));
+  }
+  return NULL;
+}
+
+ENTRY(Transfers_Client_CrossHostReceiveBuffers, kiln_client *client; size_t count; const size_t *ranks;
+      const int64_t **dims; const int32_t *types; memory_layout **layouts; kiln_device *device;
+      const int32_t *senders; const int64_t *keys; kiln_buffer **buffers;) {
+  for (size_t n = 0; n < a->count; n++) {
+    kiln_shape shape;
+    kiln_device *sender;
+    RETURN_IF_ERROR(make_shape(a->types[n], (pjrt_list){a->dims[n], a->ranks[n]}, NULL, &shape));
+    RETURN_IF_ERROR(pjrt_look_up(a->client, a->senders[n], &sender));
+    RETURN_IF_ERROR(kiln_buffer_receive(&shape, a->device->memories[KILN_DEVICE_MEMORY], sender, &a->buffers[n]));
+  }
   return NULL;
 }
 
@@ -147,11 +177,14 @@ ENTRY(Buffer_IncreaseExternalReferenceCount, BUFFER;) { return kiln_buffer_add_v
 ENTRY(Buffer_DecreaseExternalReferenceCount, BUFFER;) { return kiln_buffer_drop_view(a->buffer); }
 
 ENTRY(Buffer_CopyToMemory, BUFFER; kiln_memory *memory; kiln_buffer *copy;) {
+  RETURN_IF_ERROR(choose_memory(NULL, &a->memory));
   return kiln_buffer_copy(a->buffer, a->memory, &a->copy);
 }
 
 ENTRY(Buffer_CopyToDevice, BUFFER; kiln_device *device; kiln_buffer *copy;) {
-  return kiln_buffer_copy(a->buffer, a->device->memories[KILN_DEVICE_MEMORY], &a->copy);
+  kiln_memory *memory = NULL;
+  RETURN_IF_ERROR(choose_memory(a->device, &memory));
+  return kiln_buffer_copy(a->buffer, memory, &a->copy);
 }
 
 ENTRY(Buffer_ToHostBuffer, BUFFER; memory_layout *layout; void *data; size_t size; kiln_event *event;) {
@@ -192,4 +225,6 @@ GETTER(Layouts_MemoryLayout_Serialize, pjrt_text *layout, pjrt_owned_text, pjrt_
 GETTER(Layouts_Buffer_MemoryLayout, BUFFER, pjrt_text *,
        pjrt_layout_new(a->buffer->shape.minor_to_major, a->buffer->shape.rank))
 GETTER(Layouts_Client_GetDefaultLayout, kiln_client *client; int32_t type; pjrt_list dims, pjrt_text *,
+       pjrt_layout_new(NULL, a->dims.count))
+GETTER(Layouts_Topology_GetDefaultLayout, kiln_client *topology; int32_t type; pjrt_list dims, pjrt_text *,
        pjrt_layout_new(NULL, a->dims.count))

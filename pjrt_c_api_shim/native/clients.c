@@ -10,17 +10,14 @@ ENTRY(Plugin_Initialize, ) { return NULL; }
 
 /* The newest StableHLO that kiln reads. jaxlib sends that, or its own if older. */
 static const int64_t stablehlo_version[] = {1, 25, 3};
-#define VERSION_ATTRIBUTE "stablehlo_current_version"
-static const pjrt_named_value version_attribute = {
-    .struct_size = sizeof version_attribute,
-    .name = {VERSION_ATTRIBUTE, sizeof VERSION_ATTRIBUTE - 1},
-    .type = PJRT_INT64_LIST,
-    .int64_array_value = stablehlo_version,
-    .value_size = 3,
+#define NAMED(text) .struct_size = sizeof(pjrt_named_value), .name = {text, sizeof text - 1}
+static const pjrt_named_value attributes[] = {
+    {NAMED("stablehlo_current_version"), .type = PJRT_INT64_LIST, .int64_array_value = stablehlo_version, .value_size = 3},
+    {NAMED("supports_cross_host_transfers"), .type = PJRT_BOOL, .bool_value = true, .value_size = 1},
 };
 
 ENTRY(Plugin_Attributes, pjrt_list attributes;) {
-  a->attributes = (pjrt_list){&version_attribute, 1};
+  a->attributes = (pjrt_list){attributes, sizeof attributes / sizeof *attributes};
   return NULL;
 }
 
@@ -32,29 +29,31 @@ static const pjrt_named_value *find_option(pjrt_list options, const char *name, 
   return NULL;
 }
 
-static int64_t number_option(pjrt_list options, const char *name, int64_t otherwise) {
+int64_t pjrt_number_option(pjrt_list options, const char *name, int64_t otherwise) {
   const pjrt_named_value *option = find_option(options, name, PJRT_INT64);
   return option ? option->int64_value : otherwise;
 }
 
-static void text_option(pjrt_list options, const char *name, char *text, size_t size) {
+void pjrt_text_option(pjrt_list options, const char *name, char *text, size_t size) {
   const pjrt_named_value *option = find_option(options, name, PJRT_STRING);
   if (option) snprintf(text, size, "%.*s", (int)option->value_size, option->string_value);
 }
 
-ENTRY(Client_Create, pjrt_list options; void *key_value_store[4]; kiln_client *client;) {
-  if (number_option(a->options, "num_nodes", 1) > 1)
-    return kiln_error_new(KILN_UNIMPLEMENTED, "kiln runs in one process only.");
-  int64_t devices = number_option(a->options, "num_devices", 1);
-  if (devices < 1 || devices > 4096)
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "kiln offers 1 to 4096 devices, not %lld.", (long long)devices);
+ENTRY(Client_Create, pjrt_list options; pjrt_store store; kiln_client *client;) {
+  int64_t devices = pjrt_number_option(a->options, "num_devices", 1);
+  if (devices < 1 || devices > KILN_MOST_LOCAL_DEVICES)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "kiln offers 1 to %d devices, not %lld.", KILN_MOST_LOCAL_DEVICES,
+                          (long long)devices);
   char name[32] = "kiln", version[256] = "kiln";
-  text_option(a->options, "name", name, sizeof name);
-  text_option(a->options, "version", version, sizeof version);
+  pjrt_text_option(a->options, "name", name, sizeof name);
+  pjrt_text_option(a->options, "version", version, sizeof version);
   cpu_set_t allowed;
   int cores = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
-  kiln_pool_configure((int)number_option(a->options, "num_threads", cores));
-  return kiln_client_new(name, version, strcmp(name, "kiln_cuda") ? (int)devices : 0, &a->client);
+  kiln_pool_configure((int)pjrt_number_option(a->options, "num_threads", cores));
+  RETURN_IF_ERROR(kiln_client_new(name, version, strcmp(name, "kiln_cuda") ? (int)devices : 0, &a->client));
+  pjrt_join_args join = {a->client, (int32_t)pjrt_number_option(a->options, "node_id", 0),
+                         (int32_t)pjrt_number_option(a->options, "num_nodes", 1), a->store};
+  return join.process_count > 1 ? pjrt_join_processes(&join) : NULL;
 }
 
 ENTRY(Client_Destroy, kiln_client *client;) {
@@ -69,24 +68,27 @@ ENTRY(Client_Destroy, kiln_client *client;) {
 
 GETTER(Client_PlatformName, CLIENT, pjrt_text, text_of(a->client->name))
 GETTER(Client_PlatformVersion, CLIENT, pjrt_text, text_of(a->client->version))
-GETTER(Client_ProcessIndex, CLIENT, int32_t, 0)
+GETTER(Client_ProcessIndex, CLIENT, int32_t, a->client->process)
 GETTER(Client_Devices, CLIENT, pjrt_list, LIST(a->client->devices, a->client->device_count))
-GETTER(Client_AddressableDevices, CLIENT, pjrt_list, LIST(a->client->devices, a->client->device_count))
+GETTER(Client_AddressableDevices, CLIENT, pjrt_list, LIST(a->client->local_devices, a->client->local_count))
 GETTER(Client_AddressableMemories, CLIENT, pjrt_list, LIST(a->client->memories, a->client->memory_count))
 
 ENTRY(Client_UpdateGlobalProcessInfo, CLIENT;) { return NULL; }
 
-static kiln_error *look_up(kiln_client *client, int32_t id, kiln_device **device) {
+kiln_error *pjrt_look_up(kiln_client *client, int32_t id, kiln_device **device) {
   if (id < 0 || (size_t)id >= client->device_count)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "%s has no device %d.", client->name, id);
   *device = client->devices[id];
   return NULL;
 }
 
-ENTRY(Client_LookupDevice, CLIENT; int32_t id; DEVICE;) { return look_up(a->client, a->id, &a->device); }
+ENTRY(Client_LookupDevice, CLIENT; int32_t id; DEVICE;) { return pjrt_look_up(a->client, a->id, &a->device); }
 
 ENTRY(Client_LookupAddressableDevice, CLIENT; int32_t id; DEVICE;) {
-  return look_up(a->client, a->id, &a->device);
+  if (a->id < 0 || (size_t)a->id >= a->client->local_count)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "This process has no device %d.", a->id);
+  a->device = a->client->local_devices[a->id];
+  return NULL;
 }
 
 ENTRY(Client_DefaultDeviceAssignment, CLIENT; int32_t replicas, partitions; size_t size; int32_t *ids;) {
@@ -100,15 +102,15 @@ ENTRY(Client_DefaultDeviceAssignment, CLIENT; int32_t replicas, partitions; size
 /* A device is its own description. */
 GETTER(Device_GetDescription, DEVICE, kiln_device *, a->device)
 GETTER(DeviceDescription_Id, DEVICE, int32_t, a->device->id)
-GETTER(DeviceDescription_ProcessIndex, DEVICE, int32_t, 0)
+GETTER(DeviceDescription_ProcessIndex, DEVICE, int32_t, a->device->process)
 GETTER(DeviceDescription_Attributes, DEVICE, pjrt_list, LIST(NULL, 0))
 GETTER(DeviceDescription_Kind, DEVICE, pjrt_text, text_of(a->device->kind))
 GETTER(DeviceDescription_DebugString, DEVICE, pjrt_text, text_of(a->device->name))
 GETTER(DeviceDescription_ToString, DEVICE, pjrt_text, text_of(a->device->name))
 GETTER(Device_GetAttributes, DEVICE, pjrt_owned_text, ((pjrt_owned_text){{NULL, 0}, NULL, free}))
-GETTER(Device_IsAddressable, DEVICE, bool, true)
-GETTER(Device_LocalHardwareId, DEVICE, int32_t, a->device->id)
-GETTER(Device_AddressableMemories, DEVICE, pjrt_list, LIST(a->device->memories, a->device->memory_count))
+GETTER(Device_IsAddressable, DEVICE, bool, kiln_device_is_local(a->device))
+GETTER(Device_LocalHardwareId, DEVICE, int32_t, kiln_device_is_local(a->device) ? a->device->ordinal : -1)
+GETTER(Device_AddressableMemories, DEVICE, pjrt_list, LIST(a->device->memories, KILN_MEMORY_KINDS))
 GETTER(Device_DefaultMemory, DEVICE, kiln_memory *, a->device->memories[KILN_DEVICE_MEMORY])
 
 typedef struct optional {

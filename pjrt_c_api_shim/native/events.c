@@ -9,6 +9,15 @@ ENTRY(Error_Destroy, kiln_error *error;) {
 GETTER(Error_Message, kiln_error *error, pjrt_text, text_of(kiln_error_message(a->error)))
 GETTER(Error_GetCode, kiln_error *error, int32_t, kiln_error_code(a->error))
 
+static kiln_error *make_error(int32_t code, const char *message, size_t size) {
+  return kiln_error_new(code, "%.*s", (int)size, message);
+}
+
+pjrt_make_error **pjrt_error_maker(void) {
+  static pjrt_make_error *maker = make_error;
+  return &maker;
+}
+
 ENTRY(Error_ForEachPayload, kiln_error *error;) { return NULL; }
 
 ENTRY(Event_Destroy, kiln_event *event;) {
@@ -34,7 +43,7 @@ ENTRY(Event_Create, kiln_event *event;) {
 
 ENTRY(Event_Set, kiln_event *event; int32_t code; pjrt_text message;) {
   if (kiln_event_is_ready(a->event)) return kiln_error_new(KILN_FAILED_PRECONDITION, "The event is already set.");
-  kiln_error *error = a->code ? kiln_error_new(a->code, "%.*s", (int)a->message.size, a->message.data) : NULL;
+  kiln_error *error = a->code ? make_error(a->code, a->message.data, a->message.size) : NULL;
   kiln_event_set(a->event, error);
   return NULL;
 }

@@ -20,7 +20,8 @@ void pjrt_hand_over(pjrt_serialize_args *a, const char *data, size_t size) {
 
 typedef struct execute_options {
   size_t struct_size;
-  void *extension_start, *send_callbacks, *recv_callbacks;
+  void *extension_start;
+  pjrt_callback **sends, **receives;
   size_t send_count, recv_count;
   int32_t launch_id;
   const int64_t *kept;
@@ -29,16 +30,32 @@ typedef struct execute_options {
 
 ENTRY(LoadedExecutable_Execute, EXECUTABLE; execute_options *options; kiln_buffer *const *const *arguments;
       size_t device_count, argument_count; kiln_buffer **const *results; kiln_event **done; kiln_device *device;) {
-  pjrt_executable *executable = a->executable;
-  kiln_device *device = a->device ? a->device : executable->device;
-  if (LOAD(executable->is_deleted)) return kiln_error_new(KILN_INVALID_ARGUMENT, "The executable has been deleted.");
-  if (a->device_count != 1)
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program runs on one device, not %zu.", a->device_count);
-  if (device->gpu != executable->device->gpu)
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program was loaded for %s.", executable->device->name);
-  bool has_kept = a->options && HAS(a->options, kept_count);
-  return kiln_execute(executable->program, device, a->argument_count ? a->arguments[0] : NULL, a->argument_count,
-                      has_kept ? a->options->kept : NULL, has_kept ? a->options->kept_count : 0, a->results[0], a->done);
+  kiln_program *program = a->executable->program;
+  size_t count = program->member_count;
+  if (LOAD(a->executable->is_deleted)) return kiln_error_new(KILN_INVALID_ARGUMENT, "The executable has been deleted.");
+  if (a->device_count != count || (a->device && program->device_count > 1))
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program runs on %zu of this process's devices, not %zu.", count,
+                          a->device_count);
+  if (a->device && (!count || !kiln_device_is_local(a->device) || a->device->gpu != program->devices[0]->gpu))
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program was loaded for %s.", program->devices[0]->name);
+
+  execute_options options = {0};
+  if (a->options && HAS(a->options, kept_count)) options = *a->options;
+  size_t channel_count = options.send_count + options.recv_count;
+  kiln_invocation calls[count + 1];
+  kiln_channel channels[count + 1][channel_count + 1];
+  for (size_t n = 0; n < count; n++) {
+    for (size_t c = 0; c < options.send_count; c++) channels[n][c] = pjrt_channel(options.sends[n][c], true);
+    for (size_t c = 0; c < options.recv_count; c++)
+      channels[n][options.send_count + c] = pjrt_channel(options.receives[n][c], false);
+    calls[n] = (kiln_invocation){a->device ? a->device : program->members[n].device,
+                                 a->argument_count ? a->arguments[n] : NULL,
+                                 a->results[n],
+                                 a->done ? &a->done[n] : NULL,
+                                 channels[n],
+                                 channel_count};
+  }
+  return count ? kiln_execute(program, calls, a->argument_count, options.kept, options.kept_count) : NULL;
 }
 
 ENTRY(LoadedExecutable_GetExecutable, EXECUTABLE; pjrt_executable *plain;) {
@@ -61,18 +78,18 @@ ENTRY(LoadedExecutable_Delete, EXECUTABLE;) {
   return NULL;
 }
 
-static const int32_t first_replica_and_partition[2];
+#define FOR_EACH_MEMBER(items) ((pjrt_list){a->executable->items, a->executable->program->member_count})
 
 GETTER(LoadedExecutable_IsDeleted, EXECUTABLE, bool, LOAD(a->executable->is_deleted))
-GETTER(LoadedExecutable_AddressableDevices, EXECUTABLE, pjrt_list, ((pjrt_list){&a->executable->device, 1}))
-GETTER(LoadedExecutable_AddressableDeviceLogicalIds, EXECUTABLE, pjrt_list, ((pjrt_list){first_replica_and_partition, 1}))
+GETTER(LoadedExecutable_AddressableDevices, EXECUTABLE, pjrt_list, FOR_EACH_MEMBER(local_devices))
+GETTER(LoadedExecutable_AddressableDeviceLogicalIds, EXECUTABLE, pjrt_list, FOR_EACH_MEMBER(logical_ids))
 GETTER(LoadedExecutable_GetDeviceAssignment, EXECUTABLE, pjrt_owned_text, pjrt_copy_of(a->executable->device_assignment))
 GETTER(LoadedExecutable_Fingerprint, EXECUTABLE, pjrt_text, a->executable->fingerprint)
 GETTER(Executable_Fingerprint, EXECUTABLE, pjrt_text, a->executable->fingerprint)
 GETTER(Executable_Name, EXECUTABLE, pjrt_text, a->executable->name)
 GETTER(Executable_GetCompileOptions, EXECUTABLE, pjrt_owned_text, pjrt_copy_of(a->executable->compile_options))
-GETTER(Executable_NumReplicas, EXECUTABLE, size_t, 1)
-GETTER(Executable_NumPartitions, EXECUTABLE, size_t, 1)
+GETTER(Executable_NumReplicas, EXECUTABLE, size_t, a->executable->replicas)
+GETTER(Executable_NumPartitions, EXECUTABLE, size_t, a->executable->partitions)
 GETTER(Executable_NumOutputs, EXECUTABLE, size_t, a->executable->results.count)
 GETTER(Executable_SizeOfGeneratedCodeInBytes, EXECUTABLE, int64_t, a->executable->memory_stats.code)
 GETTER(Executable_OutputElementTypes, EXECUTABLE, pjrt_list,
@@ -105,8 +122,12 @@ GETTER(Layouts_Executable_GetParameterLayouts, EXECUTABLE, counted,
        ((counted){a->executable->parameters.count, a->executable->parameters.layouts}))
 
 /* "None" is the answer for one device. Giving it stops jaxlib from asking for the whole program. */
-GETTER(Shardings_Executable_ParameterShardings, EXECUTABLE, counted_with_sizes, ((counted_with_sizes){0, NULL, NULL}))
-GETTER(Shardings_Executable_OutputShardings, EXECUTABLE, counted_with_sizes, ((counted_with_sizes){0, NULL, NULL}))
+static counted_with_sizes shardings(const pjrt_arrays *arrays) {
+  return (counted_with_sizes){arrays->shardings ? arrays->count : 0, arrays->shardings, arrays->sharding_sizes};
+}
+
+GETTER(Shardings_Executable_ParameterShardings, EXECUTABLE, counted_with_sizes, shardings(&a->executable->parameters))
+GETTER(Shardings_Executable_OutputShardings, EXECUTABLE, counted_with_sizes, shardings(&a->executable->results))
 
 ENTRY(Executable_GetCompiledMemoryStats, EXECUTABLE; char figures[];) {
   size_t room = a->struct_size - (size_t)(a->figures - (char *)a), known = sizeof(pjrt_memory_stats);

@@ -36,11 +36,26 @@ typedef struct pjrt_owned_text {
   void (*deleter)(void *);
 } pjrt_owned_text;
 
-enum { PJRT_STRING, PJRT_INT64, PJRT_INT64_LIST };
+enum { PJRT_STRING, PJRT_INT64, PJRT_INT64_LIST, PJRT_FLOAT, PJRT_BOOL };
 
 static inline pjrt_text text_of(const char *string) { return (pjrt_text){string, strlen(string)}; }
 
 pjrt_owned_text pjrt_copy_of(pjrt_text);
+
+/* Options, by name. One that is missing or of another type changes nothing. */
+int64_t pjrt_number_option(pjrt_list options, const char *name, int64_t otherwise);
+void pjrt_text_option(pjrt_list options, const char *name, char *text, size_t size);
+
+kiln_error *pjrt_look_up(kiln_client *, int32_t id, kiln_device **);
+kiln_error *pjrt_join_processes(void *pjrt_join_args);
+
+/* PJRT's records of the callbacks for a program's sends and recvs. */
+typedef struct pjrt_callback {
+  int64_t channel;
+  void *argument, *function;
+} pjrt_callback;
+
+kiln_channel pjrt_channel(pjrt_callback, bool is_send);
 
 /* A layout is its text, such as {1,0}, and is freed with free(). */
 pjrt_text *pjrt_layout_new(const int64_t *minor_to_major, size_t rank);

@@ -2,6 +2,9 @@
 #include "pjrt.h"
 
 static kiln_error *python_compile(pjrt_compile_args *);
+static kiln_error *python_compile_for_topology(pjrt_topology_compile_args *);
+static kiln_error *python_load(pjrt_load_args *);
+static kiln_error *python_join_processes(pjrt_join_args *);
 static kiln_error *python_deserialize(pjrt_deserialize_args *);
 static kiln_error *python_serialize(pjrt_serialize_args *);
 static kiln_error *python_optimized_program(pjrt_optimized_program_args *);
@@ -40,6 +43,9 @@ static kiln_error *import_entry_points(void) {
   }
 
 IN_PYTHON(Client_Compile, python_compile)
+IN_PYTHON(Compile, python_compile_for_topology)
+IN_PYTHON(Client_Load, python_load)
+IN_PYTHON(join_processes, python_join_processes)
 IN_PYTHON(Executable_DeserializeAndLoad, python_deserialize)
 IN_PYTHON(Executable_Serialize, python_serialize)
 IN_PYTHON(Executable_OptimizedProgram, python_optimized_program)

@@ -16,6 +16,7 @@ typedef struct pjrt_named_value {
     int64_t int64_value;
     const int64_t *int64_array_value;
     float float_value;
+    _Bool bool_value;
   };
   size_t value_size;
 } pjrt_named_value;
@@ -39,13 +40,17 @@ typedef struct pjrt_arrays {
   const char **memory_kinds;
   size_t *memory_kind_sizes;
   pjrt_text **layouts;
+  const char **shardings; /* NULL on one device. */
+  size_t *sharding_sizes;
 } pjrt_arrays;
 
 /* It stands for both the loaded and the plain executable. Python fills it in once, so that the
    getters, whose failure would abort the process, only read memory. */
 typedef struct pjrt_executable {
   kiln_program *program;
-  kiln_device *device;
+  size_t replicas, partitions;
+  kiln_device **local_devices;
+  int32_t *logical_ids; /* A replica and a partition for each of those. */
   int32_t is_deleted;
   pjrt_text name, fingerprint, device_assignment, compile_options;
   pjrt_arrays parameters, results;
@@ -65,6 +70,25 @@ typedef struct pjrt_compile_args {
   pjrt_text options;
   pjrt_executable *executable;
 } pjrt_compile_args;
+
+typedef struct pjrt_topology_compile_args {
+  size_t struct_size;
+  void *extension_start;
+  kiln_client *topology;
+  pjrt_program *program;
+  pjrt_text options;
+  kiln_client *client;
+  pjrt_executable *executable;
+} pjrt_topology_compile_args;
+
+typedef struct pjrt_load_args {
+  size_t struct_size;
+  void *extension_start;
+  kiln_client *client;
+  pjrt_executable *executable;
+  pjrt_text options;
+  pjrt_executable *loaded;
+} pjrt_load_args;
 
 typedef struct pjrt_deserialize_args {
   size_t struct_size;
@@ -90,6 +114,76 @@ typedef struct pjrt_optimized_program_args {
   pjrt_executable *executable;
   pjrt_program *program;
 } pjrt_optimized_program_args;
+
+/* The key-value store that the processes share. */
+
+typedef kiln_error *pjrt_make_error(int32_t code, const char *message, size_t size);
+
+typedef struct pjrt_get_args {
+  size_t struct_size;
+  void *extension_start;
+  pjrt_text key;
+  int32_t timeout_milliseconds;
+  pjrt_make_error **make_error;
+  void *argument;
+  pjrt_text value;
+  void (*deleter)(const char *);
+} pjrt_get_args;
+
+typedef struct pjrt_put_args {
+  size_t struct_size;
+  void *extension_start;
+  pjrt_text key, value;
+  pjrt_make_error **make_error;
+  void *argument;
+} pjrt_put_args;
+
+typedef struct pjrt_store {
+  kiln_error *(*get)(pjrt_get_args *);
+  void *get_argument;
+  kiln_error *(*put)(pjrt_put_args *);
+  void *put_argument;
+} pjrt_store;
+
+typedef struct pjrt_join_args {
+  kiln_client *client;
+  int32_t process, process_count;
+  pjrt_store store;
+} pjrt_join_args;
+
+pjrt_make_error **pjrt_error_maker(void);
+
+/* JAX's callbacks for `custom_partitioning`. Shapes and shardings are serialized protos. */
+
+typedef struct pjrt_sharded_shape {
+  pjrt_text shape;
+  _Bool has_sharding;
+  pjrt_text sharding;
+} pjrt_sharded_shape;
+
+typedef struct pjrt_partition_args {
+  int64_t version;
+  void *owner;
+  void (*deleter)(void *);
+  _Bool has_error;
+  int32_t code;
+  pjrt_text message;
+  size_t operand_count;
+  pjrt_sharded_shape *operands;
+  pjrt_sharded_shape result;
+  pjrt_text config, module;
+  pjrt_text *operand_shardings;
+  pjrt_text result_sharding;
+} pjrt_partition_args;
+
+typedef struct pjrt_partitioner {
+  int64_t version;
+  void *private_data, *destructor;
+  void (*partition)(struct pjrt_partitioner *, pjrt_partition_args *);
+} pjrt_partitioner;
+
+/* NULL if none was registered for a custom call's target. */
+pjrt_partitioner *pjrt_find_partitioner(const char *target);
 
 /* Sets `serialized` to a copy of the bytes, which the caller frees. */
 void pjrt_hand_over(pjrt_serialize_args *, const char *data, size_t size);

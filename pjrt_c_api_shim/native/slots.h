@@ -58,3 +58,11 @@
 
 #define PJRT_SHARDINGS_SLOTS(X) \
   X(Shardings_Executable_ParameterShardings) X(Shardings_Executable_OutputShardings)
+
+#define PJRT_PARTITIONER_SLOTS(X) X(Register_Custom_Partitioner) X(Register_Batch_Partitionable)
+
+#define PJRT_MEMORY_DESCRIPTIONS_SLOTS(X) X(DeviceDescription_MemoryDescriptions) X(MemoryDescription_Kind)
+
+#define PJRT_TRANSFERS_SLOTS(X) \
+  X(Transfers_Client_MakeCrossHostReceiveBuffers) X(Transfers_Buffer_CopyToRemoteDevice) \
+  X(Transfers_Client_CrossHostReceiveBuffers) X(Transfers_Client_CrossHostSendBuffers)

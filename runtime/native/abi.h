@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-#define KILN_ABI_VERSION 1
+#define KILN_ABI_VERSION 2
 
 typedef struct kiln_context kiln_context;
 typedef void kiln_kernel(void **args, int64_t task, void *scratch);
@@ -16,6 +16,8 @@ struct kiln_context {
   int32_t (*custom_call)(kiln_context *, int64_t number, void **args);
   int32_t (*launch)(kiln_context *, int64_t first, int64_t count);
   int32_t (*read_back)(kiln_context *, void *host, const void *device, int64_t nbytes);
+  int32_t (*start_exchange)(kiln_context *, int64_t number, void **args);
+  int32_t (*await_exchange)(kiln_context *, int64_t number, void **args);
 };
 
 typedef int32_t kiln_entry_point(kiln_context *, void **buffers);

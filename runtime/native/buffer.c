@@ -78,6 +78,19 @@ void kiln_buffer_delete(kiln_buffer *buffer) {
   kiln_storage_release(storage);
 }
 
+kiln_error *kiln_buffer_bitcast(kiln_buffer *buffer, const kiln_shape *shape, kiln_buffer **out) {
+  size_t before = kiln_shape_nbytes(&buffer->shape), after = kiln_shape_nbytes(shape);
+  if (before != after)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "A bitcast cannot turn %zu bytes into %zu.", before, after);
+  pthread_mutex_lock(&kiln_buffer_lock);
+  kiln_storage *storage = buffer->storage;
+  STORE(buffer->storage, NULL);
+  pthread_mutex_unlock(&kiln_buffer_lock);
+  if (!storage) return deleted();
+  *out = kiln_buffer_new(shape, buffer->memory, storage, kiln_event_retain(buffer->ready));
+  return NULL;
+}
+
 kiln_error *kiln_buffer_add_view(kiln_buffer *buffer) {
   pthread_mutex_lock(&kiln_buffer_lock);
   kiln_storage *storage = buffer->storage;

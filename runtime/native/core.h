@@ -21,6 +21,7 @@ enum {
   KILN_FAILED_PRECONDITION = 9,
   KILN_UNIMPLEMENTED = 12,
   KILN_INTERNAL = 13,
+  KILN_UNAVAILABLE = 14,
 };
 
 #define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_SEQ_CST)
@@ -48,9 +49,45 @@ void kiln_event_set(kiln_event *, kiln_error *);
 bool kiln_event_is_ready(kiln_event *);
 void kiln_event_on_ready(kiln_event *, kiln_callback *, void *argument);
 
+/* waiting: signal.c */
+
+typedef struct kiln_signal {
+  uint32_t count, sleepers;
+  char rest_of_cache_line[56];
+} kiln_signal;
+
+typedef struct kiln_patience {
+  int64_t since;
+} kiln_patience;
+
+int64_t kiln_nanoseconds(void);
+void kiln_signal_raise(kiln_signal *);
+/* Sleeps while the count is `seen`, for at most `nanoseconds` unless that is 0. */
+void kiln_signal_wait(kiln_signal *, uint32_t seen, int64_t nanoseconds);
+/* One turn of a waiting loop: at first it only yields, and later it sleeps. */
+void kiln_signal_linger(kiln_signal *, uint32_t seen, bool must_poll, kiln_patience *);
+
+/* other processes: mpi.c, nccl.c */
+
+typedef struct kiln_message {
+  kiln_device *peer;
+  void *data;
+  size_t nbytes;
+  bool is_send;
+  int request; /* MPI's. */
+  void *mark;  /* NCCL's place in its stream. */
+} kiln_message;
+
+typedef struct kiln_network {
+  kiln_error *(*post)(kiln_device *, kiln_message **, size_t count);
+  kiln_error *(*poll)(kiln_device *, kiln_message *, bool *is_done);
+  /* Fails every message from now on, here and in the other processes. */
+  void (*abandon)(kiln_error *cause);
+} kiln_network;
+
 /* clients, devices and their queues: device.c */
 
-enum { KILN_SIZE_CLASSES = 64 * 8 };
+enum { KILN_SIZE_CLASSES = 64 * 8, KILN_MOST_LOCAL_DEVICES = 1024 };
 
 struct kiln_memory {
   const void *reserved; /* jaxlib looks for a table of functions here. */
@@ -70,10 +107,10 @@ typedef struct kiln_job {
 
 struct kiln_device {
   kiln_client *client;
-  int id;
+  int id, process;
+  int ordinal; /* Its number within its process. */
   char name[64], kind[128];
   kiln_memory *memories[KILN_MEMORY_KINDS];
-  size_t memory_count;
   struct kiln_gpu *gpu;
   int compute_capability;
 
@@ -85,10 +122,12 @@ struct kiln_device {
 };
 
 struct kiln_client {
-  char *name, *version;
-  kiln_device **devices;
-  kiln_memory **memories;
-  size_t device_count, memory_count;
+  char *name, *version, *target;
+  int process;
+  kiln_device **devices, **local_devices;
+  kiln_memory **memories; /* Of the local devices. */
+  size_t device_count, local_count, memory_count;
+  const kiln_network *network;
   int32_t is_closed;
   kiln_client *next;
 };
@@ -155,13 +194,25 @@ kiln_error *kiln_buffer_add_view(kiln_buffer *);
 kiln_error *kiln_buffer_drop_view(kiln_buffer *);
 kiln_error *kiln_buffer_address(kiln_buffer *, void **);
 kiln_error *kiln_buffer_copy(kiln_buffer *, kiln_memory *, kiln_buffer **);
+/* The same bytes as another shape. The old buffer is donated. */
+kiln_error *kiln_buffer_bitcast(kiln_buffer *, const kiln_shape *, kiln_buffer **);
+/* To and from another process: remote_copy.c */
+kiln_error *kiln_buffer_send(kiln_buffer *, kiln_device *peer, kiln_event **done);
+kiln_error *kiln_buffer_receive(const kiln_shape *, kiln_memory *, kiln_device *peer, kiln_buffer **);
 
-/* running programs: execute.c, thread_pool.c, ffi.c */
+/* running programs: execute.c, exchange.c, thread_pool.c, ffi.c */
+
+/* What the members of one call share, if they exchange anything. Each has one reference. */
+typedef struct kiln_team kiln_team;
 
 typedef struct kiln_run {
   kiln_context context; /* First, so that the runtime can get from one to the other. */
   kiln_program *program;
+  const kiln_member *member;
   kiln_device *device;
+  kiln_team *team;
+  const kiln_channel *channels;
+  size_t channel_count;
   void **buffers;
   kiln_error *error;
   int64_t id;
@@ -169,6 +220,13 @@ typedef struct kiln_run {
 } kiln_run;
 
 int32_t kiln_run_fail(kiln_run *, kiln_error *);
+
+kiln_team *kiln_team_new(const kiln_program *);
+/* Drops a member's reference. An error fails the others' exchanges; it then returns once they
+   have stopped using the member's memory. The member is NULL if it never ran. */
+void kiln_team_leave(kiln_team *, const kiln_member *, kiln_error *);
+int32_t kiln_exchange_start(kiln_context *, int64_t number, void **args);
+int32_t kiln_exchange_await(kiln_context *, int64_t number, void **args);
 
 /* Both return the mode that was set before. */
 uint64_t kiln_flush_subnormals(void);
@@ -186,6 +244,13 @@ kiln_error *kiln_cuda_open(kiln_device *);
 void *kiln_cuda_allocate(kiln_memory *, size_t nbytes);
 void kiln_cuda_free(kiln_memory *, void *);
 kiln_error *kiln_cuda_copy(kiln_device *, void *target, const void *source, size_t nbytes);
+kiln_error *kiln_cuda_start_copy(kiln_device *, void *target, const void *source, size_t nbytes);
+kiln_error *kiln_cuda_finish_copies(kiln_device *);
+kiln_error *kiln_cuda_zero(kiln_device *, void *target, size_t nbytes);
+kiln_error *kiln_cuda_network_stream(kiln_device *, void **stream);
+kiln_error *kiln_cuda_mark(kiln_device *, void *stream, void **mark);
+/* It frees the mark once the stream has passed it. */
+kiln_error *kiln_cuda_has_passed(kiln_device *, void *mark, bool *);
 kiln_error *kiln_cuda_synchronize(kiln_device *);
 int32_t kiln_cuda_launch(kiln_context *, int64_t first, int64_t count);
 int32_t kiln_cuda_read_back(kiln_context *, void *host, const void *device, int64_t nbytes);

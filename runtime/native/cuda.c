@@ -23,6 +23,11 @@ typedef void *handle;
   X(cuMemHostAlloc, void **, size_t, unsigned)                                                     \
   X(cuMemFreeHost, void *)                                                                         \
   X(cuMemcpyAsync, void *, const void *, size_t, handle)                                           \
+  X(cuMemsetD8Async, void *, unsigned char, size_t, handle)                                        \
+  X(cuEventCreate, handle *, unsigned)                                                             \
+  X(cuEventRecord, handle, handle)                                                                 \
+  X(cuEventQuery, handle)                                                                          \
+  X(cuEventDestroy_v2, handle)                                                                     \
   X(cuModuleLoadData, handle *, const void *)                                                      \
   X(cuModuleGetFunction, handle *, handle, const char *)                                           \
   X(cuModuleUnload, handle)                                                                        \
@@ -46,13 +51,15 @@ enum {
   STREAM_NON_BLOCKING = 1,
   HOST_ALLOC_PORTABLE = 1,
   CAPTURE_RELAXED = 2,
+  EVENT_WITHOUT_TIMING = 2,
+  NOT_READY = 600,
 };
 
 enum { FEWEST_LAUNCHES_FOR_A_GRAPH = 3, GRAPHS_PER_RUN = 8, TRITON_HIDDEN_PARAMETERS = 2 };
 
 struct kiln_gpu {
   int ordinal;
-  handle context, compute, transfers, recording;
+  handle context, compute, transfers, network, recording;
   pthread_mutex_t lock; /* For starting the context, and for the graph caches. */
 };
 
@@ -82,7 +89,7 @@ kiln_error *kiln_cuda_open(kiln_device *device) {
   struct kiln_gpu *gpu = device->gpu = kiln_record(sizeof *gpu);
   int major, minor;
   pthread_mutex_init(&gpu->lock, NULL);
-  RETURN_IF_ERROR(DRIVER(cuDeviceGet, &gpu->ordinal, device->id));
+  RETURN_IF_ERROR(DRIVER(cuDeviceGet, &gpu->ordinal, device->ordinal));
   RETURN_IF_ERROR(DRIVER(cuDeviceGetName, device->kind, sizeof device->kind, gpu->ordinal));
   RETURN_IF_ERROR(DRIVER(cuDeviceGetAttribute, &major, COMPUTE_CAPABILITY_MAJOR, gpu->ordinal));
   RETURN_IF_ERROR(DRIVER(cuDeviceGetAttribute, &minor, COMPUTE_CAPABILITY_MINOR, gpu->ordinal));
@@ -97,6 +104,7 @@ static kiln_error *start_context(struct kiln_gpu *gpu) {
   RETURN_IF_ERROR(DRIVER(cuStreamCreate, &gpu->compute, STREAM_NON_BLOCKING));
   RETURN_IF_ERROR(DRIVER(cuStreamCreate, &gpu->transfers, STREAM_NON_BLOCKING));
   RETURN_IF_ERROR(DRIVER(cuStreamCreate, &gpu->recording, STREAM_NON_BLOCKING));
+  RETURN_IF_ERROR(DRIVER(cuStreamCreate, &gpu->network, STREAM_NON_BLOCKING));
   STORE(gpu->context, context);
   return NULL;
 }
@@ -139,6 +147,42 @@ static kiln_error *copy_on(handle stream, void *target, const void *source, size
 kiln_error *kiln_cuda_copy(kiln_device *device, void *target, const void *source, size_t nbytes) {
   RETURN_IF_ERROR(enter(device));
   return copy_on(device->gpu->transfers, target, source, nbytes);
+}
+
+kiln_error *kiln_cuda_start_copy(kiln_device *device, void *target, const void *source, size_t nbytes) {
+  RETURN_IF_ERROR(enter(device));
+  return DRIVER(cuMemcpyAsync, target, source, nbytes, device->gpu->transfers);
+}
+
+kiln_error *kiln_cuda_finish_copies(kiln_device *device) {
+  RETURN_IF_ERROR(enter(device));
+  return DRIVER(cuStreamSynchronize, device->gpu->transfers);
+}
+
+kiln_error *kiln_cuda_zero(kiln_device *device, void *target, size_t nbytes) {
+  RETURN_IF_ERROR(enter(device));
+  return DRIVER(cuMemsetD8Async, target, 0, nbytes, device->gpu->compute);
+}
+
+kiln_error *kiln_cuda_network_stream(kiln_device *device, void **stream) {
+  RETURN_IF_ERROR(enter(device));
+  *stream = device->gpu->network;
+  return NULL;
+}
+
+kiln_error *kiln_cuda_mark(kiln_device *device, void *stream, void **mark) {
+  RETURN_IF_ERROR(enter(device));
+  RETURN_IF_ERROR(DRIVER(cuEventCreate, mark, EVENT_WITHOUT_TIMING));
+  return DRIVER(cuEventRecord, *mark, stream);
+}
+
+kiln_error *kiln_cuda_has_passed(kiln_device *device, void *mark, bool *has_passed) {
+  RETURN_IF_ERROR(enter(device));
+  int status = cuEventQuery(mark);
+  *has_passed = status != NOT_READY;
+  if (!*has_passed) return NULL;
+  cuEventDestroy_v2(mark);
+  return checked(status, "cuEventQuery");
 }
 
 kiln_error *kiln_cuda_synchronize(kiln_device *device) {
@@ -225,7 +269,7 @@ static kiln_error *launch_as_graph(struct kiln_gpu *gpu, kiln_launch *launches, 
 int32_t kiln_cuda_launch(kiln_context *context, int64_t first, int64_t count) {
   kiln_run *run = (kiln_run *)context;
   struct kiln_gpu *gpu = run->device->gpu;
-  kiln_launch *launches = run->program->launches + first;
+  kiln_launch *launches = run->member->launches + first;
   kiln_error *error = enter(run->device);
   if (!error && count < FEWEST_LAUNCHES_FOR_A_GRAPH) {
     error = launch_each(launches, count, run->buffers, gpu->compute);

@@ -14,45 +14,83 @@ const char *const kiln_memory_kind_names[] = {"device", "pinned_host", "unpinned
 static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
 static kiln_client *clients;
 
-static kiln_error *add_device(kiln_client *client, bool is_gpu) {
+static char *copy_of(const char *text) { return strcpy(kiln_record(strlen(text) + 1), text); }
+
+static void number_device(kiln_device *device, int id) {
+  device->id = id;
+  snprintf(device->name, sizeof device->name, "%s:%d", device->client->name, id);
+  for (int kind = 0; kind < KILN_MEMORY_KINDS; kind++) {
+    kiln_memory *memory = device->memories[kind];
+    memory->id = id * KILN_MEMORY_KINDS + kind;
+    snprintf(memory->name, sizeof memory->name, "%.40s %s", device->name, kiln_memory_kind_names[kind]);
+  }
+}
+
+static kiln_device *new_device(kiln_client *client, int id, int process, int ordinal, const char *kind) {
   kiln_device *device = kiln_record(sizeof *device);
-  device->client = client;
-  device->id = (int)client->device_count;
-  snprintf(device->name, sizeof device->name, "%s:%d", client->name, device->id);
-  strcpy(device->kind, "cpu");
+  *device = (kiln_device){.client = client, .process = process, .ordinal = ordinal};
+  snprintf(device->kind, sizeof device->kind, "%s", kind);
   pthread_mutex_init(&device->lock, NULL);
   pthread_cond_init(&device->has_work, NULL);
   pthread_cond_init(&device->has_room, NULL);
-  if (is_gpu) RETURN_IF_ERROR(kiln_cuda_open(device));
-  /* A GPU cannot reach memory that is not pinned. */
-  device->memory_count = is_gpu ? KILN_UNPINNED_HOST : KILN_MEMORY_KINDS;
-  for (size_t kind = 0; kind < device->memory_count; kind++) {
-    kiln_memory *memory = device->memories[kind] = kiln_record(sizeof *memory);
+  for (int n = 0; n < KILN_MEMORY_KINDS; n++) {
+    kiln_memory *memory = device->memories[n] = kiln_record(sizeof *memory);
     memory->device = device;
-    memory->kind = (int)kind;
-    memory->id = (int)client->memory_count;
-    snprintf(memory->name, sizeof memory->name, "%.40s %s", device->name, kiln_memory_kind_names[kind]);
+    memory->kind = n;
     pthread_mutex_init(&memory->lock, NULL);
-    client->memories[client->memory_count++] = memory;
   }
-  client->devices[client->device_count++] = device;
-  return NULL;
+  number_device(device, id);
+  return device;
+}
+
+kiln_client *kiln_client_imagine(const char *name, const char *version, const char *target, int device_count) {
+  kiln_client *client = kiln_record(sizeof *client);
+  *client = (kiln_client){.name = copy_of(name), .version = copy_of(version), .target = copy_of(target)};
+  client->device_count = (size_t)device_count;
+  client->devices = kiln_record(client->device_count * sizeof(void *));
+  for (int n = 0; n < device_count; n++)
+    client->devices[n] = new_device(client, n, 0, n, strncmp(target, "sm_", 3) ? "cpu" : target);
+  return client;
 }
 
 kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **out) {
   bool is_gpu = device_count == 0;
   if (is_gpu) RETURN_IF_ERROR(kiln_cuda_device_count(&device_count));
-  kiln_client *client = kiln_record(sizeof *client);
-  client->name = strcpy(kiln_record(strlen(name) + 1), name);
-  client->version = strcpy(kiln_record(strlen(version) + 1), version);
-  client->devices = kiln_record((size_t)device_count * sizeof(void *));
-  client->memories = kiln_record((size_t)device_count * KILN_MEMORY_KINDS * sizeof(void *));
-  for (int n = 0; n < device_count; n++) RETURN_IF_ERROR(add_device(client, is_gpu));
+  kiln_client *client = kiln_client_imagine(name, version, "", device_count);
+  client->local_devices = client->devices;
+  client->local_count = client->device_count;
+  client->memories = kiln_record(client->local_count * KILN_MEMORY_KINDS * sizeof(void *));
+  for (int n = 0; n < device_count; n++) {
+    if (is_gpu) RETURN_IF_ERROR(kiln_cuda_open(client->devices[n]));
+    for (int kind = 0; kind < KILN_MEMORY_KINDS; kind++)
+      client->memories[client->memory_count++] = client->devices[n]->memories[kind];
+  }
   pthread_mutex_lock(&clients_lock);
   client->next = clients;
   clients = *out = client;
   pthread_mutex_unlock(&clients_lock);
   return NULL;
+}
+
+void kiln_client_join(kiln_client *client, int process, int process_count, const int *device_counts) {
+  client->process = process;
+  client->device_count = 0;
+  for (int p = 0; p < process_count; p++) client->device_count += (size_t)device_counts[p];
+  client->devices = kiln_record(client->device_count * sizeof(void *));
+  for (int p = 0, id = 0; p < process_count; p++)
+    for (int n = 0; n < device_counts[p]; n++, id++) {
+      kiln_device *device = client->devices[id] =
+          p == process ? client->local_devices[n] : new_device(client, id, p, n, client->local_devices[0]->kind);
+      device->process = p;
+      device->compute_capability = client->local_devices[0]->compute_capability;
+      number_device(device, id);
+    }
+}
+
+const char *kiln_client_target(const kiln_client *client) { return client->target; }
+
+bool kiln_device_is_local(const kiln_device *device) {
+  return device->client->local_count && device->process == device->client->process;
 }
 
 int kiln_client_device_count(const kiln_client *client) { return (int)client->device_count; }
@@ -136,13 +174,13 @@ void kiln_drain_all(void) {
   kiln_client *first = clients;
   pthread_mutex_unlock(&clients_lock);
   for (kiln_client *client = first; client; client = client->next)
-    for (size_t n = 0; n < client->device_count; n++) wait_until_fewer(client->devices[n], 1);
+    for (size_t n = 0; n < client->local_count; n++) wait_until_fewer(client->local_devices[n], 1);
 }
 
 void kiln_client_close(kiln_client *client) {
   STORE(client->is_closed, 1);
-  for (size_t n = 0; n < client->device_count; n++) {
-    kiln_device *device = client->devices[n];
+  for (size_t n = 0; n < client->local_count; n++) {
+    kiln_device *device = client->local_devices[n];
     pthread_mutex_lock(&device->lock);
     pthread_cond_signal(&device->has_work);
     pthread_mutex_unlock(&device->lock);

@@ -2,7 +2,10 @@
 #include "core.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
+
+enum { DEVICE_NUMBER_SPACING = 16 };
 
 static pthread_mutex_t unused_lock = PTHREAD_MUTEX_INITIALIZER;
 static kiln_program *unused_programs;
@@ -11,18 +14,22 @@ static int64_t run_count;
 /* Work that a host callback submits must not queue behind the program that is waiting for it. */
 static _Thread_local int runs_on_this_thread;
 
-kiln_error *kiln_program_set_constants(kiln_program *program, kiln_device *device, const void *data,
-                                       size_t nbytes) {
-  kiln_storage *storage;
-  RETURN_IF_ERROR(kiln_storage_new(device->memories[KILN_DEVICE_MEMORY], nbytes, &storage));
-  program->constants_storage = storage;
-  program->constants = storage->data;
-  return kiln_copy_bytes(device, storage->data, data, nbytes);
+kiln_error *kiln_program_set_constants(kiln_program *program, const void *data, size_t nbytes) {
+  kiln_storage *storage = NULL;
+  for (kiln_member *member = program->members; member < program->members + program->member_count; member++) {
+    bool is_shared = storage && !member->device->gpu;
+    if (is_shared) kiln_storage_retain(storage);
+    else RETURN_IF_ERROR(kiln_storage_new(member->device->memories[KILN_DEVICE_MEMORY], nbytes, &storage));
+    member->constants_storage = storage;
+    member->constants = storage->data;
+    if (!is_shared) RETURN_IF_ERROR(kiln_copy_bytes(member->device, storage->data, data, nbytes));
+  }
+  return NULL;
 }
 
 void kiln_program_release(kiln_program *program) {
   if (ADD(program->references, -1) > 0) return;
-  kiln_storage_release(program->constants_storage);
+  for (size_t n = 0; n < program->member_count; n++) kiln_storage_release(program->members[n].constants_storage);
   pthread_mutex_lock(&unused_lock);
   program->next_unused = unused_programs;
   unused_programs = program;
@@ -52,8 +59,13 @@ typedef struct slot {
 typedef struct execution {
   kiln_job job;
   kiln_program *program;
+  const kiln_member *member;
   kiln_device *device;
+  kiln_team *team;
   kiln_event *done;
+  kiln_channel *channels;
+  size_t channel_count;
+  kiln_storage *workspace, *host_workspace;
   slot *arguments, *results;
   void **buffers;
 } execution;
@@ -71,27 +83,38 @@ static kiln_error *wait_for_arguments(execution *e) {
   return first;
 }
 
-static kiln_error *call_entry_point(execution *e, char *arena, char *scratch) {
+static char *base_of(execution *e, kiln_binding binding) {
+  switch (binding.space) {
+    case KILN_PARAMETER: return e->arguments[binding.number].storage->data;
+    case KILN_RESULT: return e->results[binding.number].storage->data;
+    case KILN_CONSTANTS: return e->member->constants;
+    case KILN_DEVICE_NUMBER: return e->member->constants + DEVICE_NUMBER_SPACING * e->member->number;
+    case KILN_HOST_ARENA: return e->host_workspace ? e->host_workspace->data : NULL;
+    default: return e->workspace ? e->workspace->data : NULL;
+  }
+}
+
+static kiln_error *call_entry_point(execution *e) {
   kiln_program *program = e->program;
+  char *scratch = e->workspace ? e->workspace->data + program->arena_bytes : NULL;
   for (size_t n = 0; n < program->result_count; n++) {
     int32_t donor = program->results[n].donor;
     kiln_storage *result = e->results[n].storage;
     if (donor >= 0 && !e->arguments[donor].is_taken_over)
       RETURN_IF_ERROR(kiln_copy_bytes(e->device, result->data, e->arguments[donor].storage->data, result->nbytes));
   }
-  for (size_t n = 0; n < program->binding_count; n++) {
-    kiln_binding binding = program->bindings[n];
-    char *base = binding.space == KILN_PARAMETER   ? e->arguments[binding.number].storage->data
-                 : binding.space == KILN_RESULT    ? e->results[binding.number].storage->data
-                 : binding.space == KILN_CONSTANTS ? program->constants
-                                                   : arena;
-    e->buffers[n] = base + binding.offset;
-  }
+  for (size_t n = 0; n < program->binding_count; n++)
+    e->buffers[n] = base_of(e, program->bindings[n]) + program->bindings[n].offset;
   kiln_run run = {
       .context = {KILN_ABI_VERSION, &e->device->client->is_closed, scratch, kiln_parallel_for,
-                  kiln_custom_call_run, kiln_cuda_launch, kiln_cuda_read_back},
+                  kiln_custom_call_run, kiln_cuda_launch, kiln_cuda_read_back, kiln_exchange_start,
+                  kiln_exchange_await},
       .program = program,
+      .member = e->member,
       .device = e->device,
+      .team = e->team,
+      .channels = e->channels,
+      .channel_count = e->channel_count,
       .buffers = e->buffers,
       .id = ADD(run_count, 1),
       .callers_float_mode = kiln_flush_subnormals(),
@@ -108,14 +131,12 @@ static kiln_error *call_entry_point(execution *e, char *arena, char *scratch) {
 
 static kiln_error *run_with_workspace(execution *e) {
   RETURN_IF_ERROR(wait_for_arguments(e));
-  size_t arena_bytes = e->program->arena_bytes;
-  size_t nbytes = arena_bytes + e->program->scratch_bytes * (size_t)kiln_pool_threads();
-  if (nbytes == 0) return call_entry_point(e, NULL, NULL);
-  kiln_storage *workspace;
-  RETURN_IF_ERROR(kiln_storage_new(e->device->memories[KILN_DEVICE_MEMORY], nbytes, &workspace));
-  kiln_error *error = call_entry_point(e, workspace->data, workspace->data + arena_bytes);
-  kiln_storage_release(workspace);
-  return error;
+  size_t nbytes = e->program->arena_bytes + e->program->scratch_bytes * (size_t)kiln_pool_threads();
+  size_t host_bytes = e->program->host_arena_bytes;
+  kiln_memory **memories = e->device->memories;
+  if (nbytes) RETURN_IF_ERROR(kiln_storage_new(memories[KILN_DEVICE_MEMORY], nbytes, &e->workspace));
+  if (host_bytes) RETURN_IF_ERROR(kiln_storage_new(memories[KILN_PINNED_HOST], host_bytes, &e->host_workspace));
+  return call_entry_point(e);
 }
 
 static void discard(execution *e) {
@@ -125,6 +146,8 @@ static void discard(execution *e) {
     kiln_event_release(e->arguments[n].ready);
   }
   for (size_t n = 0; n < e->program->result_count; n++) kiln_storage_release(e->results[n].storage);
+  kiln_storage_release(e->workspace);
+  kiln_storage_release(e->host_workspace);
   kiln_program_release(e->program);
   free(e);
 }
@@ -133,6 +156,7 @@ static void finish(execution *e, bool was_queued) {
   kiln_event *done = e->done;
   kiln_device *device = e->device;
   kiln_error *error = run_with_workspace(e);
+  if (e->team) kiln_team_leave(e->team, e->member, error);
   discard(e);
   /* First, so that whoever the event wakes finds the device idle. */
   if (was_queued) kiln_device_job_finished(device);
@@ -211,46 +235,91 @@ static bool can_start_at_once(execution *e) {
   return true;
 }
 
-static execution *new_execution(kiln_program *program, kiln_device *device) {
+static execution *new_execution(kiln_program *program, const kiln_member *member, const kiln_invocation *call) {
   size_t slots = program->parameter_count + program->result_count;
-  execution *e = kiln_record(sizeof *e + slots * sizeof(slot) + program->binding_count * sizeof(void *));
+  size_t channel_bytes = call->channel_count * sizeof(kiln_channel);
+  execution *e = kiln_record(sizeof *e + slots * sizeof(slot) + program->binding_count * sizeof(void *) + channel_bytes);
   ADD(program->references, 1);
-  *e = (execution){.job.run = run_queued, .program = program, .device = device, .arguments = (slot *)(e + 1)};
+  *e = (execution){.job.run = run_queued, .program = program, .member = member, .device = call->device,
+                   .channel_count = call->channel_count, .arguments = (slot *)(e + 1)};
   e->results = e->arguments + program->parameter_count;
   e->buffers = (void **)(e->arguments + slots);
+  e->channels = (kiln_channel *)(e->buffers + program->binding_count);
+  if (channel_bytes) memcpy(e->channels, call->channels, channel_bytes);
   return e;
 }
 
-kiln_error *kiln_execute(kiln_program *program, kiln_device *device, kiln_buffer *const *arguments,
-                         size_t count, const int64_t *kept, size_t kept_count, kiln_buffer **results,
-                         kiln_event **done) {
-  if (count != program->parameter_count)
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program takes %zu arguments, but got %zu.",
-                          program->parameter_count, count);
-  if (!runs_on_this_thread) kiln_device_wait_for_room(device);
-  execution *e = new_execution(program, device);
-
-  pthread_mutex_lock(&kiln_buffer_lock);
-  kiln_error *error = take_arguments(e, arguments);
-  if (!error) error = find_results(e, kept, kept_count);
-  if (error) {
-    pthread_mutex_unlock(&kiln_buffer_lock);
-    discard(e);
-    return error;
-  }
+/* From here on the call cannot fail, except through its events. */
+static void hand_out_results(execution *e, const kiln_invocation *call, const int64_t *kept, size_t kept_count) {
   e->done = kiln_event_new();
-  if (done) *done = kiln_event_retain(e->done);
-  for (size_t n = 0; n < program->result_count; n++) {
+  if (call->done) *call->done = kiln_event_retain(e->done);
+  for (size_t n = 0; n < e->program->result_count; n++) {
+    const kiln_result *result = &e->program->results[n];
     kiln_storage *storage = kiln_storage_retain(e->results[n].storage);
-    results[n] = kiln_buffer_new(&program->results[n].shape, storage->memory, storage, kiln_event_retain(e->done));
-    int32_t donor = program->results[n].donor;
-    if (donor >= 0 && !is_listed(donor, kept, kept_count)) {
-      kiln_storage_release(arguments[donor]->storage); /* Never the last reference: `e` has one. */
-      STORE(arguments[donor]->storage, NULL);
+    call->results[n] = kiln_buffer_new(&result->shape, storage->memory, storage, kiln_event_retain(e->done));
+    if (result->donor >= 0 && !is_listed(result->donor, kept, kept_count)) {
+      kiln_buffer *donor = call->arguments[result->donor];
+      kiln_storage_release(donor->storage); /* Never the last reference: `e` has one. */
+      STORE(donor->storage, NULL);
     }
   }
-  bool is_queued = !runs_on_this_thread && !can_start_at_once(e) && kiln_device_enqueue(device, &e->job);
-  pthread_mutex_unlock(&kiln_buffer_lock);
-  if (!is_queued) finish(e, false);
+}
+
+static void *run_alone(void *e) {
+  finish(e, false);
   return NULL;
+}
+
+/* Members that wait for each other cannot take turns on one thread. */
+static void run_outside_queues(execution **executions, size_t count) {
+  for (size_t n = 0; n + 1 < count; n++) {
+    execution *e = executions[n];
+    if (e->team && kiln_start_thread(run_alone, e, "kiln-member")) continue;
+    if (e->team) {
+      kiln_error *error = kiln_error_new(KILN_RESOURCE_EXHAUSTED, "The system has no thread to give.");
+      kiln_team_leave(e->team, NULL, error);
+      kiln_event_set(e->done, error);
+      kiln_event_release(e->done);
+      discard(e);
+    } else {
+      finish(e, false);
+    }
+  }
+  if (count) finish(executions[count - 1], false);
+}
+
+kiln_error *kiln_execute(kiln_program *program, const kiln_invocation *calls, size_t argument_count,
+                         const int64_t *kept, size_t kept_count) {
+  size_t count = program->member_count, unqueued = 0;
+  if (argument_count != program->parameter_count)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program takes %zu arguments, but got %zu.",
+                          program->parameter_count, argument_count);
+  execution *executions[count + 1];
+  for (size_t n = 0; n < count; n++) {
+    if (!runs_on_this_thread) kiln_device_wait_for_room(calls[n].device);
+    executions[n] = new_execution(program, &program->members[n], &calls[n]);
+  }
+
+  /* Under one lock, so that all queues have their programs in the same order. */
+  pthread_mutex_lock(&kiln_buffer_lock);
+  kiln_error *error = NULL;
+  for (size_t n = 0; n < count && !error; n++) {
+    error = take_arguments(executions[n], calls[n].arguments);
+    if (!error) error = find_results(executions[n], kept, kept_count);
+  }
+  kiln_team *team = !error && program->transfer_count ? kiln_team_new(program) : NULL;
+  for (size_t n = 0; n < count && !error; n++) {
+    execution *e = executions[n];
+    e->team = team;
+    hand_out_results(e, &calls[n], kept, kept_count);
+    if (runs_on_this_thread || can_start_at_once(e) || !kiln_device_enqueue(e->device, &e->job))
+      executions[unqueued++] = e;
+  }
+  pthread_mutex_unlock(&kiln_buffer_lock);
+  /* The other processes may have had room, and would wait for this one. */
+  if (error && kiln_error_code(error) == KILN_RESOURCE_EXHAUSTED && count < program->device_count)
+    calls->device->client->network->abandon(error);
+  for (size_t n = 0; error && n < count; n++) discard(executions[n]);
+  run_outside_queues(executions, unqueued);
+  return error;
 }

@@ -133,6 +133,27 @@ kiln_error *kiln_ffi_instantiate(kiln_custom_call *call, void *handler) {
   return invoke(&(ffi_context){.call = call}, handler, INSTANTIATE, NULL);
 }
 
+static kiln_error *use_channel(ffi_call_frame *frame, const ffi_buffers *arrays, const size_t *nbytes, bool is_send) {
+  const kiln_run *run = frame->context->run;
+  int64_t id = (intptr_t)frame->context->call->state;
+  for (const kiln_channel *c = run->channels; c < run->channels + run->channel_count; c++) {
+    if (c->id != id || c->is_send != is_send) continue;
+    for (int64_t n = 0; n + 1 < arrays->size; n++) /* The last is the token. */
+      RETURN_IF_ERROR(c->transfer(c, arrays->buffers[n]->data, nbytes[n]));
+    return NULL;
+  }
+  return kiln_error_new(KILN_INVALID_ARGUMENT, "The program has a %s on channel %lld, but the call has no callback for it.",
+                        is_send ? "send" : "recv", (long long)id);
+}
+
+kiln_error *kiln_ffi_send(ffi_call_frame *frame) {
+  return use_channel(frame, &frame->operands, frame->context->call->nbytes, true);
+}
+
+kiln_error *kiln_ffi_receive(ffi_call_frame *frame) {
+  return use_channel(frame, &frame->results, frame->context->call->nbytes + frame->operands.size, false);
+}
+
 /* Handlers run on the host, so a GPU's buffers travel there and back. Those that alias still do. */
 static kiln_error *invoke_from_gpu(ffi_context *context, kiln_device *device, void **args) {
   kiln_custom_call *call = context->call;
@@ -158,7 +179,7 @@ static kiln_error *invoke_from_gpu(ffi_context *context, kiln_device *device, vo
 
 int32_t kiln_custom_call_run(kiln_context *context, int64_t number, void **args) {
   kiln_run *run = (kiln_run *)context;
-  ffi_context ffi = {&run->program->custom_calls[number], run->device->id, run->id};
+  ffi_context ffi = {&run->program->custom_calls[number], run->device->ordinal, run->id, run};
   kiln_restore_float_mode(run->callers_float_mode);
   kiln_error *error = run->device->gpu ? invoke_from_gpu(&ffi, run->device, args)
                                        : invoke(&ffi, ffi.call->handler, EXECUTE, args);

@@ -18,9 +18,20 @@ void kiln_event_release(kiln_event *);
 void kiln_pool_configure(int threads);
 /* A `device_count` of 0 asks for all the GPUs instead of CPUs. */
 kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **);
+/* A client that only describes devices, for compiling. `target` is a processor or GPU's name. */
+kiln_client *kiln_client_imagine(const char *name, const char *version, const char *target, int device_count);
+const char *kiln_client_target(const kiln_client *);
+/* Lists the other processes' devices too, and numbers all of them in the order of the processes. */
+void kiln_client_join(kiln_client *, int process, int process_count, const int *device_counts);
+kiln_error *kiln_mpi_connect(kiln_client *, const char *library, int timeout_seconds);
+enum { KILN_NCCL_ID_BYTES = 128 };
+kiln_error *kiln_nccl_load(const char *library);
+kiln_error *kiln_nccl_make_id(char *id);
+kiln_error *kiln_nccl_connect(kiln_client *, const char *id);
 int kiln_client_device_count(const kiln_client *);
 kiln_device *kiln_client_device(kiln_client *, int id);
 kiln_memory *kiln_device_memory(kiln_device *, int kind);
+_Bool kiln_device_is_local(const kiln_device *);
 /* 90 for sm_90, and 0 for a CPU. */
 int kiln_device_compute_capability(const kiln_device *);
 /* Returns once no device has work left. */
@@ -47,7 +58,7 @@ typedef struct kiln_result {
   int32_t donor; /* A parameter's number, or -1. */
 } kiln_result;
 
-enum kiln_space { KILN_PARAMETER, KILN_RESULT, KILN_CONSTANTS, KILN_ARENA };
+enum kiln_space { KILN_PARAMETER, KILN_RESULT, KILN_CONSTANTS, KILN_ARENA, KILN_HOST_ARENA, KILN_DEVICE_NUMBER };
 
 typedef struct kiln_binding {
   int32_t space;
@@ -113,6 +124,7 @@ typedef struct ffi_context {
   kiln_custom_call *call;
   int32_t device;
   int64_t run_id;
+  void *run;
 } ffi_context;
 
 typedef struct ffi_call_frame {
@@ -128,6 +140,9 @@ typedef struct ffi_call_frame {
 } ffi_call_frame;
 
 kiln_error *kiln_ffi_instantiate(kiln_custom_call *, void *handler);
+/* The handlers for a send to the host and a recv from it. The call's state is the channel's id. */
+kiln_error *kiln_ffi_send(ffi_call_frame *);
+kiln_error *kiln_ffi_receive(ffi_call_frame *);
 
 typedef struct kiln_launch {
   void *function;
@@ -144,6 +159,24 @@ kiln_error *kiln_cuda_load(kiln_device *, const void *cubin, const char *name, i
 void kiln_cuda_unload(kiln_device *, void *module);
 void kiln_cuda_forget_graphs(kiln_device *, kiln_launch *);
 
+/* One contiguous piece of an exchange. */
+typedef struct kiln_transfer {
+  int32_t sender, receiver; /* Device numbers. A sender of -1 sends zeros. */
+  int32_t lent_binding;     /* If not 0, the receiver's argument to point at the source, with no copy. */
+  int64_t source_offset, target_offset, nbytes;
+} kiln_transfer;
+
+/* A device of this process that runs the program. */
+typedef struct kiln_member {
+  kiln_device *device;
+  int32_t number;
+  char *constants;
+  void *constants_storage;
+  kiln_launch *launches;
+  const int32_t *transfers;       /* Those that it takes part in. */
+  const int32_t *first_transfers; /* Where each exchange's begin in that list, and where it ends. */
+} kiln_member;
+
 /* Python owns a program's memory. Once nothing refers to it, it waits to be collected, because the
    last reference may go on a thread that must not enter Python. */
 typedef struct kiln_program {
@@ -157,18 +190,41 @@ typedef struct kiln_program {
   const kiln_result *results;
   size_t binding_count;
   const kiln_binding *bindings;
-  char *constants;
-  void *constants_storage;
   size_t arena_bytes;
+  size_t host_arena_bytes;
   size_t scratch_bytes;
   kiln_custom_call *custom_calls;
-  kiln_launch *launches;
+  size_t device_count;
+  kiln_device **devices;
+  size_t member_count;
+  kiln_member *members;
+  size_t transfer_count;
+  const kiln_transfer *transfers;
 } kiln_program;
 
-kiln_error *kiln_program_set_constants(kiln_program *, kiln_device *, const void *data, size_t nbytes);
-/* `kept` lists parameters that may not be donated this time. `done` may be NULL. */
-kiln_error *kiln_execute(kiln_program *, kiln_device *, kiln_buffer *const *arguments, size_t count,
-                         const int64_t *kept, size_t kept_count, kiln_buffer **results, kiln_event **done);
+/* The caller's end of a send or recv. */
+typedef struct kiln_channel {
+  int64_t id;
+  _Bool is_send;
+  kiln_error *(*transfer)(const struct kiln_channel *, void *data, size_t nbytes);
+  void *callback, *argument;
+} kiln_channel;
+
+/* One member's share of a call. */
+typedef struct kiln_invocation {
+  kiln_device *device;
+  kiln_buffer *const *arguments;
+  kiln_buffer **results;
+  kiln_event **done; /* It may be NULL. */
+  const kiln_channel *channels;
+  size_t channel_count;
+} kiln_invocation;
+
+/* Members on CPUs share one copy. */
+kiln_error *kiln_program_set_constants(kiln_program *, const void *data, size_t nbytes);
+/* It takes an invocation for each member. `kept` lists parameters that may not be donated this time. */
+kiln_error *kiln_execute(kiln_program *, const kiln_invocation *, size_t argument_count, const int64_t *kept,
+                         size_t kept_count);
 void kiln_program_release(kiln_program *);
 /* A list through `next_unused`. The caller may free them. */
 kiln_program *kiln_collect_programs(void);

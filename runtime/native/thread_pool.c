@@ -4,12 +4,7 @@
    the data that is in its cache. Then it helps with the other shares. */
 #include "core.h"
 
-#include <limits.h>
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
 enum { MOST_THREADS = 256, SPIN_NANOSECONDS = 200000 };
 
@@ -21,8 +16,8 @@ typedef struct share {
 static struct {
   int threads, started;
   int32_t is_taken;
-  _Alignas(64) uint32_t generation;
-  int32_t is_open, sleepers, share_count;
+  _Alignas(64) kiln_signal generation;
+  int32_t is_open, share_count;
   kiln_kernel *kernel;
   void **args;
   char *scratch;
@@ -76,12 +71,6 @@ static void work(int thread) {
   }
 }
 
-static int64_t nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 /* Yielding now and then matters when the thread that we wait for needs our core. */
 static void spin(unsigned turn) {
   if (turn % 256 == 0) sched_yield();
@@ -89,14 +78,10 @@ static void spin(unsigned turn) {
 }
 
 static void wait_for_work(uint32_t seen) {
-  int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
-  for (unsigned turn = 1; LOAD(pool.generation) == seen; turn++) {
+  int64_t deadline = kiln_nanoseconds() + SPIN_NANOSECONDS;
+  for (unsigned turn = 1; LOAD(pool.generation.count) == seen; turn++) {
     spin(turn);
-    if (turn % 64 == 0 && nanoseconds() > deadline) {
-      ADD(pool.sleepers, 1);
-      syscall(SYS_futex, &pool.generation, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
-      ADD(pool.sleepers, -1);
-    }
+    if (turn % 64 == 0 && kiln_nanoseconds() > deadline) kiln_signal_wait(&pool.generation, seen, 0);
   }
 }
 
@@ -105,7 +90,7 @@ static void *help(void *argument) {
   kiln_flush_subnormals();
   for (uint32_t seen = 0;;) {
     wait_for_work(seen);
-    seen = LOAD(pool.generation);
+    seen = LOAD(pool.generation.count);
     /* The owner closes the loop and then waits for helpers, so one that sees it open is waited for. */
     ADD(pool.helpers, 1);
     if (LOAD(pool.is_open) && thread < pool.share_count) work(thread);
@@ -115,7 +100,9 @@ static void *help(void *argument) {
 }
 
 void kiln_parallel_for(kiln_context *context, kiln_kernel *kernel, void **args, int64_t tasks) {
-  if (pool.threads == 1 || __atomic_exchange_n(&pool.is_taken, 1, __ATOMIC_SEQ_CST)) {
+  /* With a device for each core, helpers would only take turns with them. */
+  bool has_spare_cores = ((kiln_run *)context)->program->member_count < (size_t)pool.threads;
+  if (!has_spare_cores || __atomic_exchange_n(&pool.is_taken, 1, __ATOMIC_SEQ_CST)) {
     for (int64_t task = 0; task < tasks; task++) kernel(args, task, context->scratch);
     return;
   }
@@ -129,8 +116,7 @@ void kiln_parallel_for(kiln_context *context, kiln_kernel *kernel, void **args, 
   pool.share_count = count;
   for (int n = 0; n < count; n++) pool.shares[n] = (share){tasks * n / count, tasks * (n + 1) / count};
   STORE(pool.is_open, 1);
-  ADD(pool.generation, 1);
-  if (LOAD(pool.sleepers)) syscall(SYS_futex, &pool.generation, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+  kiln_signal_raise(&pool.generation);
   work(0);
   STORE(pool.is_open, 0);
   for (unsigned turn = 1; LOAD(pool.helpers); turn++) spin(turn);

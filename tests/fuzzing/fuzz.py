@@ -1,6 +1,6 @@
 """Compiles random programs and compares them with the reference evaluator.
 
-python -m tests.fuzzing.fuzz [--first SEED] [--seconds N]
+python -m tests.fuzzing.fuzz [--first SEED] [--seconds N] [--sharded]
 """
 
 import argparse
@@ -11,19 +11,25 @@ import traceback
 
 from jax_kiln.hlo.formats.text import to_text
 from tests.fuzzing.generator import random_module
-from tests.helpers import check_against_reference, random_arguments
+from tests.fuzzing.shardings import MESHES, shard_randomly
+from tests.helpers import ON_GPU, check_against_reference, random_arguments
 
 STEPS = 12
 
 
-def check(seed, steps=STEPS):
+def program(seed, steps, sharded):
     module = random_module(seed, steps)
+    return shard_randomly(module, seed, [(2,), (2, 2)] if ON_GPU else MESHES) if sharded else module
+
+
+def check(seed, steps=STEPS, sharded=False):
+    module = program(seed, steps, sharded)
     check_against_reference(module, random_arguments(module, seed))
 
 
-def failure(seed, steps):
+def failure(seed, steps, sharded):
     try:
-        check(seed, steps)
+        check(seed, steps, sharded)
     except Exception:
         return traceback.format_exc(limit=-3)
     return None
@@ -33,18 +39,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--sharded", action="store_true", help="spread over random meshes")
     options = parser.parse_args()
     faulthandler.enable()
+    sharded = options.sharded
     deadline, failed = time.monotonic() + options.seconds, 0
     for seed in itertools.count(options.first):
-        if failure(seed, STEPS):
+        if failure(seed, STEPS, sharded):
             failed += 1
             steps, report = next(
-                (n, found) for n in range(1, STEPS + 1) if (found := failure(seed, n))
+                (n, found) for n in range(1, STEPS + 1) if (found := failure(seed, n, sharded))
             )
             print(
                 f"SEED {seed} fails after {steps} "
-                f"steps:\n{to_text(random_module(seed, steps))}{report}",
+                f"steps:\n{to_text(program(seed, steps, sharded))}{report}",
                 flush=True,
             )
         if time.monotonic() > deadline:

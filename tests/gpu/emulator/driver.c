@@ -83,10 +83,20 @@ int cuMemHostAlloc(char **data, size_t size, unsigned flags) { return cuMemAlloc
 int cuMemFreeHost(char *data) { return cuMemFree_v2(data); }
 
 int cuMemcpyAsync(char *target, const char *source, size_t size, stream *s) {
-  memcpy(target, source, size);
+  memmove(target, source, size);
   if ((size_t)(target - memory) < capacity) memset(states + (target - memory), WRITTEN, size);
   return 0;
 }
+
+int cuMemsetD8Async(char *target, unsigned char byte, size_t size, stream *s) {
+  memset(target, byte, size);
+  return cuMemcpyAsync(target, target, size, s);
+}
+
+int cuEventCreate(void **event, unsigned flags) { return *event = malloc(1), 0; }
+int cuEventRecord(void *event, stream *s) { return 0; }
+int cuEventQuery(void *event) { return 0; }
+int cuEventDestroy_v2(void *event) { return free(event), 0; }
 
 /* ptxas keeps the PTX in a section of the cubin, with a zero byte after each line. */
 int cuModuleLoadData(function **module, const char *cubin) {

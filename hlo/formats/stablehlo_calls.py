@@ -1,0 +1,91 @@
+"""Custom calls: JAX's annotations, calls of FFI handlers, and traffic with the host."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlib.mlir.dialects import stablehlo
+
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.formats.stablehlo_operation import Operation, converts
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.shape import Dims, Shape, one_or_tuple
+from jax_kiln.support.errors import Unimplemented
+
+GSPMD = "GSPMD's sharding annotations (turn jax_use_shardy_partitioner back on)"
+
+_GSPMD_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape")
+_MOVES = {"MoveToHost": "pinned_host", "MoveToDevice": "device"}
+
+
+def _layouts(op: Operation, name: str, shapes: Sequence[Shape]) -> tuple[Dims | None, ...]:
+    attribute = op.attribute(name)
+    if attribute is None:
+        return (None,) * len(shapes)
+    orders = [map(int, re.findall(r"\d+", str(each).partition(":")[0])) for each in attribute]
+    return tuple(
+        shape.with_layout(list(order)).layout for shape, order in zip(shapes, orders, strict=True)
+    )
+
+
+def _text(config: Any) -> str:
+    return str(config.value_bytes.decode("latin-1"))
+
+
+def _approximate_top_k(b: Builder, op: Operation) -> list[Instruction]:
+    """The exact answer is a fine approximation."""
+    dim = op.attribute("mhlo.backend_config")["reduction_dim"].value
+    comparator = op.scope.function(op.attribute("called_computations")[0].value)
+    ordered = b.make("sort", op.operands[: len(op.shapes)], called=[comparator], dimension=dim)
+    return [b.slice(x, dim, 0, op.shapes[0].dims[dim]) for x in b.unpack(ordered)]
+
+
+@converts("custom_call")
+def _custom_call(b: Builder, op: Operation) -> Instruction | list[Instruction]:
+    target = op.value("call_target_name")
+    if target in _GSPMD_TARGETS and op.scope.devices.partitions > 1:
+        raise Unimplemented(GSPMD)
+    if target in _GSPMD_TARGETS or target.startswith("xla.sdy."):
+        return op.operands
+    if memory := _MOVES.get(target) or op.frontend_attribute("_xla_buffer_placement"):
+        if target != "AllocateBuffer":
+            return [b.make("copy-to-memory", [x], memory=memory) for x in op.operands]
+    if target == "annotate_device_placement":
+        return op.operands
+    if target == "AllocateBuffer":
+        return [b.full(0, shape.dtype, shape.dims) for shape in op.shapes]
+    if target == "LayoutConstraint":
+        shape = op.shapes[0].with_layout(_layouts(op, "result_layouts", op.shapes)[0])
+        return b.make("layout-constraint", op.operands, layout=shape.minor_to_major)
+    if target == "ApproxTopK":
+        return _approximate_top_k(b, op)
+    config = op.attribute("mhlo.backend_config") or op.attribute("backend_config")
+    is_dictionary = str(config).startswith("{")
+    aliases = map(stablehlo.OutputOperandAlias, op.attribute("output_operand_aliases") or ())
+    shape = one_or_tuple(op.shapes)
+    placement = {
+        "device": op.scope.meshes.only_device(op.attribute("sdy.sharding")),
+        "batch_rank": int(op.frontend_attribute("num_batch_dims") or 0),
+    }
+    return b.make(
+        "custom-call",
+        op.operands,
+        shape,
+        target=target,
+        config=str(config) if is_dictionary else "" if config is None else _text(config),
+        has_side_effect=op.value("has_side_effect", False),
+        operand_layouts=_layouts(op, "operand_layouts", [x.shape for x in op.operands]),
+        result_layouts=_layouts(op, "result_layouts", shape.leaves()),
+        aliases=tuple((sum(each.output_tuple_indices), each.operand_index) for each in aliases),
+        **(placement if op.scope.devices.partitions > 1 else {}),
+    )
+
+
+@converts("infeed", "outfeed")
+def _feed(b: Builder, op: Operation) -> Instruction:
+    return host_transfer(b, op, 0)
+
+
+def host_transfer(b: Builder, op: Operation, channel: int) -> Instruction:
+    name = op.mlir.name.removeprefix("stablehlo.")
+    return b.host_transfer(name, op.operands, one_or_tuple(op.shapes), channel)

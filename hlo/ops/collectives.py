@@ -1,0 +1,155 @@
+"""Ops that move data between devices, or between one device's memories.
+
+Devices are numbered from 0 in the order of the program's device assignment. The attribute `groups`
+lists the sets of devices that take part together.
+"""
+
+from typing import Any
+
+from jax_kiln.hlo.dtypes import U32
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.op import OPS, Evaluate, Family, Op, define, require, require_dimensions
+from jax_kiln.hlo.shape import Shape
+
+COLLECTIVES = (
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "collective-broadcast",
+    "collective-permute",
+    "reduce-scatter",
+)
+TRANSFERS = (*COLLECTIVES, "copy-to-memory")
+"""Each also exists as a pair, `-start` and `-done`, with other work in between."""
+STARTS = {f"{opcode}-start": opcode for opcode in TRANSFERS}
+DONES = {f"{opcode}-done": opcode for opcode in TRANSFERS}
+
+
+def transfer_kind(instruction: Instruction) -> str | None:
+    """Which of `TRANSFERS` an instruction is, or starts."""
+    opcode = instruction.opcode
+    return opcode if opcode in TRANSFERS else STARTS.get(opcode)
+
+
+def group_size(instruction: Instruction) -> int:
+    return len(instruction["groups"][0]) if "groups" in instruction.attrs else 2
+
+
+@define("partition-id", Family.HOST, 0)
+class PartitionId(Op):
+    """The device's number."""
+
+    def infer(self, instruction: Instruction) -> Shape:
+        return Shape(U32)
+
+
+class _InGroups(Op):
+    def infer(self, instruction: Instruction) -> Shape:
+        groups = instruction["groups"]
+        members = [device for group in groups for device in group]
+        require(members and len(set(members)) == len(members), "the groups overlap, or are empty")
+        require(len(set(map(len, groups))) == 1, "the groups differ in size")
+        require(instruction.operands[0].shape.is_array, "the operand is not an array")
+        return instruction.operands[0].shape.without_layout()
+
+
+class _AlongDimension(_InGroups):
+    """Attribute: `dimension`."""
+
+    def resized(self, size: int, members: int) -> int:
+        raise NotImplementedError
+
+    def infer(self, instruction: Instruction) -> Shape:
+        shape, dim = super().infer(instruction), instruction["dimension"]
+        require_dimensions([dim], shape.rank)
+        size = self.resized(shape.dims[dim], group_size(instruction))
+        return Shape(shape.dtype, (*shape.dims[:dim], size, *shape.dims[dim + 1 :]))
+
+
+@define("all-reduce", Family.HOST, 1)
+class AllReduce(_InGroups):
+    """Calls a reducer, which folds the members' arrays in the group's order."""
+
+    def flops(self, instruction: Instruction) -> int:
+        return instruction.shape.size
+
+
+@define("collective-broadcast", Family.HOST, 1)
+class CollectiveBroadcast(_InGroups):
+    """The first member's array. A device that is in no group gets zeros."""
+
+
+@define("all-gather", Family.HOST, 1)
+class AllGather(_AlongDimension):
+    def resized(self, size: int, members: int) -> int:
+        return size * members
+
+
+@define("reduce-scatter", Family.HOST, 1)
+class ReduceScatter(_AlongDimension):
+    """An all-reduce of which member n keeps part n."""
+
+    def resized(self, size: int, members: int) -> int:
+        require(size % members == 0, "the dimension does not divide among the group")
+        return size // members
+
+    def flops(self, instruction: Instruction) -> int:
+        return instruction.operands[0].shape.size
+
+
+@define("all-to-all", Family.HOST, 1)
+class AllToAll(_AlongDimension):
+    """Part m of member n becomes part n of member m."""
+
+    def resized(self, size: int, members: int) -> int:
+        require(size % members == 0, "the dimension does not divide among the group")
+        return size
+
+
+@define("collective-permute", Family.HOST, 1)
+class CollectivePermute(Op):
+    """Attribute: `pairs` of sender and receiver. A device that receives nothing gets zeros."""
+
+    def infer(self, instruction: Instruction) -> Shape:
+        for side in zip(*instruction["pairs"], strict=True):
+            require(len(set(side)) == len(side), "a device sends or receives twice")
+        return instruction.operands[0].shape.without_layout()
+
+
+@define("copy-to-memory", Family.HOST, 1)
+class CopyToMemory(Op):
+    """Attribute: `memory`, such as pinned_host."""
+
+    def infer(self, instruction: Instruction) -> Shape:
+        return instruction.operands[0].shape.without_layout()
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        return args[0]
+
+
+class _Start(Op):
+    """Only its `-done` may read its result, and its operand stays in use until then."""
+
+    def infer(self, instruction: Instruction) -> Shape:
+        return OPS[STARTS[self.opcode]].infer(instruction)
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        return OPS[STARTS[self.opcode]].reference(instruction, args, evaluate)
+
+    def flops(self, instruction: Instruction) -> int:
+        return OPS[STARTS[self.opcode]].flops(instruction)
+
+
+class _Done(Op):
+    def infer(self, instruction: Instruction) -> Shape:
+        (start,) = instruction.operands
+        require(STARTS.get(start.opcode) == DONES[self.opcode], "the operand is not its start")
+        return start.shape
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        return args[0]
+
+
+for _opcode in TRANSFERS:
+    define(f"{_opcode}-start", Family.HOST, 1)(_Start)
+    define(f"{_opcode}-done", Family.HOST, 1)(_Done)

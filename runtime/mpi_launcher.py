@@ -1,0 +1,79 @@
+"""Stands in for `mpiexec`.
+
+While it starts, MPICH asks its launcher about the other processes, in lines of text over a socket
+(the PMI-1 protocol). A thread here answers them.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+Share = Callable[[str], list[str]]
+"""Gives every process's text to all of them."""
+
+_FIXED_ANSWERS = {
+    "init": "response_to_init pmi_version=1 pmi_subversion=1",
+    "get_maxes": "maxes kvsname_max=256 keylen_max=256 vallen_max=1024",
+    "get_appnum": "appnum appnum=0",
+    "get_my_kvsname": "my_kvsname kvsname=kiln",
+    "get_universe_size": "universe_size size=-1",
+    "finalize": "finalize_ack",
+}
+
+_open_sockets: list[socket.socket] = []  # MPICH keeps the number of its end.
+
+
+class _Launcher:
+    def __init__(self, hosts: Sequence[str], share: Share) -> None:
+        nodes = ",".join(f"({list(dict.fromkeys(hosts)).index(host)},1,1)" for host in hosts)
+        self.values = {"PMI_process_mapping": f"(vector,{nodes})"}
+        self.unshared: dict[str, str] = {}
+        self.share = share
+
+    def answer(self, line: str) -> str:
+        request = dict(word.partition("=")[::2] for word in line.split())
+        if request["cmd"] == "put":
+            self.unshared[request["key"]] = request["value"]
+            return "cmd=put_result rc=0"
+        if request["cmd"] == "get":
+            value = (self.values | self.unshared).get(request["key"])
+            return f"cmd=get_result rc=0 value={value}" if value else "cmd=get_result rc=1"
+        if request["cmd"] == "barrier_in":
+            for text in self.share(json.dumps(self.unshared)):
+                self.values |= json.loads(text)
+            self.unshared = {}
+            return "cmd=barrier_out rc=0"
+        return f"cmd={_FIXED_ANSWERS[request['cmd']]} rc=0"
+
+    def serve(self, connection: socket.socket) -> None:
+        """If it fails, closing the socket makes MPICH fail too, rather than wait."""
+        with connection, connection.makefile() as requests:
+            for line in requests:
+                if not line.startswith("cmd=abort"):
+                    connection.sendall(f"{self.answer(line)}\n".encode())
+
+
+@contextlib.contextmanager
+def launched(process: int, hosts: Sequence[str], share: Share) -> Iterator[None]:
+    """Within this, MPICH starts as `process`, of one on each of `hosts`."""
+    ours, theirs = socket.socketpair()
+    _open_sockets.append(theirs)
+    threading.Thread(target=_Launcher(hosts, share).serve, args=[ours], daemon=True).start()
+    defaults = {"MPIR_CVAR_CH4_NETMOD": "ofi", "UCX_HANDLE_ERRORS": "none"}
+    if len(set(hosts)) == 1:  # Then nothing needs to listen beyond this machine.
+        defaults |= {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    place = {"PMI_FD": theirs.fileno(), "PMI_RANK": process, "PMI_SIZE": len(hosts)}
+    settings = {name: os.environ.get(name, x) for name, x in defaults.items()} | place
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update({name: str(value) for name, value in settings.items()})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
