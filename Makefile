@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 NATIVE := $(wildcard runtime/native/* pjrt_c_api_shim/native/*)
 PACKAGES := codegen hlo pjrt_c_api_shim protos runtime support
 
-.PHONY: setup demo test lint bench fuzz gpu-check protos clean
+.PHONY: setup demo test lint bench conformance fuzz gpu-check protos clean
 
 setup: $(READY)
 
@@ -36,8 +36,14 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.compare
 
+conformance: $(READY)
+	@test -n "$(JAX)" || { echo "Name a checkout of JAX: make conformance JAX=PATH" >&2; exit 2; }
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r tools/conformance/requirements.txt
+	$(BIN)/python tools/conformance/run.py "$(JAX)" $(FILES)
+
 fuzz: $(READY)
-	$(BIN)/python -m tests.fuzzing.fuzz --first $$(date +%s) --seconds 600
+	$(BIN)/python -m tests.fuzzing.fuzz --first $$(date +%s) --seconds 400
+	$(BIN)/python -m tests.fuzzing.fuzz --first $$(date +%s) --seconds 200 --sharded
 
 gpu-check: $(READY)
 	KILN_TEST_PLATFORM=kiln_cuda $(BIN)/python -m pytest -q -n 8

@@ -79,6 +79,7 @@ class _Writer:
         self.kernels = kernels
         self.frames: dict[Computation, Frame] = {}
         self.device_count, self.on_host = module.device_count, host_arrays(module)
+        self.origins = module.steps
         self._constants: dict[Literal, Place] = {}
         self._endings: dict[Instruction, list[Step]] = {}
         """What is left to do for each transfer that has started."""
@@ -139,9 +140,11 @@ class _Writer:
             if not (is_given(each) or is_plumbing(each) or each.opcode == "after-all"):
                 inputs = [place(array_of(x)) for x in inputs_of(each)]
                 outputs = [place(array) for array in made_by(each)]
-                steps += self._steps(
+                new = self._steps(
                     each, inputs, outputs, base.plus(frame.workspaces.get(each, Extent()))
                 )
+                steps += new
+                self.origins |= {x.first: each for x in new if isinstance(x, Launch | Call | Start)}
         return steps, [place(array_of(x)) for x in computation.results]
 
     def _exchange(self, exchange: Message, *places: Place) -> tuple[Start, Wait]:

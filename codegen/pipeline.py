@@ -25,6 +25,7 @@ from jax_kiln.codegen.passes.simplify_loops import simplify_loops
 from jax_kiln.codegen.passes.split_reductions import split_reductions
 from jax_kiln.hlo.ir import Module
 from jax_kiln.hlo.verifier import verify
+from jax_kiln.support import interrupts
 from jax_kiln.support.errors import Internal, InvalidArgument
 from jax_kiln.support.options import Options
 
@@ -58,6 +59,7 @@ def passes(kernels: KernelTable, options: Options) -> list[Pass]:
 def optimize(module: Module, kernels: KernelTable, dump: Dump, options: Options) -> None:
     dump.module("input", module)
     for run in passes(kernels, options):
+        interrupts.check()
         name = getattr(run, "func", run).__name__
         if run(module) and options.verify:
             try:

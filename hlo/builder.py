@@ -147,10 +147,17 @@ class Builder:
         scalar = fill if isinstance(fill, Instruction) else self.full(fill, x.dtype)
         return self.make("pad", [x, scalar], padding=tuple(padding))
 
+    def _starts(self, x: Instruction, dim: int, start: Instruction) -> list[Instruction]:
+        return [start if d == dim else self.full(0, start.dtype) for d in range(x.shape.rank)]
+
     def dynamic_slice(self, x: Instruction, dim: int, start: Instruction, size: int) -> Instruction:
-        starts = [start if d == dim else self.full(0, start.dtype) for d in range(x.shape.rank)]
         sizes = (*x.dims[:dim], size, *x.dims[dim + 1 :])
-        return self.make("dynamic-slice", [x, *starts], sizes=sizes)
+        return self.make("dynamic-slice", [x, *self._starts(x, dim, start)], sizes=sizes)
+
+    def dynamic_update(
+        self, x: Instruction, update: Instruction, dim: int, start: Instruction
+    ) -> Instruction:
+        return self.make("dynamic-update-slice", [x, update, *self._starts(x, dim, start)])
 
     def concatenate(self, pieces: Sequence[Instruction], dim: int) -> Instruction:
         return self.make("concatenate", pieces, dimension=dim)
@@ -185,6 +192,13 @@ class Builder:
         return self.tuple([self.nested(element, leaves) for element in shape.elements])
 
     # Devices and the host
+
+    def by_device(self, values: Iterable[int], dtype: DType) -> Instruction:
+        table = np.array(list(values), dtype.numpy)
+        if (table == table[0]).all():
+            return self.constant(table[0])
+        entry = self.dynamic_slice(self.constant(table), 0, self.make("partition-id", []), 1)
+        return self.reshape(entry, ())
 
     def all_to_all(self, x: Instruction, groups: Groups, split: int, concat: int) -> Instruction:
         """HLO's own splits and joins along one dimension; this moves the parts on to another."""

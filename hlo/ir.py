@@ -140,6 +140,8 @@ class Module:
     """Devices that share the work. Until the partitioner has run, shapes are of whole arrays."""
     parameter_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
     result_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
+    steps: dict[int, Instruction] = dataclasses.field(default_factory=dict)
+    """Once it is compiled: what each step of the host program is for, by its first binding."""
 
     @property
     def device_count(self) -> int:

@@ -5,12 +5,12 @@ import functools
 import hashlib
 import importlib.util
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src import distributed, xla_bridge
+from jaxlib import xla_client
 
 from jax_kiln import _native, gates
 from jax_kiln.support import machine
@@ -77,9 +77,20 @@ def _client_options(platform: str) -> dict[str, Any]:
     }
 
 
-def _topology(platform: str, make: Callable[..., Any], target: str = "", **options: Any) -> Any:
-    target = target or ("sm_90" if platform == "kiln_cuda" else Options.read().cpu)
-    return make(target, version=_version(target), **options)
+class _ImaginedTopology:
+    """What `jax.experimental.topologies` needs. Its devices are those of a client that only
+    compiles, since jaxlib's own such client holds the GIL while it waits for the compiler."""
+
+    def __init__(self, platform: str, target: str = "", num_devices: int = 0) -> None:
+        target = target or ("sm_90" if platform == "kiln_cuda" else Options.read().cpu)
+        options: dict[str, Any] = {"name": platform, "version": _version(target), "target": target}
+        if not xla_client.pjrt_plugin_initialized(platform):
+            xla_client.initialize_pjrt_plugin(platform)
+        options |= {"num_devices": num_devices or _device_count()}
+        self._client = xla_client.make_c_api_client(platform, options, None)
+
+    def _make_compile_only_devices(self) -> Any:
+        return self._client.devices()
 
 
 def initialize() -> None:
@@ -88,10 +99,7 @@ def initialize() -> None:
         xla_bridge.register_plugin(
             platform, priority=_PRIORITY, library_path=_native.__file__, options=options
         )
-        make_topology = xla_bridge._topology_factories[platform]
-        xla_bridge._topology_factories[platform] = functools.partial(
-            _topology, platform, make_topology
-        )
+        xla_bridge._topology_factories[platform] = functools.partial(_ImaginedTopology, platform)
         factory = xla_bridge._backend_factories[platform]
         # A client that fails would otherwise break JAX for programs that never asked for it.
         factory.fail_quietly, factory.experimental = not _is_selected(platform), False

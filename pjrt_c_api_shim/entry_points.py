@@ -10,7 +10,7 @@ from jax_kiln.codegen.partitioning.calls import custom_partitioners
 from jax_kiln.pjrt_c_api_shim import custom_partitioning
 from jax_kiln.pjrt_c_api_shim.description import describe, pjrt_type
 from jax_kiln.pjrt_c_api_shim.store import CallbackStore
-from jax_kiln.runtime import processes
+from jax_kiln.runtime import processes, profiler, xplane
 from jax_kiln.runtime.executables import (
     Executable,
     assigned_ids,
@@ -36,6 +36,11 @@ def entry_point(body: Callable[[CData], None]) -> None:
         return ffi.NULL
 
     ffi.def_extern(onerror=error_for)(succeeds)
+
+
+def _copy_of(data: bytes) -> CData:
+    view = ffi.from_buffer(data)
+    return lib.pjrt_copy_of((view, len(data)))
 
 
 def _load(client: CData, executable: Executable, compile_options: bytes) -> CData:
@@ -89,7 +94,13 @@ def python_deserialize(args: CData) -> None:
 @entry_point
 def python_serialize(args: CData) -> None:
     data = _executables[loaded_program(args.executable.program)].serialize()
-    lib.pjrt_hand_over(args, data, len(data))
+    args.serialized = _copy_of(data)
+
+
+@entry_point
+def python_write_profile(args: CData) -> None:
+    spans = profiler.read_spans(args.trace, lambda program: _executables[loaded_program(program)])
+    args.space = _copy_of(xplane.write_space(spans, args.trace.dropped).SerializeToString())
 
 
 @entry_point

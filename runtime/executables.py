@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,16 +12,18 @@ from google.protobuf.message import DecodeError
 from jax_kiln import protos
 from jax_kiln._native import lib
 from jax_kiln.codegen.compiler import compile_module
+from jax_kiln.codegen.cost.model import timing_key
 from jax_kiln.codegen.cpu.host import ABI_VERSION
 from jax_kiln.codegen.cpu.target import CpuTarget, cpu_target
 from jax_kiln.codegen.gpu.target import GpuTarget, gpu_target
 from jax_kiln.hlo.formats import read_module
 from jax_kiln.hlo.formats.proto_writer import to_proto
 from jax_kiln.hlo.formats.stablehlo_operation import Devices
-from jax_kiln.hlo.ir import Module
+from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.protos import Message
 from jax_kiln.runtime import envelope
 from jax_kiln.runtime.native_calls import CData
+from jax_kiln.support import interrupts
 from jax_kiln.support.errors import InvalidArgument
 from jax_kiln.support.options import CPU_LEVELS, Options
 
@@ -103,8 +106,11 @@ class Executable:
     ) -> "Executable":
         """`architecture` is such as sm_90 or avx512. If it is empty the options name a CPU."""
         devices, _, options = read_request(compile_options)
-        module = read_module(code, form, devices)
-        proto = compile_module(module, find_target(architecture or options.cpu), options)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            lib.kiln_listen_for_interrupts()
+        with interrupts.stopped_by(lib.kiln_interrupt_count):
+            module = read_module(code, form, devices)
+            proto = compile_module(module, find_target(architecture or options.cpu), options)
         proto.source, proto.source_format, proto.compile_options = code, form, compile_options
         return cls(proto, module)
 
@@ -120,7 +126,10 @@ class Executable:
     def optimized(self) -> Message:
         """Written on first use, since most programs are never printed or stored."""
         if (module := self._optimized) is not None:
-            self.proto.optimized.CopyFrom(to_proto(module))
+            names: dict[Instruction, str] = {}
+            self.proto.optimized.CopyFrom(to_proto(module, names))
+            for binding, each in module.steps.items():
+                self.proto.steps.add(first_binding=binding, name=names[each], key=timing_key(each))
             self._optimized = None
         return self.proto.optimized
 

@@ -1,6 +1,5 @@
 """Makes an executable ready to run. A fresh compile and a stored file both come through here."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from jax_kiln.codegen.cpu.target import host_features
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.protos import Message
-from jax_kiln.runtime import custom_calls
+from jax_kiln.runtime import custom_calls, linker
 from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
 from jax_kiln.runtime.transfers import plan_transfers
 from jax_kiln.support.errors import FailedPrecondition, Unimplemented
@@ -20,6 +19,7 @@ from jax_kiln.support.errors import FailedPrecondition, Unimplemented
 MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 
 _LONGEST_INLINE_SECONDS = 100e-6  # Handing a program to another thread and back takes about this.
+_LONGEST_UNWATCHED_SECONDS = 0.01
 _IRRELEVANT_FEATURES = {"neon", "fp-armv8"}  # Every AArch64 has them, so none is listed.
 
 _loaded: dict[int, "LoadedProgram"] = {}
@@ -53,12 +53,6 @@ def _memory_number(kind: str) -> int:
     return MEMORY_KINDS.index(kind)
 
 
-@functools.cache
-def _prepare_llvm() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-
-
 class LoadedProgram(Owner):
     """Owns a `kiln_program` and all that it points to, until the C core has no more use for it."""
 
@@ -73,8 +67,7 @@ class LoadedProgram(Owner):
         for device in self.local.values():
             _check_machine(executable, device)
         self.program = program = self.new("kiln_program", {"references": 1})
-        self._jit: Any = None
-        self._code: Any = None
+        self._code: linker.Linked | None = None
         self._gpu_modules: list[tuple[CData, CData]] = []
         self._launch_count = 0
         _loaded[_key(program)] = self
@@ -121,6 +114,7 @@ class LoadedProgram(Owner):
         may_wait = len(self.devices) > 1 and len(executable.exchanges) > 0
         seconds = executable.estimated_seconds * len(self.local)
         program.runs_inline = seconds <= _LONGEST_INLINE_SECONDS and not may_wait
+        program.is_interruptible = may_wait or seconds > _LONGEST_UNWATCHED_SECONDS
 
     def _add_members(self, executable: Message) -> None:
         program = self.program
@@ -150,15 +144,8 @@ class LoadedProgram(Owner):
         for number, call in enumerate(executable.custom_calls):
             custom_calls.prepare(self, program.custom_calls + number, call)
 
-        # A JIT of its own, because that is the only way that LLVM frees all of a program's code.
-        _prepare_llvm()
-        self._jit, library = llvm.create_lljit_compiler(), llvm.JITLibraryBuilder()
-        for code in executable.objects:
-            library.add_object_img(code)
-        self._code = (
-            library.add_current_process().export_symbol(ENTRY_POINT).link(self._jit, "program")
-        )
-        program.entry_point = ffi.cast("void *", self._code[ENTRY_POINT])
+        self._code = linker.link(executable.objects, ENTRY_POINT)
+        program.entry_point = ffi.cast("void *", self._code.address)
 
     def _gpu_launches(self, executable: Message, device: CData) -> CData:
         functions = [self._load_gpu_kernel(kernel, device) for kernel in executable.gpu_kernels]
@@ -191,9 +178,8 @@ class LoadedProgram(Owner):
                 lib.kiln_cuda_forget_graphs(member.device, member.launches + number)
         for device, module in self._gpu_modules:
             lib.kiln_cuda_unload(device, module[0])
-        for resource in (self._code, self._jit):
-            if resource is not None:
-                resource.close()
+        if self._code:
+            self._code.close()
         self._kept.clear()
 
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from jax_kiln.support import machine
+from jax_kiln.support import interrupts, machine
 from jax_kiln.support.errors import Internal, KilnError
 
 Result = TypeVar("Result")
@@ -90,7 +90,15 @@ def share_calls(function: Callable[..., Result], calls: Sequence[Sequence[Any]])
 
     for _ in range(min(machine.usable_cores(), _MOST_WORKERS, len(calls)) - 1 if calls[1:] else 0):
         threading.Thread(target=help_out, daemon=True).start()
-    work(lambda args: function(*args))
+
+    def call_here(args: Sequence[Any]) -> Result:
+        interrupts.check()
+        return function(*args)
+
+    try:
+        work(call_here)
+    finally:
+        waiting.clear()
     return [answer.result() for answer in answers]
 
 

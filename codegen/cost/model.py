@@ -1,5 +1,6 @@
 """Times in seconds, from a roofline over the target's cache levels."""
 
+import hashlib
 import math
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ from jax_kiln.codegen.kernel.ir import Kernel, stride
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops import OPS
-from jax_kiln.hlo.ops.collectives import group_size, transfer_kind
+from jax_kiln.hlo.ops.collectives import DONES, group_size, transfer_kind
 
 _SORT_WORK = 200  # Per element. Sorting is scalar code, where one step costs a whole vector's time.
 _STRIDED_PENALTY = 3
@@ -58,13 +59,24 @@ def transfer_seconds(target: Target, kind: str, nbytes: float, members: int) -> 
         "all-to-all": (1, others),
         "reduce-scatter": (1, others),
     }.get(kind, (1, 1))
-    return rounds * target.link_seconds + share * nbytes / target.link_bandwidth
+    seconds = rounds * target.link_seconds + share * nbytes / target.link_bandwidth
+    if kind == "all-reduce":  # A small one is a gather, and then a kernel.
+        return min(seconds, transfer_seconds(target, "all-gather", nbytes, members))
+    return seconds
 
 
 def fusion_seconds(target: Target, fusion: Instruction) -> float:
     compute = sum(work_seconds(target, each) for each in fusion.called[0].instructions)
     memory = memory_seconds(target, count_fusion(fusion).bytes_accessed)
     return target.launch_seconds + max(compute, memory)
+
+
+def timing_key(x: Instruction) -> str:
+    """Equal for instructions that do the same work, so that a measured time can be reused."""
+    x = x.operands[0] if x.opcode in DONES else x
+    shapes, callees = [each.shape for each in x.operands], [each.structure() for each in x.called]
+    described = transfer_kind(x) or x.opcode, shapes, x.attrs, callees
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
 Seconds = Callable[[Instruction], float]

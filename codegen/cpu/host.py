@@ -26,6 +26,7 @@ _CONTEXT = (
     "read_back",
     "start_exchange",
     "await_exchange",
+    "one_task",
 )
 _SERVICES = {Call: "custom_call", Start: "start_exchange", Wait: "await_exchange"}
 _PARAMETERS = "ptr %context, ptr %buffers"
@@ -67,12 +68,21 @@ class Cpu:
             args = f.advance("%buffers", "ptr", first)
             for name, tasks, _ in self.kernels[kernel]:
                 if tasks == 1:
-                    f.do(f"call void @{name}(ptr {args}, i64 0, ptr {context_field(f, 'scratch')})")
+                    self._one_task(f, name, args)
                 else:
                     f.do(
                         f"call void {context_field(f, 'parallel_for')}(ptr %context, "
                         f"ptr @{name}, ptr {args}, i64 {tasks})"
                     )
+
+    @staticmethod
+    def _one_task(f: Function, name: str, args: str) -> None:
+        """The kernel ignores the last two arguments, which are for the profiler."""
+        profiler, scratch = context_field(f, "one_task"), context_field(f, "scratch")
+        with f.within(f.entry):
+            is_direct = f.pure(f"icmp eq ptr {profiler}, null")
+        callee = f.emit(f"select i1 {is_direct}, ptr @{name}, ptr {profiler}")
+        f.do(f"call void {callee}(ptr {args}, i64 0, ptr {scratch}, ptr @{name}, ptr %context)")
 
     def readable(self, f: Function, pointer: str, nbytes: int) -> str:
         return pointer

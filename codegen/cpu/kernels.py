@@ -10,6 +10,7 @@ from jax_kiln.codegen.cpu.sort import emit_sort
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.kernel.ir import Kernel, Nest, needs_wide_indices
 from jax_kiln.codegen.kernel.products import find_product
+from jax_kiln.support import interrupts
 
 KERNEL_PARAMETERS = "ptr %args, i64 %task, ptr %scratch"
 
@@ -23,6 +24,7 @@ class Entry(NamedTuple):
 
 
 def _emit_nest(unit: Unit, name: str, nest: Nest, target: CpuTarget) -> Entry:
+    interrupts.check()
     f, values = unit.function(name, "void", KERNEL_PARAMETERS), nest.values()
     e = NestEmitter(f, "i64" if needs_wide_indices(values) else "i32", target)
     scratch = Scratch(e)

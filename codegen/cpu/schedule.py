@@ -194,7 +194,8 @@ class _Planner:
 
     def _order(self, axis: Value | None) -> Index:
         nest = self.nest
-        if any(
+        # A scan's inputs are computed at the top of its loop, so that loop must be the innermost.
+        if not self.scans and any(
             fold.free & mask_of(nest.grid) != mask_of(nest.grid) for fold in self.regions.main.folds
         ):
             return nest.grid  # Fusion put the rows first.

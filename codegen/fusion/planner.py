@@ -18,6 +18,7 @@ from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.scalar import Index
+from jax_kiln.support import interrupts
 
 _CODE_BUDGET = 600  # Instructions in a kernel. LLVM's time grows faster than a block's size.
 _DUPLICATION_BUDGET = 160  # Instructions that recomputing one value may add to the program.
@@ -70,6 +71,7 @@ class Planner:
         self.root = computation.root
         self.weights = self._weigh(computation)
         for instruction in reversed(computation.instructions):
+            interrupts.check()
             self._place(instruction)
 
     def _is_long_fold(self, x: Instruction) -> bool:

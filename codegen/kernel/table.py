@@ -6,6 +6,7 @@ from jax_kiln.codegen.kernel.ir import Kernel, Nest, mask_of, reachable
 from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.ir import Instruction
+from jax_kiln.support import interrupts
 
 
 class KernelTable:
@@ -20,6 +21,7 @@ class KernelTable:
 
     def number(self, fusion: Instruction) -> int:
         if fusion not in self._by_fusion:
+            interrupts.check()
             structure = fusion.called[0].structure()
             if structure not in self._by_structure:
                 self._by_structure[structure] = len(self.kernels)

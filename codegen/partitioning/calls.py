@@ -18,7 +18,10 @@ _ON_EACH_SHARD = "xla_ffi_partitioned_python_cpu_callback"
 
 
 class Partitioned(NamedTuple):
-    """A custom call as each device's code, and the shardings that this code takes and gives."""
+    """A custom call as each device's code, and the shardings that this code takes and gives.
+
+    With no code, the call only looked at its one operand, and returns it.
+    """
 
     module: Module | None
     operands: list[Sharding]
@@ -52,7 +55,7 @@ def _as_it_says(
     have = [each.sharding.reduced() for each in operands]
     module, wanted, results = custom_partitioners[x["target"]](x, have, hints, b.device_count)
     if module is None:
-        return ()
+        return operands[0]
     if b.manual != WHOLE:
         raise Unimplemented(f"kiln cannot compile custom_partitioning in shard_map, at {x.source}.")
     inline_calls(module)

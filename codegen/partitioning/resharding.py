@@ -13,7 +13,8 @@ from jax_kiln.hlo.sharding import WHOLE, Sharding, Split, are_independent, joine
 
 
 class Move(NamedTuple):
-    """`kind` is a collective's opcode, "slice" to keep a part, or "mask" to become one term."""
+    """`kind` is a collective's opcode, or one of these: "slice" keeps a part of the shard, "mask"
+    keeps it in one term only, and "place" makes it a term of a larger shard."""
 
     kind: str
     result: Sharding
@@ -97,6 +98,10 @@ class _Moves:
                 continue
             gathered = now.with_dim(dim, coarse)
             yield Move("all-gather", gathered, factor, coarser=dim)
+            is_same_kind = now.unreduced == WHOLE or now.reduction == self.goal.reduction
+            if is_same_kind and self.goal.unreduced.determines(factor):
+                terms = now.unreduced.then(factor)
+                yield Move("place", gathered.with_terms(terms, self.goal.reduction), factor, dim)
             for other, size in enumerate(self.dims):
                 fine = now.dims[other].then(factor)
                 is_wanted = other != dim and self.goal.dims[other].ways % fine.ways == 0
@@ -105,7 +110,7 @@ class _Moves:
 
 
 def _seconds(target: Target, shape: Shape, before: Sharding, move: Move) -> float:
-    if move.kind in ("slice", "mask"):
+    if move.kind in ("slice", "mask", "place"):
         return memory_seconds(target, move.result.local_shape(shape).nbytes)
     members = move.across.ways // (move.result.unreduced.ways if move.kind == "all-reduce" else 1)
     return transfer_seconds(target, move.kind, before.local_shape(shape).nbytes, max(members, 2))

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from jax_kiln.codegen.partitioning.resharding import Move, Plan, plan
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder, Input
@@ -74,13 +72,6 @@ class ShardBuilder(Builder):
         return tuple(Spread(shape, sharding, each) for shape, each in pairs)
 
     # What differs between devices
-
-    def by_device(self, values: Iterable[int], dtype: DType) -> Instruction:
-        table = np.array(list(values), dtype.numpy)
-        if (table == table[0]).all():
-            return self.constant(table[0])
-        entry = self.dynamic_slice(self.constant(table), 0, self.make("partition-id", []), 1)
-        return self.reshape(entry, ())
 
     def offset(self, split: Split, step: int, start: int = 0) -> Instruction:
         """`start`, and a `step` further for each part before the device's."""
@@ -156,6 +147,11 @@ class ShardBuilder(Builder):
             return self.as_one_term(x, after.unreduced, after.reduction, before.unreduced)
         if kind == "collective-permute":
             return self.make(kind, [x], pairs=self._pairs(before, after))
+        if kind == "place":
+            padded = (*dims[:coarser], x.dims[coarser] * across.ways, *dims[coarser + 1 :])
+            start, blank = self.offset(across, x.dims[coarser]), identity(after.reduction, x.dtype)
+            x = self.dynamic_update(self.full(blank, x.dtype, padded), x, coarser, start)
+            return self.slice(x, coarser, 0, dims[coarser])
         if kind in ("slice", "reduce-scatter", "all-to-all"):
             x = self.pad(x, finer, 0, dims[finer] * across.ways - x.dims[finer])
         if kind == "slice":

@@ -1,6 +1,8 @@
 """`Layout.AUTO`: gives such parameters and results the layouts that the cost model likes best."""
 
-from jax_kiln.codegen.cost.model import access_seconds, memory_seconds
+import itertools
+
+from jax_kiln.codegen.cost.model import access_seconds, compute_seconds, memory_seconds
 from jax_kiln.codegen.dataflow import Array, array_of, inputs_of
 from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.passes.assign_layouts import required_inputs, signature, with_minor
@@ -13,7 +15,9 @@ def _kernel_seconds(fusion: Instruction, shapes: dict[Array, Shape], target: Tar
     operands = [Instruction("parameter", shapes.get(array_of(x), x.shape)) for x in fusion.operands]
     trial, leaves = fusion.clone(operands), enumerate(fusion.shape.leaves())
     trial.shape = fusion.shape.with_leaves(shapes.get(Array(fusion, n), x) for n, x in leaves)
-    return access_seconds(target, lower(trial, target))
+    kernel = lower(trial, target)
+    loops = sum(len(nest.grid) for nest in kernel.nests)  # They merge where layouts agree.
+    return access_seconds(target, kernel) + compute_seconds(target, loops)
 
 
 def _best(
@@ -38,7 +42,10 @@ def _best(
         return copies + sum(_kernel_seconds(x, shapes | {array: shape}, target) for x in fusions)
 
     minors = (with_minor(plain, [dim]) for dim in range(plain.rank) if plain.dims[dim] > 1)
-    return min(dict.fromkeys([plain, *needs, *minors]), key=seconds)
+    orders = itertools.permutations(range(plain.rank)) if plain.rank <= 4 else ()
+    return min(
+        dict.fromkeys([plain, *needs, *minors, *map(plain.with_layout, orders)]), key=seconds
+    )
 
 
 def choose_layouts(module: Module, target: Target) -> bool:

@@ -32,6 +32,7 @@ class _Writer:
         self.uses_of_name: collections.Counter[str] = collections.Counter()
         self.frames: dict[tuple[str, int], int] = {}
         self.files: dict[str, int] = {}
+        self.names: dict[Instruction, str] = {}
         self.wrapped: dict[Instruction, Computation] = {}
 
     def name(self, wanted: str) -> str:
@@ -75,6 +76,7 @@ class _Writer:
 
     def instruction(self, each: Instruction, proto: Message) -> None:
         proto.name, proto.opcode = self.name(each.name or each.opcode), each.opcode
+        self.names[each] = proto.name
         write_shape(each.shape, proto.shape)
         called = each.called[::-1] if each.opcode == "while" else each.called
         proto.operand_ids.extend([self.ids[operand] for operand in each.operands])
@@ -138,10 +140,13 @@ def _write_custom_call(call: Instruction, proto: Message) -> None:
         proto.output_operand_aliasing.add(output_shape_index=index, operand_index=operand_number)
 
 
-def to_proto(module: Module) -> Message:
+def to_proto(module: Module, names: dict[Instruction, str] | None = None) -> Message:
+    """`names` receives the name that each instruction gets."""
     writer = _Writer(protos.HloModuleProto(name=module.name))
     *_, entry = map(writer.computation, module.computations())
     proto = writer.proto
+    if names is not None:
+        names |= writer.names
     proto.entry_computation_name, proto.entry_computation_id = entry.name, entry.id
     proto.host_program_shape.CopyFrom(entry.program_shape)
     for result, number in sorted(module.aliases.items()):

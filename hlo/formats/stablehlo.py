@@ -9,6 +9,7 @@ from jax_kiln.hlo.formats import mlir, shardy, stablehlo_calls, stablehlo_device
 from jax_kiln.hlo.formats.stablehlo_operation import CONVERTERS, Devices, Operation
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
 from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.support import interrupts
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
 
@@ -69,6 +70,7 @@ class _Region:
             raise Unimplemented(f"kiln cannot compile {missing}, an argument of {name}.") from None
         *body, terminator = (each.operation for each in block.operations)
         for operation in body:
+            interrupts.check()
             self._read_operation(operation)
         return b.finish(name, b.one_or_tuple([self.lookup(x) for x in terminator.operands]))
 

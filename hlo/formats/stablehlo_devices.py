@@ -7,11 +7,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
 from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.dtypes import U32
+from jax_kiln.hlo.dtypes import PRED, U32
 from jax_kiln.hlo.formats import mlir, shardy
 from jax_kiln.hlo.formats.stablehlo_calls import host_transfer
 from jax_kiln.hlo.formats.stablehlo_operation import Operation, converts, promoted
-from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.shape import one_or_tuple
 from jax_kiln.hlo.sharding import Groups
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
@@ -55,10 +55,24 @@ def _all_gather(b: Builder, op: Operation) -> list[Instruction]:
 @converts("all_reduce", "reduce_scatter")
 def _reduce_across(b: Builder, op: Operation) -> list[Instruction]:
     reducer, dimension = op.function("reducer"), op.value("scatter_dimension")
-    attrs = {"groups": _groups(op)} | ({} if dimension is None else {"dimension": dimension})
-    opcode = "all-reduce" if dimension is None else "reduce-scatter"
     inputs = [promoted(b, [x, x], reducer)[0] for x in op.operands]
-    return [b.make(opcode, [x], called=[reducer], **attrs) for x in inputs]
+    if dimension is None:
+        return [_all_reduce(b, x, reducer, _groups(op)) for x in inputs]
+    return [
+        b.make("reduce-scatter", inputs, called=[reducer], groups=_groups(op), dimension=dimension)
+    ]
+
+
+def _all_reduce(b: Builder, x: Instruction, reducer: Computation, groups: Groups) -> Instruction:
+    """kiln's groups have one size, so each size gets its own all-reduce."""
+    sizes = {device: len(group) for group in groups for device in group}
+    result = None
+    for size in sorted(set(sizes.values())):
+        alike = tuple(group for group in groups if len(group) == size)
+        total = b.make("all-reduce", [x], called=[reducer], groups=alike)
+        is_in = b.by_device((sizes.get(n) == size for n in range(max(sizes) + 1)), PRED)
+        result = b.select(b.broadcast(is_in, x.dims, ()), total, result) if result else total
+    return result or x
 
 
 @converts("all_to_all")

@@ -19,14 +19,23 @@ typedef kiln_error *slot(void *);
 #define ADDRESS(name) pjrt_##name,
 #define ONE_MORE(name) +1
 
-enum { PARTITIONER = 2, LAYOUTS = 4, MEMORY_DESCRIPTIONS = 6, TRANSFERS = 12, SHARDINGS = 19 };
+enum { PROFILER = 1, PARTITIONER = 2, LAYOUTS = 4, MEMORY_DESCRIPTIONS = 6, TRANSFERS = 12, SHARDINGS = 19 };
 
 #define EXTENSION(name, type, next, slots)                                                   \
   static const struct { size_t struct_size; int32_t kind; const void *following;             \
                         slot *functions[0 slots(ONE_MORE)]; }                                \
       name = {sizeof name, type, next, {slots(ADDRESS)}}
 
-EXTENSION(partitioner, PARTITIONER, NULL, PJRT_PARTITIONER_SLOTS);
+extern const struct pjrt_profiler_api pjrt_profiler_api;
+
+static const struct {
+  size_t struct_size;
+  int32_t kind;
+  const void *following, *api;
+  int64_t trace_context;
+} profiler = {sizeof profiler, PROFILER, NULL, &pjrt_profiler_api, 0};
+
+EXTENSION(partitioner, PARTITIONER, &profiler, PJRT_PARTITIONER_SLOTS);
 EXTENSION(memory_descriptions, MEMORY_DESCRIPTIONS, &partitioner, PJRT_MEMORY_DESCRIPTIONS_SLOTS);
 EXTENSION(transfers, TRANSFERS, &memory_descriptions, PJRT_TRANSFERS_SLOTS);
 EXTENSION(shardings, SHARDINGS, &transfers, PJRT_SHARDINGS_SLOTS);

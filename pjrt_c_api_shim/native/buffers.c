@@ -57,7 +57,7 @@ static kiln_error *choose_memory(kiln_device *device, kiln_memory **memory) {
   if (!*memory && !device) return kiln_error_new(KILN_INVALID_ARGUMENT, "A buffer needs a device or a memory.");
   if (!*memory) *memory = device->memories[KILN_DEVICE_MEMORY];
   if (kiln_device_is_local((*memory)->device)) return NULL;
-  return kiln_error_new(KILN_INVALID_ARGUMENT, "%s is not in this process.", (*memory)->name);
+  return kiln_error_new(KILN_INVALID_ARGUMENT, "%s is imagined, or in another process.", (*memory)->name);
 }
 
 ENTRY(Client_BufferFromHostBuffer, kiln_client *client; const void *data; int32_t type; pjrt_list dims, strides;

@@ -44,9 +44,14 @@ ENTRY(Client_Create, pjrt_list options; pjrt_store store; kiln_client *client;) 
   if (devices < 1 || devices > KILN_MOST_LOCAL_DEVICES)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "kiln offers 1 to %d devices, not %lld.", KILN_MOST_LOCAL_DEVICES,
                           (long long)devices);
-  char name[32] = "kiln", version[256] = "kiln";
+  char name[32] = "kiln", version[256] = "kiln", target[32] = "";
   pjrt_text_option(a->options, "name", name, sizeof name);
   pjrt_text_option(a->options, "version", version, sizeof version);
+  pjrt_text_option(a->options, "target", target, sizeof target);
+  if (*target) {
+    a->client = kiln_client_imagine(name, version, target, (int)devices);
+    return NULL;
+  }
   cpu_set_t allowed;
   int cores = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
   kiln_pool_configure((int)pjrt_number_option(a->options, "num_threads", cores));
@@ -70,7 +75,9 @@ GETTER(Client_PlatformName, CLIENT, pjrt_text, text_of(a->client->name))
 GETTER(Client_PlatformVersion, CLIENT, pjrt_text, text_of(a->client->version))
 GETTER(Client_ProcessIndex, CLIENT, int32_t, a->client->process)
 GETTER(Client_Devices, CLIENT, pjrt_list, LIST(a->client->devices, a->client->device_count))
-GETTER(Client_AddressableDevices, CLIENT, pjrt_list, LIST(a->client->local_devices, a->client->local_count))
+GETTER(Client_AddressableDevices, CLIENT, pjrt_list,
+       *a->client->target ? LIST(a->client->devices, a->client->device_count)
+                          : LIST(a->client->local_devices, a->client->local_count))
 GETTER(Client_AddressableMemories, CLIENT, pjrt_list, LIST(a->client->memories, a->client->memory_count))
 
 ENTRY(Client_UpdateGlobalProcessInfo, CLIENT;) { return NULL; }
@@ -108,7 +115,7 @@ GETTER(DeviceDescription_Kind, DEVICE, pjrt_text, text_of(a->device->kind))
 GETTER(DeviceDescription_DebugString, DEVICE, pjrt_text, text_of(a->device->name))
 GETTER(DeviceDescription_ToString, DEVICE, pjrt_text, text_of(a->device->name))
 GETTER(Device_GetAttributes, DEVICE, pjrt_owned_text, ((pjrt_owned_text){{NULL, 0}, NULL, free}))
-GETTER(Device_IsAddressable, DEVICE, bool, kiln_device_is_local(a->device))
+GETTER(Device_IsAddressable, DEVICE, bool, a->device->process == a->device->client->process)
 GETTER(Device_LocalHardwareId, DEVICE, int32_t, kiln_device_is_local(a->device) ? a->device->ordinal : -1)
 GETTER(Device_AddressableMemories, DEVICE, pjrt_list, LIST(a->device->memories, KILN_MEMORY_KINDS))
 GETTER(Device_DefaultMemory, DEVICE, kiln_memory *, a->device->memories[KILN_DEVICE_MEMORY])

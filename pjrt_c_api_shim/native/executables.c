@@ -11,13 +11,6 @@ pjrt_owned_text pjrt_copy_of(pjrt_text text) {
   return (pjrt_owned_text){{copy, text.size}, copy, free};
 }
 
-void pjrt_hand_over(pjrt_serialize_args *a, const char *data, size_t size) {
-  pjrt_owned_text copy = pjrt_copy_of((pjrt_text){data, size});
-  a->serialized = copy.text;
-  a->owner = copy.owner;
-  a->deleter = copy.deleter;
-}
-
 typedef struct execute_options {
   size_t struct_size;
   void *extension_start;

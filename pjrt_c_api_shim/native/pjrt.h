@@ -29,18 +29,9 @@ typedef struct pjrt_list {
   size_t count;
 } pjrt_list;
 
-/* Bytes, with what the caller must call to free them. */
-typedef struct pjrt_owned_text {
-  pjrt_text text;
-  void *owner;
-  void (*deleter)(void *);
-} pjrt_owned_text;
-
 enum { PJRT_STRING, PJRT_INT64, PJRT_INT64_LIST, PJRT_FLOAT, PJRT_BOOL };
 
 static inline pjrt_text text_of(const char *string) { return (pjrt_text){string, strlen(string)}; }
-
-pjrt_owned_text pjrt_copy_of(pjrt_text);
 
 /* Options, by name. One that is missing or of another type changes nothing. */
 int64_t pjrt_number_option(pjrt_list options, const char *name, int64_t otherwise);
@@ -48,6 +39,7 @@ void pjrt_text_option(pjrt_list options, const char *name, char *text, size_t si
 
 kiln_error *pjrt_look_up(kiln_client *, int32_t id, kiln_device **);
 kiln_error *pjrt_join_processes(void *pjrt_join_args);
+kiln_error *pjrt_write_profile(void *pjrt_profile_args);
 
 /* PJRT's records of the callbacks for a program's sends and recvs. */
 typedef struct pjrt_callback {

@@ -1,18 +1,44 @@
 /* The entry points that are written in Python. cffi's own source includes this file. */
 #include "pjrt.h"
 
+#include <signal.h>
+
 static kiln_error *python_compile(pjrt_compile_args *);
 static kiln_error *python_compile_for_topology(pjrt_topology_compile_args *);
+static kiln_error *python_write_profile(pjrt_profile_args *);
 static kiln_error *python_load(pjrt_load_args *);
 static kiln_error *python_join_processes(pjrt_join_args *);
 static kiln_error *python_deserialize(pjrt_deserialize_args *);
 static kiln_error *python_serialize(pjrt_serialize_args *);
 static kiln_error *python_optimized_program(pjrt_optimized_program_args *);
 
+static int32_t is_asking;
+
+/* Python calls this on the main thread, between two of its instructions. */
+static int listen_if_default(void *unused) {
+  (void)unused;
+  STORE(is_asking, 0);
+  PyObject *module = PyImport_ImportModule("_signal");
+  PyObject *handler = module ? PyObject_CallMethod(module, "getsignal", "i", SIGINT) : NULL;
+  PyObject *usual = handler ? PyObject_GetAttrString(module, "default_int_handler") : NULL;
+  if (usual && handler == usual) kiln_listen_for_interrupts();
+  Py_XDECREF(usual);
+  Py_XDECREF(handler);
+  Py_XDECREF(module);
+  return usual ? 0 : -1;
+}
+
+static void ask_about_interrupts(void) {
+  if (!__atomic_exchange_n(&is_asking, 1, __ATOMIC_SEQ_CST) && Py_AddPendingCall(listen_if_default, NULL))
+    STORE(is_asking, 0);
+}
+
 /* Importing the module attaches the functions above. It loads the compiler, so it waits until now. */
 static kiln_error *import_entry_points(void) {
   if (!Py_IsInitialized()) return kiln_error_new(KILN_FAILED_PRECONDITION, "kiln's compiler needs a running Python.");
+  RETURN_IF_ERROR(kiln_check_not_forked());
   PyGILState_STATE gil = PyGILState_Ensure();
+  if (!kiln_ask_about_interrupts) kiln_ask_about_interrupts = ask_about_interrupts;
   kiln_error *error = NULL;
   PyObject *module = PyImport_ImportModule("jax_kiln.pjrt_c_api_shim.entry_points");
   if (!module) {
@@ -45,6 +71,7 @@ static kiln_error *import_entry_points(void) {
 IN_PYTHON(Client_Compile, python_compile)
 IN_PYTHON(Compile, python_compile_for_topology)
 IN_PYTHON(Client_Load, python_load)
+IN_PYTHON(write_profile, python_write_profile)
 IN_PYTHON(join_processes, python_join_processes)
 IN_PYTHON(Executable_DeserializeAndLoad, python_deserialize)
 IN_PYTHON(Executable_Serialize, python_serialize)

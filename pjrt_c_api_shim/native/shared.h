@@ -6,6 +6,15 @@ typedef struct pjrt_text {
   size_t size;
 } pjrt_text;
 
+/* Bytes, with what the caller must call to free them. */
+typedef struct pjrt_owned_text {
+  pjrt_text text;
+  void *owner;
+  void (*deleter)(void *);
+} pjrt_owned_text;
+
+pjrt_owned_text pjrt_copy_of(pjrt_text);
+
 typedef struct pjrt_named_value {
   size_t struct_size;
   void *extension_start;
@@ -103,9 +112,7 @@ typedef struct pjrt_serialize_args {
   size_t struct_size;
   void *extension_start;
   pjrt_executable *executable;
-  pjrt_text serialized;
-  void *owner;
-  void (*deleter)(void *);
+  pjrt_owned_text serialized;
 } pjrt_serialize_args;
 
 typedef struct pjrt_optimized_program_args {
@@ -185,5 +192,7 @@ typedef struct pjrt_partitioner {
 /* NULL if none was registered for a custom call's target. */
 pjrt_partitioner *pjrt_find_partitioner(const char *target);
 
-/* Sets `serialized` to a copy of the bytes, which the caller frees. */
-void pjrt_hand_over(pjrt_serialize_args *, const char *data, size_t size);
+typedef struct pjrt_profile_args {
+  kiln_trace trace;
+  pjrt_owned_text space;
+} pjrt_profile_args;

@@ -18,6 +18,8 @@ struct kiln_context {
   int32_t (*read_back)(kiln_context *, void *host, const void *device, int64_t nbytes);
   int32_t (*start_exchange)(kiln_context *, int64_t number, void **args);
   int32_t (*await_exchange)(kiln_context *, int64_t number, void **args);
+  /* If it is set, it is called in place of a kernel that has one task. */
+  void (*one_task)(void **args, int64_t task, void *scratch, kiln_kernel *, kiln_context *);
 };
 
 typedef int32_t kiln_entry_point(kiln_context *, void **buffers);

@@ -55,6 +55,7 @@ kiln_buffer *kiln_buffer_new(const kiln_shape *shape, kiln_memory *memory, kiln_
   buffer->storage = storage;
   buffer->memory = memory;
   buffer->ready = ready;
+  kiln_storage_describe(storage, shape);
   buffer->shape = (kiln_shape){shape->type, shape->itemsize, rank, buffer->numbers, buffer->numbers + rank};
   for (size_t n = 0; n < rank; n++) {
     buffer->numbers[n] = shape->dims[n];

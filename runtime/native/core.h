@@ -67,6 +67,22 @@ void kiln_signal_wait(kiln_signal *, uint32_t seen, int64_t nanoseconds);
 /* One turn of a waiting loop: at first it only yields, and later it sleeps. */
 void kiln_signal_linger(kiln_signal *, uint32_t seen, bool must_poll, kiln_patience *);
 
+/* Ctrl-C and fork: interrupts.c */
+
+typedef struct kiln_watch {
+  struct kiln_watch *next, **link;
+  int64_t interrupts; /* How many there had been when the work was accepted. */
+  int64_t started_at;
+  int32_t is_cancelled;
+} kiln_watch;
+
+/* Called when long work is accepted and kiln is not listening. It must not block. */
+extern void (*kiln_ask_about_interrupts)(void);
+void kiln_watch_begin(kiln_watch *);
+void kiln_watch_end(kiln_watch *);
+void kiln_notice_forks(void);
+bool kiln_has_forked(void);
+
 /* other processes: mpi.c, nccl.c */
 
 typedef struct kiln_message {
@@ -98,6 +114,7 @@ struct kiln_memory {
   pthread_mutex_t lock;
   struct kiln_block *spare_blocks[KILN_SIZE_CLASSES];
   size_t spare_bytes;
+  struct kiln_block *used_blocks;
 };
 
 typedef struct kiln_job {
@@ -134,7 +151,7 @@ struct kiln_client {
 
 extern const char *const kiln_memory_kind_names[KILN_MEMORY_KINDS];
 
-/* Running loops stop, and the devices' threads end once their queues are empty. */
+/* The devices' threads end once their queues are empty. */
 void kiln_client_close(kiln_client *);
 bool kiln_start_thread(void *(*body)(void *), void *argument, const char *name);
 /* False if the system has no thread to give. */
@@ -153,6 +170,7 @@ typedef struct kiln_storage {
   size_t nbytes;
   kiln_memory *memory;
   struct kiln_block *block;
+  void *guarded;
   struct kiln_storage *owner; /* Set if the memory was taken over from an earlier array. */
   void (*give_back)(void *data, void *argument); /* Set if the memory is borrowed. */
   void *give_back_argument;
@@ -160,6 +178,8 @@ typedef struct kiln_storage {
 
 bool kiln_memory_is_on_gpu(const kiln_memory *);
 kiln_error *kiln_storage_new(kiln_memory *, size_t nbytes, kiln_storage **);
+/* So that an error can name it, if memory runs out. */
+void kiln_storage_describe(kiln_storage *, const kiln_shape *);
 kiln_storage *kiln_storage_borrow(kiln_memory *, void *data, size_t nbytes,
                                   void (*give_back)(void *, void *), void *argument);
 /* The same memory for a new array, whose readers are counted apart from the old one's. */
@@ -219,6 +239,8 @@ typedef struct kiln_run {
   uint64_t callers_float_mode;
 } kiln_run;
 
+/* Calls the entry point, and traces it if anyone is profiling: trace.c */
+int32_t kiln_run_program(kiln_run *);
 int32_t kiln_run_fail(kiln_run *, kiln_error *);
 
 kiln_team *kiln_team_new(const kiln_program *);

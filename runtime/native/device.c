@@ -48,23 +48,24 @@ kiln_client *kiln_client_imagine(const char *name, const char *version, const ch
   *client = (kiln_client){.name = copy_of(name), .version = copy_of(version), .target = copy_of(target)};
   client->device_count = (size_t)device_count;
   client->devices = kiln_record(client->device_count * sizeof(void *));
-  for (int n = 0; n < device_count; n++)
+  client->memories = kiln_record(client->device_count * KILN_MEMORY_KINDS * sizeof(void *));
+  for (int n = 0; n < device_count; n++) {
     client->devices[n] = new_device(client, n, 0, n, strncmp(target, "sm_", 3) ? "cpu" : target);
+    for (int kind = 0; kind < KILN_MEMORY_KINDS; kind++)
+      client->memories[client->memory_count++] = client->devices[n]->memories[kind];
+  }
   return client;
 }
 
 kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **out) {
+  RETURN_IF_ERROR(kiln_check_not_forked());
   bool is_gpu = device_count == 0;
   if (is_gpu) RETURN_IF_ERROR(kiln_cuda_device_count(&device_count));
   kiln_client *client = kiln_client_imagine(name, version, "", device_count);
   client->local_devices = client->devices;
   client->local_count = client->device_count;
-  client->memories = kiln_record(client->local_count * KILN_MEMORY_KINDS * sizeof(void *));
-  for (int n = 0; n < device_count; n++) {
-    if (is_gpu) RETURN_IF_ERROR(kiln_cuda_open(client->devices[n]));
-    for (int kind = 0; kind < KILN_MEMORY_KINDS; kind++)
-      client->memories[client->memory_count++] = client->devices[n]->memories[kind];
-  }
+  for (int n = 0; is_gpu && n < device_count; n++) RETURN_IF_ERROR(kiln_cuda_open(client->devices[n]));
+  kiln_notice_forks();
   pthread_mutex_lock(&clients_lock);
   client->next = clients;
   clients = *out = client;
@@ -170,6 +171,7 @@ static void wait_until_fewer(kiln_device *device, int jobs) {
 void kiln_device_wait_for_room(kiln_device *device) { wait_until_fewer(device, MOST_PENDING_JOBS); }
 
 void kiln_drain_all(void) {
+  if (kiln_has_forked()) return;
   pthread_mutex_lock(&clients_lock);
   kiln_client *first = clients;
   pthread_mutex_unlock(&clients_lock);
@@ -178,6 +180,7 @@ void kiln_drain_all(void) {
 }
 
 void kiln_client_close(kiln_client *client) {
+  if (kiln_has_forked()) return;
   STORE(client->is_closed, 1);
   for (size_t n = 0; n < client->local_count; n++) {
     kiln_device *device = client->local_devices[n];

@@ -109,6 +109,7 @@ bool kiln_event_is_ready(kiln_event *event) { return LOAD(event->is_ready); }
 
 kiln_error *kiln_event_wait(kiln_event *event) {
   if (!kiln_event_is_ready(event)) {
+    RETURN_IF_ERROR(kiln_check_not_forked());
     pthread_mutex_lock(&event->lock);
     while (!event->is_ready) pthread_cond_wait(&event->became_ready, &event->lock);
     pthread_mutex_unlock(&event->lock);
@@ -117,7 +118,7 @@ kiln_error *kiln_event_wait(kiln_event *event) {
 }
 
 void kiln_event_on_ready(kiln_event *event, kiln_callback *callback, void *argument) {
-  if (!kiln_event_is_ready(event)) {
+  if (!kiln_event_is_ready(event) && !kiln_has_forked()) {
     pthread_mutex_lock(&event->lock);
     bool must_wait = !event->is_ready;
     if (must_wait) {
@@ -129,5 +130,5 @@ void kiln_event_on_ready(kiln_event *event, kiln_callback *callback, void *argum
     pthread_mutex_unlock(&event->lock);
     if (must_wait) return;
   }
-  callback(kiln_error_retain(event->error), argument);
+  callback(kiln_event_wait(event), argument);
 }

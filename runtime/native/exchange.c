@@ -162,7 +162,7 @@ static kiln_error *await(kiln_run *run, int64_t number, char **args) {
     }
     if (is_complete) return NULL;
     RETURN_IF_ERROR(kiln_error_retain(LOAD(run->team->error)));
-    if (LOAD(*run->context.cancelled)) return kiln_error_new(KILN_CANCELLED, "The program was cancelled.");
+    if (LOAD(*run->context.cancelled)) return kiln_error_new(KILN_CANCELLED, "The program was interrupted.");
     kiln_signal_linger(signal, seen, must_poll, &patience);
   }
 }

@@ -28,7 +28,7 @@ kiln_error *kiln_program_set_constants(kiln_program *program, const void *data, 
 }
 
 void kiln_program_release(kiln_program *program) {
-  if (ADD(program->references, -1) > 0) return;
+  if (ADD(program->references, -1) > 0 || kiln_has_forked()) return;
   for (size_t n = 0; n < program->member_count; n++) kiln_storage_release(program->members[n].constants_storage);
   pthread_mutex_lock(&unused_lock);
   program->next_unused = unused_programs;
@@ -62,6 +62,7 @@ typedef struct execution {
   const kiln_member *member;
   kiln_device *device;
   kiln_team *team;
+  kiln_watch watch;
   kiln_event *done;
   kiln_channel *channels;
   size_t channel_count;
@@ -106,9 +107,9 @@ static kiln_error *call_entry_point(execution *e) {
   for (size_t n = 0; n < program->binding_count; n++)
     e->buffers[n] = base_of(e, program->bindings[n]) + program->bindings[n].offset;
   kiln_run run = {
-      .context = {KILN_ABI_VERSION, &e->device->client->is_closed, scratch, kiln_parallel_for,
+      .context = {KILN_ABI_VERSION, &e->watch.is_cancelled, scratch, kiln_parallel_for,
                   kiln_custom_call_run, kiln_cuda_launch, kiln_cuda_read_back, kiln_exchange_start,
-                  kiln_exchange_await},
+                  kiln_exchange_await, NULL},
       .program = program,
       .member = e->member,
       .device = e->device,
@@ -119,14 +120,15 @@ static kiln_error *call_entry_point(execution *e) {
       .id = ADD(run_count, 1),
       .callers_float_mode = kiln_flush_subnormals(),
   };
+  if (program->is_interruptible) STORE(e->watch.started_at, kiln_nanoseconds());
   runs_on_this_thread++;
-  int32_t status = ((kiln_entry_point *)program->entry_point)(&run.context, e->buffers);
+  int32_t status = kiln_run_program(&run);
   runs_on_this_thread--;
   kiln_restore_float_mode(run.callers_float_mode);
   kiln_error *late = e->device->gpu ? kiln_cuda_synchronize(e->device) : NULL;
   if (!status) return late;
   kiln_error_release(late);
-  return run.error ? run.error : kiln_error_new(status, "The program was cancelled.");
+  return run.error ? run.error : kiln_error_new(status, "The program was interrupted.");
 }
 
 static kiln_error *run_with_workspace(execution *e) {
@@ -140,6 +142,7 @@ static kiln_error *run_with_workspace(execution *e) {
 }
 
 static void discard(execution *e) {
+  if (e->program->is_interruptible) kiln_watch_end(&e->watch);
   for (size_t n = 0; n < e->program->parameter_count && e->arguments[n].storage; n++) {
     ADD(e->arguments[n].storage->readers, -1);
     kiln_storage_release(e->arguments[n].storage);
@@ -246,6 +249,7 @@ static execution *new_execution(kiln_program *program, const kiln_member *member
   e->buffers = (void **)(e->arguments + slots);
   e->channels = (kiln_channel *)(e->buffers + program->binding_count);
   if (channel_bytes) memcpy(e->channels, call->channels, channel_bytes);
+  if (program->is_interruptible) kiln_watch_begin(&e->watch);
   return e;
 }
 
@@ -294,6 +298,7 @@ kiln_error *kiln_execute(kiln_program *program, const kiln_invocation *calls, si
   if (argument_count != program->parameter_count)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "The program takes %zu arguments, but got %zu.",
                           program->parameter_count, argument_count);
+  RETURN_IF_ERROR(kiln_check_not_forked());
   execution *executions[count + 1];
   for (size_t n = 0; n < count; n++) {
     if (!runs_on_this_thread) kiln_device_wait_for_room(calls[n].device);

@@ -37,6 +37,14 @@ int kiln_device_compute_capability(const kiln_device *);
 /* Returns once no device has work left. */
 void kiln_drain_all(void);
 
+/* The caller knows that Python's default handler is in place. A new handler undoes it. */
+void kiln_listen_for_interrupts(void);
+int64_t kiln_interrupt_count(void);
+kiln_error *kiln_check_not_forked(void);
+kiln_error *kiln_make_executable(void *start, size_t nbytes);
+/* For tests. From now on each array on a CPU begins (-1) or ends (1) at a page that faults. */
+void kiln_guard_arrays(int side);
+
 enum kiln_memory_kind { KILN_DEVICE_MEMORY, KILN_PINNED_HOST, KILN_UNPINNED_HOST, KILN_MEMORY_KINDS };
 
 typedef struct kiln_shape {
@@ -183,7 +191,7 @@ typedef struct kiln_program {
   int32_t references;
   struct kiln_program *next_unused;
   void *entry_point;
-  int32_t runs_inline;
+  int32_t runs_inline, is_interruptible;
   size_t parameter_count;
   const kiln_shape *parameters;
   size_t result_count;
@@ -228,3 +236,22 @@ kiln_error *kiln_execute(kiln_program *, const kiln_invocation *, size_t argumen
 void kiln_program_release(kiln_program *);
 /* A list through `next_unused`. The caller may free them. */
 kiln_program *kiln_collect_programs(void);
+
+enum kiln_span_kind { KILN_WORK, KILN_WAITING, KILN_WHOLE_PROGRAM };
+
+typedef struct kiln_span {
+  kiln_program *program;
+  int32_t device, kind;
+  int64_t binding, run, start, end; /* In nanoseconds of the monotonic clock. */
+} kiln_span;
+
+/* It keeps its programs alive. */
+typedef struct kiln_trace {
+  kiln_span *spans;
+  size_t count, dropped;
+} kiln_trace;
+
+void kiln_trace_start(void);
+void kiln_trace_stop(void);
+kiln_trace kiln_trace_take(void);
+void kiln_trace_free(kiln_trace);

@@ -2,6 +2,8 @@
    most kernels do. */
 #include "core.h"
 
+#include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -13,14 +15,20 @@ enum {
   SMALLEST_KEPT = 16 << 10,
   SMALLEST_GPU_BLOCK = 512,
   MOST_SPARE_HOST_BYTES = 1 << 30,
+  MOST_NAMED_DIMS = 8,
+  MOST_NAMED_BLOCKS = 3,
 };
 
 typedef struct kiln_block {
-  struct kiln_block *next;
+  struct kiln_block *next, **link; /* Among the spare blocks of its class, or else those in use. */
   char *start;
   size_t size;
   int size_class, colour;
+  size_t nbytes, rank; /* Of the array in it. The rank is 0 for a program's temporaries. */
+  int64_t dims[MOST_NAMED_DIMS];
 } kiln_block;
+
+static int guarded_side;
 
 bool kiln_memory_is_on_gpu(const kiln_memory *memory) {
   return memory->device->gpu && memory->kind == KILN_DEVICE_MEMORY;
@@ -57,7 +65,7 @@ static void free_spare_blocks(kiln_memory *memory) {
   memory->spare_bytes = 0;
 }
 
-static kiln_block *take_block(kiln_memory *memory, size_t size) {
+static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes) {
   int class = size_class(&size);
   pthread_mutex_lock(&memory->lock);
   kiln_block *block = memory->spare_blocks[class];
@@ -74,8 +82,15 @@ static kiln_block *take_block(kiln_memory *memory, size_t size) {
       /* Arrays that start at the same place in a page would fight over the same cache sets. */
       int colour = memory->device->gpu ? 0 : (int)(LOAD(memory->allocations) * 7 * LINE % PAGE);
       block = kiln_record(sizeof *block);
-      *block = (kiln_block){NULL, start, size, class, colour};
+      *block = (kiln_block){.start = start, .size = size, .size_class = class, .colour = colour};
     }
+  }
+  if (block) {
+    block->nbytes = nbytes;
+    STORE(block->rank, 0);
+    block->link = &memory->used_blocks;
+    if ((block->next = memory->used_blocks)) block->next->link = &block->next;
+    memory->used_blocks = block;
   }
   pthread_mutex_unlock(&memory->lock);
   return block;
@@ -83,16 +98,64 @@ static kiln_block *take_block(kiln_memory *memory, size_t size) {
 
 static void return_block(kiln_memory *memory, kiln_block *block) {
   size_t limit = kiln_memory_is_on_gpu(memory) ? SIZE_MAX : MOST_SPARE_HOST_BYTES;
-  if (block->size > limit) {
-    free_block(memory, block);
-    return;
-  }
+  bool is_kept = block->size <= limit;
   pthread_mutex_lock(&memory->lock);
-  if (memory->spare_bytes + block->size > limit) free_spare_blocks(memory);
-  block->next = memory->spare_blocks[block->size_class];
-  memory->spare_blocks[block->size_class] = block;
-  memory->spare_bytes += block->size;
+  if ((*block->link = block->next)) block->next->link = block->link;
+  if (is_kept) {
+    if (memory->spare_bytes + block->size > limit) free_spare_blocks(memory);
+    block->next = memory->spare_blocks[block->size_class];
+    memory->spare_blocks[block->size_class] = block;
+    memory->spare_bytes += block->size;
+  }
   pthread_mutex_unlock(&memory->lock);
+  if (!is_kept) free_block(memory, block);
+}
+
+void kiln_storage_describe(kiln_storage *storage, const kiln_shape *shape) {
+  kiln_block *block = storage->block;
+  if (!block || shape->rank > MOST_NAMED_DIMS || LOAD(block->rank)) return;
+  for (size_t dim = 0; dim < shape->rank; dim++) block->dims[dim] = shape->dims[dim];
+  STORE(block->rank, shape->rank);
+}
+
+static kiln_error *out_of_memory(kiln_memory *memory, size_t nbytes) {
+  char text[1024] = "", *end = text;
+  const kiln_block *largest[MOST_NAMED_BLOCKS + 1] = {NULL};
+  pthread_mutex_lock(&memory->lock);
+  for (const kiln_block *block = memory->used_blocks; block; block = block->next) {
+    int place = MOST_NAMED_BLOCKS;
+    for (; place > 0 && (!largest[place - 1] || largest[place - 1]->nbytes < block->nbytes); place--)
+      largest[place] = largest[place - 1];
+    largest[place] = block;
+  }
+  for (int n = 0; n < MOST_NAMED_BLOCKS && largest[n]; n++) {
+    size_t rank = LOAD(largest[n]->rank);
+    end += sprintf(end, "%s %zu bytes (", n ? "," : " The largest buffers have", largest[n]->nbytes);
+    for (size_t dim = 0; dim < rank; dim++) end += sprintf(end, dim ? " x %lld" : "%lld", (long long)largest[n]->dims[dim]);
+    end += sprintf(end, rank ? ")" : "a program's own)");
+  }
+  pthread_mutex_unlock(&memory->lock);
+  return kiln_error_new(KILN_RESOURCE_EXHAUSTED, "Out of memory: %s cannot give %zu bytes; %lld are in use.%s%s",
+                        memory->name, nbytes, (long long)LOAD(memory->bytes_in_use), text, *text ? "." : "");
+}
+
+void kiln_guard_arrays(int side) { guarded_side = side; }
+
+static size_t guarded_size(size_t nbytes) { return (nbytes + 3 * PAGE - 1) / PAGE * PAGE; }
+
+static kiln_storage *new_guarded(size_t nbytes) {
+  size_t size = guarded_size(nbytes);
+  char *start = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED || mprotect(start + PAGE, size - 2 * PAGE, PROT_READ | PROT_WRITE)) return NULL;
+  kiln_storage *storage = kiln_record(sizeof *storage);
+  *storage = (kiln_storage){.data = guarded_side < 0 ? start + PAGE : start + size - PAGE - nbytes, .guarded = start};
+  return storage;
+}
+
+kiln_error *kiln_make_executable(void *start, size_t nbytes) {
+  if (mprotect(start, nbytes, PROT_READ | PROT_EXEC) == 0) return NULL;
+  return kiln_error_new(errno == ENOMEM ? KILN_RESOURCE_EXHAUSTED : KILN_FAILED_PRECONDITION,
+                        "The system refuses memory for a program's code: %m.");
 }
 
 static void count_allocation(kiln_memory *memory, size_t nbytes) {
@@ -106,20 +169,21 @@ static void count_allocation(kiln_memory *memory, size_t nbytes) {
 kiln_error *kiln_storage_new(kiln_memory *memory, size_t nbytes, kiln_storage **out) {
   bool is_gpu = memory->device->gpu;
   kiln_storage *storage = NULL;
-  if (!is_gpu && nbytes < SMALLEST_KEPT) {
+  RETURN_IF_ERROR(kiln_check_not_forked());
+  if (!is_gpu && guarded_side) {
+    storage = new_guarded(nbytes);
+  } else if (!is_gpu && nbytes < SMALLEST_KEPT) {
     if ((storage = malloc(sizeof *storage + LINE + nbytes)))
       *storage = (kiln_storage){.data = (char *)(((uintptr_t)(storage + 1) + LINE - 1) & -(uintptr_t)LINE)};
   } else if (nbytes < (size_t)1 << 60) {
     size_t size = !is_gpu ? nbytes + PAGE : nbytes < SMALLEST_GPU_BLOCK ? SMALLEST_GPU_BLOCK : nbytes;
-    kiln_block *block = take_block(memory, size);
+    kiln_block *block = take_block(memory, size, nbytes);
     if (block) {
       storage = kiln_record(sizeof *storage);
       *storage = (kiln_storage){.data = block->start + block->colour, .block = block};
     }
   }
-  if (!storage)
-    return kiln_error_new(KILN_RESOURCE_EXHAUSTED, "Out of memory: %s cannot give %zu bytes; %lld are in use.",
-                          memory->name, nbytes, (long long)LOAD(memory->bytes_in_use));
+  if (!storage) return out_of_memory(memory, nbytes);
   storage->references = 1;
   storage->nbytes = nbytes;
   storage->memory = memory;
@@ -155,7 +219,8 @@ void kiln_storage_release(kiln_storage *storage) {
   if (storage->owner) kiln_storage_release(storage->owner);
   else if (storage->give_back) storage->give_back(storage->data, storage->give_back_argument);
   else ADD(storage->memory->bytes_in_use, -(int64_t)storage->nbytes);
-  if (storage->block) return_block(storage->memory, storage->block);
+  if (storage->block && !kiln_has_forked()) return_block(storage->memory, storage->block);
+  if (storage->guarded) munmap(storage->guarded, guarded_size(storage->nbytes));
   free(storage);
 }
 

@@ -151,3 +151,15 @@ def test_code_is_generated_for_other_processors(cpu, instruction, tmp_path):
         read_module(source.encode(), "mlir"), cpu_target(cpu), Options(dump=str(tmp_path))
     )
     assert instruction in next(tmp_path.rglob("*.s")).read_text()
+
+
+def test_a_scan_over_a_reduction_that_is_the_same_along_the_scan():
+    entry = """
+      x = f32[5,3] parameter(0)
+      low = f32[] constant(-inf)
+      tops = f32[5] reduce(x, low), dimensions={1}, to_apply=max
+      rows = f32[8,5] broadcast(tops), dimensions={1}
+      y = f32[8,5] parameter(1)
+      sum = f32[8,5] add(rows, y)
+      ROOT r = f32[8,5] reduce-window(sum, low), window={size=8x1 pad=7_0x0_0}, to_apply=max"""
+    check_against_reference(parse(entry, MAX))

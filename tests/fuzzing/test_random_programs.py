@@ -42,3 +42,8 @@ def test_code_limited_to_avx2_agrees_too():
         "fuzz.check(seed)\nprint('agreed')"
     )
     assert output_of(code, KILN_CPU="avx2", KILN_TEST_PLATFORM=None) == "agreed"
+
+
+@pytest.mark.parametrize("seed", range(3000, 3015 if ON_GPU else 3200))
+def test_random_shardings_give_the_result_of_one_device(seed):
+    fuzz.check(seed, sharded=True)

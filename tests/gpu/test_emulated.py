@@ -15,6 +15,9 @@ SAMPLES = {
                 "193-257 or narrow or (softmax and shape0) or wild"],
     "runtime": ["tests/runtime/test_execution.py", "tests/jax_plugin/test_gates.py", "-k",
                 "reuses or strides or layouts or memories or impossible or lapack or callbacks"],
+    "several devices": ["tests/jax_plugin/test_sharding.py", "-k",
+                        "stencil or offloaded or topology or failure or (one and int8)"],
+    "several processes": ["tests/runtime/test_processes.py"],
 }  # fmt: skip
 
 

@@ -80,11 +80,6 @@ def test_what_cannot_be_compiled_is_named_with_the_users_line():
         jax.jit(unknown)(X)
 
 
-def test_a_program_for_several_devices_is_refused():
-    done = run_python("import jax\njax.pmap(lambda x: x)(jax.numpy.ones(2))", JAX_PLATFORMS="kiln")
-    assert done.returncode == 1 and "cannot compile one program for 2 devices" in done.stderr
-
-
 def test_a_serialized_executable_runs():
     stored = serialize_executable.serialize(jax.jit(model).lower(X).compile())
     result = serialize_executable.deserialize_and_load(

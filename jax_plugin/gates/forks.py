@@ -1,0 +1,27 @@
+"""A clear error in a forked process, where jaxlib would wait for ever for a thread to
+compile on."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from jax._src import compiler
+
+from jax_kiln._native import lib
+from jax_kiln.runtime.native_calls import raise_if_error
+
+
+def _refuse_to_compile(platforms: Sequence[str]) -> None:
+    original = compiler.compile_or_get_cached
+
+    def compile_or_get_cached(backend: Any, *args: Any, **kwargs: Any) -> Any:
+        if backend.platform in platforms:
+            raise_if_error(lib.kiln_check_not_forked())
+        return original(backend, *args, **kwargs)
+
+    compiler.compile_or_get_cached = compile_or_get_cached
+
+
+def open_gate(platforms: Sequence[str]) -> None:
+    os.register_at_fork(after_in_child=functools.partial(_refuse_to_compile, platforms))

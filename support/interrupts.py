@@ -1,0 +1,23 @@
+"""Lets Ctrl-C stop a compile that is not on the main thread, where Python would not raise it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+_per_thread = threading.local()
+
+
+@contextlib.contextmanager
+def stopped_by(count: Callable[[], int]) -> Iterator[None]:
+    """Within this, `check` raises once `count` has changed."""
+    outer, _per_thread.watch = getattr(_per_thread, "watch", None), (count, count())
+    try:
+        yield
+    finally:
+        _per_thread.watch = outer
+
+
+def check() -> None:
+    watch = getattr(_per_thread, "watch", None)
+    if watch and watch[0]() != watch[1]:
+        raise KeyboardInterrupt

@@ -1,0 +1,123 @@
+"""Two processes on loopback, with two devices each."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ON_GPU, PLATFORM
+
+PRELUDE = """
+import os, sys, time, jax, numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+address, me = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, me, coordinator_bind_address=address)
+mesh = Mesh(np.array(jax.devices()), "i")
+rows = NamedSharding(mesh, P("i"))
+
+def run(body, x):
+    spread = jax.make_array_from_callback(x.shape, rows, x.__getitem__)
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=P("i"), out_specs=P("i"), check_vma=False)
+    return jax.jit(mapped)(spread)
+
+def check(result, expected):
+    assert result.addressable_shards
+    for shard in result.addressable_shards:
+        np.testing.assert_array_equal(shard.data, expected[shard.index])
+"""
+ENVIRONMENT = {"JAX_PLATFORMS": PLATFORM, "JAX_NUM_CPU_DEVICES": "2", "EMULATED_GPUS": "2"}
+
+
+def environment(**more):
+    kept = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
+    return kept | ENVIRONMENT | more
+
+
+def run_both(code, **more):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = {"env": environment(**more), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    command = [sys.executable, "-c", PRELUDE + code, address]
+    workers = [subprocess.Popen([*command, str(n)], text=True, **options) for n in range(2)]
+    try:
+        return [worker.communicate(timeout=200)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+def test_collectives_and_copies_cross_processes():
+    code = """
+assert [d.process_index for d in jax.devices()] == [0, 0, 1, 1]
+for size in (8, 80_000):
+    x = np.arange(4 * size, dtype=np.int32).reshape(4, size)
+    total = x.sum(0, dtype=np.int32)
+    check(run(lambda x: lax.psum(x, "i"), x), np.tile(total, (4, 1)))
+    check(run(lambda x: lax.psum_scatter(x[0], "i", tiled=True), x), total)
+    check(run(lambda x: lax.all_gather(x, "i", tiled=True), x), np.tile(x, (4, 1)))
+    check(run(lambda x: lax.ppermute(x, "i", [(0, 3), (3, 0)]), x), x[::-1] * [[1], [0], [0], [1]])
+    mixed = x.reshape(4, 4, -1).swapaxes(0, 1).reshape(x.shape)
+    check(run(lambda x: lax.all_to_all(x, "i", 1, 1, tiled=True), x), mixed)
+
+here, there = (NamedSharding(Mesh(each, "i"), P("i")) for each in mesh.devices.reshape(2, 2))
+moved = jax.device_put(jax.make_array_from_callback(x.shape, here, x.__getitem__, x.dtype), there)
+if me == 1:
+    check(moved, x)
+print("agreed")
+"""
+    for output in run_both(code):
+        assert output.endswith("agreed\n"), output
+
+
+def test_a_failure_in_one_process_is_an_error_in_the_other():
+    code = """
+def refuse(x):
+    assert me == 0, "refused"
+    return x
+def body(x):
+    return lax.psum(jax.pure_callback(refuse, jax.typeof(x), x), "i")
+try:
+    run(body, np.ones(4)).block_until_ready()
+except Exception as error:
+    print("caught:", error)
+"""
+    first, second = run_both(code)
+    assert "caught: UNAVAILABLE" in first and "process" in first and "refused" in second
+
+
+@pytest.mark.skipif(ON_GPU, reason="NCCL and JAX's own heartbeat watch over GPUs")
+def test_a_dead_process_is_named_in_an_error():
+    code = """
+run(lambda x: lax.psum(x, "i"), np.ones(4)).block_until_ready()
+if me == 1:
+    os._exit(0)
+try:
+    run(lambda x: lax.pmax(x, "i"), np.ones(4)).block_until_ready()
+except Exception as error:
+    print(error, flush=True)
+os._exit(0)
+"""
+    assert "Process 1 has died" in run_both(code, KILN_PEER_TIMEOUT="2")[0]
+
+
+@pytest.mark.skipif(ON_GPU, reason="too slow to emulate")
+def test_the_fsdp_example_learns_the_same_on_four_devices_and_in_two_processes():
+    def losses(devices, processes):
+        command = [
+            sys.executable,
+            "examples/train_fsdp.py",
+            "--steps=50",
+            f"--processes={processes}",
+        ]
+        output = subprocess.check_output(
+            command, env=environment(JAX_NUM_CPU_DEVICES=devices), text=True
+        )
+        return [
+            float(line.split()[3]) for line in output.splitlines() if line.endswith("4 devices")
+        ]
+
+    first, last = losses("4", 1)
+    assert last < first / 2 and losses("2", 2) == [first, last]
