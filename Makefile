@@ -29,7 +29,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typing && mkdir -p build/typing/jax_kiln
-	ln -s $(abspath $(wildcard jax_plugin/*.py) jax_plugin/gates $(PACKAGES)) build/typing/jax_kiln
+	ln -s $(abspath $(wildcard jax_plugin/*.py) jax_plugin/commands jax_plugin/gates jax_plugin/reports $(PACKAGES)) build/typing/jax_kiln
 	MYPYPATH=build/typing $(BIN)/mypy -p jax_kiln
 	MYPYPATH=build/typing $(BIN)/mypy benchmarks examples tools
 
@@ -51,7 +51,7 @@ gpu-check: $(READY)
 	$(BIN)/python -m benchmarks.compare --platform kiln_cuda
 
 protos: $(READY)
-	$(BIN)/python -m grpc_tools.protoc -Iprotos --descriptor_set_out=protos/descriptors.binpb xla.proto executable.proto
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --descriptor_set_out=protos/descriptors.binpb $(notdir $(wildcard protos/*.proto))
 
 clean:
 	rm -rf build $(VENV) jax_plugin/*.so

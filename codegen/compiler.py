@@ -1,10 +1,12 @@
 """From a module to an executable."""
 
+import dataclasses
 import math
+from collections.abc import Callable, Mapping
 
 from jax_kiln import protos
 from jax_kiln.codegen.cost.counts import count_module
-from jax_kiln.codegen.cost.model import module_seconds
+from jax_kiln.codegen.cost.timer import Effort, Timer, is_bounded
 from jax_kiln.codegen.cpu import backend as cpu_backend
 from jax_kiln.codegen.cpu.host import ABI_VERSION
 from jax_kiln.codegen.cpu.target import CpuTarget
@@ -17,33 +19,70 @@ from jax_kiln.codegen.passes.assign_layouts import signature
 from jax_kiln.codegen.pipeline import optimize
 from jax_kiln.hlo.formats.op_sharding import write_sharding
 from jax_kiln.hlo.formats.proto_fields import write_shape
-from jax_kiln.hlo.ir import Module
+from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.protos import Message
 from jax_kiln.support.errors import ResourceExhausted
 from jax_kiln.support.options import Options
 
 _LARGEST_ARRAY = 1 << 60  # Bytes. Offsets within it must fit in 64 bits with room to spare.
 
+AnyTarget = CpuTarget | GpuTarget
+Tuner = Callable[[Instruction, AnyTarget], int]
+"""For a fusion, which of the model's schedules to use. 0 is the one that the model likes best."""
 
-def compile_module(module: Module, target: CpuTarget | GpuTarget, options: Options) -> Message:
-    """Returns an `Executable`, and leaves `module` optimised. It needs no device."""
+
+@dataclasses.dataclass
+class Compilation:
+    executable: Message
+    module: Module
+    kernels: KernelTable
+    program: HostProgram
+    timer: Timer
+
+
+def build(
+    module: Module,
+    target: AnyTarget,
+    options: Options,
+    profile: Mapping[str, float] | None = None,
+    tuner: Tuner | None = None,
+) -> Compilation:
+    """It needs no device, and leaves `module` optimised. `profile` has times by `timing_key`."""
     _check_sizes(module)
-    kernels, dump = KernelTable(target), Dump(options.dump, module.name)
-    optimize(module, kernels, dump, options)
+    kernels, dump = KernelTable(target), Dump(options, module.name)
+    optimize(module, kernels, Timer(target, profile), dump, options)
+    return generate(module, kernels, target, dump, profile, tuner)
+
+
+def generate(
+    module: Module,
+    kernels: KernelTable,
+    target: AnyTarget,
+    dump: Dump,
+    profile: Mapping[str, float] | None = None,
+    tuner: Tuner | None = None,
+) -> Compilation:
+    """The code for a module that has been through the passes."""
     program = build_host_program(module, kernels)
+    if tuner:
+        kernels.variants = {n: tuner(fusion, target) for n, fusion in enumerate(kernels.fusions)}
     executable = protos.Executable(name=module.name, abi_version=ABI_VERSION)
     _describe_signature(executable, module)
     _describe_memory(executable, program)
-    counts = count_module(module)
-    executable.costs.update(
-        zip(("flops", "transcendentals", "bytes accessed"), counts, strict=True)
-    )
-    executable.estimated_seconds = module_seconds(target, module)
+    names = "flops", "transcendentals", "bytes accessed"
+    executable.costs.update(zip(names, count_module(module), strict=True))
+    efforts: dict[int, Effort] = {}
     if isinstance(target, CpuTarget):
-        cpu_backend.generate(executable, program, kernels, target, dump)
+        efforts |= enumerate(cpu_backend.generate(executable, program, kernels, target, dump))
     else:
         gpu_backend.generate(executable, program, kernels, target, dump)
-    return executable
+    timer = Timer(target, profile, lambda fusion: efforts.get(kernels.number(fusion)))
+    executable.estimated_seconds = timer.total(module.entry) if is_bounded(module) else math.inf
+    return Compilation(executable, module, kernels, program, timer)
+
+
+def compile_module(module: Module, target: AnyTarget, options: Options) -> Message:
+    return build(module, target, options).executable
 
 
 def _check_sizes(module: Module) -> None:

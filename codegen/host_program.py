@@ -70,6 +70,7 @@ class HostProgram:
     custom_calls: list[Instruction] = dataclasses.field(default_factory=list)
     constants: bytearray = dataclasses.field(default_factory=bytearray)
     exchanges: list[Message] = dataclasses.field(default_factory=list)
+    frames: dict[Computation, Frame] = dataclasses.field(default_factory=dict)
     arenas: Extent = dataclasses.field(default_factory=Extent)
 
 
@@ -77,9 +78,9 @@ class _Writer:
     def __init__(self, module: Module, kernels: KernelTable) -> None:
         self.program = HostProgram()
         self.kernels = kernels
-        self.frames: dict[Computation, Frame] = {}
+        self.frames = self.program.frames
         self.device_count, self.on_host = module.device_count, host_arrays(module)
-        self.origins = module.steps
+        self.origins, self.places = module.steps, module.places
         self._constants: dict[Literal, Place] = {}
         self._endings: dict[Instruction, list[Step]] = {}
         """What is left to do for each transfer that has started."""
@@ -144,8 +145,18 @@ class _Writer:
                     each, inputs, outputs, base.plus(frame.workspaces.get(each, Extent()))
                 )
                 steps += new
-                self.origins |= {x.first: each for x in new if isinstance(x, Launch | Call | Start)}
+                self.places |= zip(made_by(each), outputs, strict=True)
+                self.origins |= {
+                    x.first: (each, self._calls(x))
+                    for x in new
+                    if isinstance(x, Launch | Call | Start)
+                }
         return steps, [place(array_of(x)) for x in computation.results]
+
+    def _calls(self, step: Launch | Call | Start) -> int:
+        """On a CPU a kernel is a function for each of its nests."""
+        is_split = isinstance(step, Launch) and not self.kernels.target.is_gpu
+        return len(self.kernels.kernels[step[0]].nests) if is_split else 1
 
     def _exchange(self, exchange: Message, *places: Place) -> tuple[Start, Wait]:
         self.program.exchanges.append(exchange)

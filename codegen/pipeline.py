@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 
-from jax_kiln.codegen.cost.model import Timer
+from jax_kiln.codegen.cost.timer import Timer
 from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.kernel.table import KernelTable
+from jax_kiln.codegen.passes.add_checks import add_checks, add_snapshots
 from jax_kiln.codegen.passes.alias_donors import alias_donors
 from jax_kiln.codegen.passes.assign_layouts import assign_layouts
 from jax_kiln.codegen.passes.choose_layouts import choose_layouts
 from jax_kiln.codegen.passes.expand_ops import expand_ops
 from jax_kiln.codegen.passes.flatten_tuples import flatten_tuples
 from jax_kiln.codegen.passes.fuse import fuse
+from jax_kiln.codegen.passes.fuse_attention import fuse_attention
 from jax_kiln.codegen.passes.inline_calls import inline_calls
 from jax_kiln.codegen.passes.insert_copies import insert_copies
 from jax_kiln.codegen.passes.overlap_transfers import overlap_transfers
@@ -32,9 +34,10 @@ from jax_kiln.support.options import Options
 Pass = Callable[[Module], bool]
 
 
-def passes(kernels: KernelTable, options: Options) -> list[Pass]:
+def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> list[Pass]:
     target = kernels.target
     return [
+        partial(add_snapshots, folder=dump.folder if options.dump_snapshots else None),
         inline_calls,
         partial(partition, target=target),
         flatten_tuples,
@@ -42,28 +45,38 @@ def passes(kernels: KernelTable, options: Options) -> list[Pass]:
         simplify,
         partial(expand_ops, target=target),
         simplify_loops,
+        partial(fuse_attention, target=target),
         partial(split_reductions, target=target),
         simplify,
         remove_idle_copies,
         alias_donors,
-        partial(fuse, target=target),
+        partial(fuse, target=target, policy=options.fusion),
         remove_barriers,
         partial(choose_layouts, target=target),
         partial(assign_layouts, target=target),
+        partial(add_checks, is_wanted=options.check, folder=dump.folder),
         schedule,
-        partial(overlap_transfers, seconds=Timer(target), extra_bytes=options.overlap_bytes),
+        partial(overlap_transfers, seconds=timer, extra_bytes=options.overlap_bytes),
         partial(insert_copies, may_share=kernels.may_share),
     ]
 
 
-def optimize(module: Module, kernels: KernelTable, dump: Dump, options: Options) -> None:
+def name_of(run: Pass) -> str:
+    return str(getattr(run, "func", run).__name__)
+
+
+def optimize(
+    module: Module, kernels: KernelTable, timer: Timer, dump: Dump, options: Options
+) -> None:
     dump.module("input", module)
-    for run in passes(kernels, options):
+    for run in passes(kernels, timer, dump, options):
         interrupts.check()
-        name = getattr(run, "func", run).__name__
-        if run(module) and options.verify:
+        name = name_of(run)
+        is_changed = run(module)
+        if is_changed and options.verify:
             try:
                 verify(module)
             except InvalidArgument as error:
                 raise Internal(f"The pass {name} broke {module.name}: {error}") from error
-        dump.module(name, module)
+        if is_changed:
+            dump.module(name, module)

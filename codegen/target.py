@@ -1,15 +1,27 @@
 """What the shared passes need to know about the machine that they compile for."""
 
 import dataclasses
+from typing import NamedTuple
 
+from jax_kiln.codegen.cost.tables import UNMEASURED, Measurements
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.contraction import Contraction, MatrixSizes
 
 
-@dataclasses.dataclass(frozen=True)
+class Link(NamedTuple):
+    round_trip: float
+    """In seconds."""
+    bytes_per_second: float
+
+
+_TEN_GIGABIT_ETHERNET = Link(100e-6, 1.25e9)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
+    name: str
     is_gpu: bool
     lanes: int
     """32-bit elements in a CPU's vector, or threads in a GPU's warp."""
@@ -20,9 +32,18 @@ class Target:
     bandwidths: tuple[tuple[float, float], ...]
     """For each level of the memory hierarchy: its size in bytes, and bytes a second."""
     launch_seconds: float
-    link_seconds: float
-    """The latency of one exchange between devices."""
-    link_bandwidth: float
+    link: Link
+    """Between the devices of one host."""
+    host_bandwidth: float
+    """To and from host memory."""
+    network: Link = _TEN_GIGABIT_ETHERNET
+    devices_per_host: int = 1 << 20
+    threads: int = 1
+    fork_seconds: float = 2e-6
+    """For handing a kernel to the other threads, and waiting for them."""
+    measured: Measurements = UNMEASURED
+    variant: int = 0
+    """For autotuning: which of the model's schedules to take, counted from its favourite."""
 
     def suits_tiles(self, sizes: MatrixSizes, dtype: DType) -> bool:
         raise NotImplementedError

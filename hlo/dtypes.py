@@ -45,6 +45,11 @@ class DType:
         """The type of a complex number's real part; any other type is its own."""
         return {64: F32, 128: F64}[self.bits] if self.is_complex else self
 
+    @property
+    def is_numpys(self) -> bool:
+        """Whether NumPy has it without ml_dtypes."""
+        return self.numpy.type.__module__ == "numpy"
+
     @functools.cached_property
     def finfo(self) -> Any:
         return ml_dtypes.finfo(self.numpy)

@@ -29,3 +29,7 @@ def evaluate(computation: Computation, args: Sequence[Any]) -> Any:
         if each.opcode != "parameter":
             values[each] = evaluate_instruction(each, [values[x] for x in each.operands])
     return values[computation.root]
+
+
+def leaves(value: Any) -> list[Any]:
+    return [x for each in value for x in leaves(each)] if isinstance(value, tuple) else [value]

@@ -140,8 +140,13 @@ class Module:
     """Devices that share the work. Until the partitioner has run, shapes are of whole arrays."""
     parameter_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
     result_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
-    steps: dict[int, Instruction] = dataclasses.field(default_factory=dict)
-    """Once it is compiled: what each step of the host program is for, by its first binding."""
+    steps: dict[int, tuple[Instruction, int]] = dataclasses.field(default_factory=dict)
+    """Once it is compiled: by a step's first binding, its instruction and how many
+    calls it makes."""
+    places: dict[tuple[Instruction, int], tuple[int, int, int]] = dataclasses.field(
+        default_factory=dict
+    )
+    """Once it is compiled: the space, number and offset of each result of each step."""
 
     @property
     def device_count(self) -> int:

@@ -25,8 +25,8 @@ def _verify_computation(computation: Computation) -> None:
             require(defined.issuperset(each.operands), "an operand is not defined before it")
             require(defined.issuperset(each.after), "a control dependency is not defined before it")
             _verify_shape(each)
-        except (InvalidArgument, IndexError, ValueError) as error:
-            # The last two come from shape rules that unpack too few operands or callees.
+        except (InvalidArgument, LookupError, ValueError, TypeError, ArithmeticError) as error:
+            # The others come from shape rules that meet missing or senseless attributes.
             operands = ", ".join(str(x.shape) for x in each.operands)
             raise InvalidArgument(
                 f"Invalid {each.opcode}({operands}) in {computation.name}, "

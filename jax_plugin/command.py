@@ -1,50 +1,110 @@
-"""The `kiln` command."""
+"""The `kiln` command's arguments. The work is in `commands/`, which loads only what it needs."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from jax_kiln.support import files
+from jax_kiln.support import options
 from jax_kiln.support.errors import KilnError
-from jax_kiln.support.options import CPU_LEVELS
+from jax_kiln.support.version import VERSION
+
+_PROGRAM = "StableHLO (text or bytecode), HLO text, an HloModuleProto, a snapshot or an executable"
+_FORMS = ("hlo", "proto", "mlir", "html", "npy", "text", "packed")
 
 
-def _form_of(code: bytes) -> str:
-    if code.startswith(b"ML\xefR") or b"func.func" in code:
-        return "mlir"
-    return "hlo_text" if code.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"HloModule") else "hlo"
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
-def _compile(arguments: argparse.Namespace) -> None:
-    from jax_kiln import protos
-    from jax_kiln.runtime.executables import Executable
+def _parser() -> argparse.ArgumentParser:
+    epilog = "KILN_* variables apply here as they do under JAX."
+    parser = argparse.ArgumentParser(prog="kiln", description="kiln, a JAX backend.", epilog=epilog)
+    parser.add_argument("--version", action="version", version=f"kiln {VERSION}")
+    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
 
-    code, options = arguments.file.read_bytes(), protos.CompileOptionsProto()
-    is_gpu = arguments.target.startswith("sm_")
-    if not is_gpu:
-        options.env_option_overrides["kiln_cpu"].string_field = arguments.target
-    executable = Executable.compile(
-        code, _form_of(code), options.SerializeToString(), arguments.target * is_gpu
+    def command(name: str, purpose: str, file: str = "", has_target: bool = False) -> Any:
+        made = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
+        )
+        if file:
+            made.add_argument("file", type=Path, help=file)
+        if has_target:
+            targets = f"{', '.join(options.CPU_LEVELS)}, or a GPU such as sm_90"
+            made.add_argument("--target", default="", help=f"{targets} (default: native)")
+        return made.add_argument
+
+    inputs = "a literal for each parameter (default: a snapshot's own, or else random numbers)"
+    add = command("run", "run a program, time it, and check its results", _PROGRAM, True)
+    add("arguments", type=Path, nargs="*", help=inputs)
+    add(
+        "--check",
+        choices=("reference", "recorded"),
+        help="compare with the evaluator, or a snapshot",
     )
-    files.write_atomically(arguments.output, executable.serialize())
+    add(
+        "--tolerance", type=float, help="relative to the largest element (default: half the digits)"
+    )
+    add("--repeat", type=_positive, default=1, help="how many runs to time")
+    add("-o", "--output", type=Path, help="a folder for the results, as .npy files")
+
+    add = command("compile", "compile a program ahead of time", _PROGRAM, True)
+    add("-o", "--output", type=Path, required=True)
+    add(
+        "--emit",
+        choices=("executable", "shared"),
+        default="executable",
+        help="shared: a library and C header",
+    )
+    add("--name", help="the C function's name (default: from the output's)")
+
+    add = command("explain", "show where a program's time and memory go", _PROGRAM, True)
+    add("arguments", type=Path, nargs="*", help=inputs)
+    add("--html", type=Path, help="also write a page")
+    add("--json", type=Path, help="also write JSON")
+    add("--no-run", action="store_true", help="only predict")
+
+    add = command("opt", "run named passes on a program, and print it", _PROGRAM, True)
+    add("--passes", help="their names, with commas between (default: the whole pipeline)")
+    add("-o", "--output", type=Path)
+
+    add = command(
+        "convert", "write a program or a literal in another form", f"a literal, {_PROGRAM}"
+    )
+    add("-o", "--output", type=Path, required=True)
+    add(
+        "--to",
+        choices=_FORMS,
+        help="default: by the output's suffix (.hlo .pb .mlir .html .npy .txt .bin)",
+    )
+    add("--shape", help="such as f32[2,3]: the input is packed bytes of this shape")
+
+    command("inspect", "say what a file holds", f"a literal, {_PROGRAM}")
+    add = command("calibrate", "measure this machine, for the cost model")
+    add("-o", "--output", type=Path, help="default: where kiln finds it by itself")
+    command("info", "print versions, devices, and which of JAX's features are on")
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="kiln", description="kiln, a JAX backend.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    compile_parser = commands.add_parser("compile", help="compile a program to an executable file")
-    compile_parser.add_argument(
-        "file", type=Path, help="StableHLO (text or bytecode), HLO text, or an HloModuleProto"
-    )
-    targets = f"{', '.join(CPU_LEVELS)}, or a GPU such as sm_90; the machine itself is not needed"
-    compile_parser.add_argument("--target", default="native", help=targets)
-    compile_parser.add_argument("-o", "--output", type=Path, required=True)
-    compile_parser.set_defaults(run=_compile)
-    arguments = parser.parse_args(argv)
+    arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        options.check_environment()
+        importlib.import_module(f"jax_kiln.commands.{arguments.command}").main(arguments)
     except (KilnError, OSError) as error:
         print(f"kiln: {error}", file=sys.stderr)
         return 1
+    except MemoryError as error:
+        print(f"kiln: Out of memory. {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
     return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,10 +1,12 @@
 """What JAX calls at start-up, in every process. It must be quick, and change no other backend."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import importlib.util
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,39 +15,27 @@ from jax._src import distributed, xla_bridge
 from jaxlib import xla_client
 
 from jax_kiln import _native, gates
-from jax_kiln.support import machine
+from jax_kiln.support import files, machine
 from jax_kiln.support.errors import FailedPrecondition
-from jax_kiln.support.options import Options
+from jax_kiln.support.options import Options, check_environment
+from jax_kiln.support.version import VERSION, compiler_digest
 
-VERSION = "0.1.0"
 PLATFORMS = ("kiln", "kiln_cuda")
 
 _PRIORITY = -100  # Below the CPU's, so that kiln is the default only when it is asked for.
-
-
-@functools.cache
-def _compiler_digest() -> str:
-    """Changes whenever the same program might compile differently: JAX's cache sees only this."""
-    digest = hashlib.sha256(machine.processor_identity().encode())
-    for package in ("jax_kiln.hlo", "jax_kiln.codegen"):
-        for path in sorted(_folder(package).rglob("*.py")):
-            digest.update(path.read_bytes())
-    for package in ("llvmlite", "triton"):
-        if importlib.util.find_spec(package):
-            digest.update(
-                str(sorted(x.name for x in _folder(package).parent.glob(f"{package}-*"))).encode()
-            )
-    return digest.hexdigest()[:16]
+_TESTED_JAX = (0, 10, 2), (0, 12, 1)
+_OPTIONS_THAT_SHAPE_CODE = """autotune calibration check devices_per_host dump_snapshots fusion
+    network_round_trip network_speed overlap_bytes""".split()
 
 
 def _version(target: str) -> str:
-    return f"kiln {VERSION} ({target}, {_compiler_digest()})"
-
-
-def _folder(package: str) -> Path:
-    spec = importlib.util.find_spec(package)
-    assert spec and spec.origin
-    return Path(spec.origin).parent
+    """JAX's cache sees only this, so it covers all but the program and its `compiler_options`."""
+    options, digest = Options.read(), hashlib.sha256(compiler_digest().encode())
+    digest.update(repr([getattr(options, name) for name in _OPTIONS_THAT_SHAPE_CODE]).encode())
+    for path in (options.calibration or files.calibration_path(), options.profile):
+        with contextlib.suppress(OSError):
+            digest.update(Path(path).read_bytes())
+    return f"kiln {VERSION} ({target}, {digest.hexdigest()[:16]})"
 
 
 def _is_selected(platform: str) -> bool:
@@ -61,6 +51,16 @@ def _device_count() -> int:
     return int(rest.split()[0]) if found else 1
 
 
+@functools.cache
+def _warn_if_untested() -> None:
+    if not _TESTED_JAX[0] <= jax.__version_info__[:3] <= _TESTED_JAX[1]:
+        oldest, newest = (".".join(map(str, each)) for each in _TESTED_JAX)
+        message = (
+            f"kiln is tested with jax {oldest} to {newest}, and this is jax {jax.__version__}."
+        )
+        warnings.warn(message, stacklevel=1)
+
+
 def _client_options(platform: str) -> dict[str, Any]:
     if platform == "kiln_cuda" and not _is_selected(platform):
         raise FailedPrecondition("kiln_cuda starts only when JAX_PLATFORMS names it.")
@@ -68,6 +68,9 @@ def _client_options(platform: str) -> dict[str, Any]:
         raise FailedPrecondition("kiln_cuda needs Triton, which comes with kiln's extra [cuda].")
     if not _is_selected(platform) and distributed.global_state.num_processes > 1:
         raise FailedPrecondition("With several processes, kiln starts only when it is selected.")
+    if _is_selected(platform):
+        check_environment()
+        _warn_if_untested()
     options = Options.read()
     return {
         "name": platform,

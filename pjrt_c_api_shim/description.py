@@ -10,8 +10,8 @@ from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
-from jax_kiln.runtime.executables import devices_of
-from jax_kiln.runtime.loader import LoadedProgram
+from jax_kiln.runtime import metadata
+from jax_kiln.runtime.loader import LoadedProgram, devices_of
 from jax_kiln.runtime.native_calls import CData, Owner
 
 _PJRT_TYPES = """invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2
@@ -41,24 +41,9 @@ def _arrays(owner: Owner, arrays: Sequence[Message], shapes: Sequence[Shape]) ->
     )
 
 
-def _memory_stats(
-    proto: Message, parameters: Sequence[Shape], results: Sequence[Shape]
-) -> dict[str, int]:
-    stats = dict.fromkeys(
-        ("arguments", "outputs", "aliases", "host_arguments", "host_outputs", "host_aliases"), 0
-    )
-    for name, arrays, shapes in (
-        ("arguments", proto.parameters, parameters),
-        ("outputs", proto.results, results),
-    ):
-        for array, shape in zip(arrays, shapes, strict=True):
-            prefix = "" if array.memory_kind == "device" else "host_"
-            stats[prefix + name] += shape.nbytes
-            stats[prefix + "aliases"] += shape.nbytes * array.HasField("donor")
-    code = sum(map(len, proto.objects)) + sum(len(kernel.cubin) for kernel in proto.gpu_kernels)
-    peak = stats["arguments"] + stats["outputs"] - stats["aliases"] + proto.arena_bytes
-    stats |= {"temporaries": proto.arena_bytes, "host_temporaries": proto.host_arena_bytes}
-    return stats | {"code": code, "peak": peak, "total": peak}
+def _memory_stats(proto: Message) -> list[int]:
+    stats = metadata.memory_stats(proto)  # PJRT's struct has the proto's fields, in this order.
+    return [getattr(stats, field.name) for field in stats.DESCRIPTOR.fields]
 
 
 def describe(
@@ -105,6 +90,6 @@ def describe(
             "result_ranks": loaded.array("size_t", [shape.rank for shape in results]),
             "costs": loaded.array("pjrt_named_value", costs),
             "cost_count": len(costs),
-            "memory_stats": _memory_stats(proto, parameters, results),
+            "memory_stats": _memory_stats(proto),
         },
     )

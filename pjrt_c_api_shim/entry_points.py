@@ -14,11 +14,15 @@ from jax_kiln.runtime import processes, profiler, xplane
 from jax_kiln.runtime.executables import (
     Executable,
     assigned_ids,
-    devices_of,
-    find_device,
     read_request,
 )
-from jax_kiln.runtime.loader import LoadedProgram, gpu_architecture, loaded_program
+from jax_kiln.runtime.loader import (
+    LoadedProgram,
+    devices_of,
+    find_device,
+    gpu_architecture,
+    loaded_program,
+)
 from jax_kiln.runtime.native_calls import CData, bytes_of, error_for
 from jax_kiln.support.errors import InvalidArgument
 
@@ -36,6 +40,10 @@ def entry_point(body: Callable[[CData], None]) -> None:
         return ffi.NULL
 
     ffi.def_extern(onerror=error_for)(succeeds)
+
+
+def executable_of(program: CData) -> Executable:
+    return _executables[loaded_program(program)]
 
 
 def _copy_of(data: bytes) -> CData:
@@ -58,7 +66,8 @@ def _compile(client: CData, program: CData, options: bytes) -> CData:
         bytes(ffi.buffer(program.code, program.code_size)),
         bytes_of(program.format).decode(),
     )
-    return _load(client, Executable.compile(code, form, options, architecture), options)
+    per_host = lib.kiln_client_devices_per_host(client)
+    return _load(client, Executable.compile(code, form, options, architecture, per_host), options)
 
 
 @entry_point
@@ -73,7 +82,7 @@ def python_compile_for_topology(args: CData) -> None:
 
 @entry_point
 def python_load(args: CData) -> None:
-    executable = _executables[loaded_program(args.executable.program)]
+    executable = executable_of(args.executable.program)
     options = bytes_of(args.options) or executable.proto.compile_options
     args.loaded = _load(args.client, executable, options)
 
@@ -93,20 +102,20 @@ def python_deserialize(args: CData) -> None:
 
 @entry_point
 def python_serialize(args: CData) -> None:
-    data = _executables[loaded_program(args.executable.program)].serialize()
+    data = executable_of(args.executable.program).serialize()
     args.serialized = _copy_of(data)
 
 
 @entry_point
 def python_write_profile(args: CData) -> None:
-    spans = profiler.read_spans(args.trace, lambda program: _executables[loaded_program(program)])
+    spans = profiler.read_spans(args.trace, executable_of)
     args.space = _copy_of(xplane.write_space(spans, args.trace.dropped).SerializeToString())
 
 
 @entry_point
 def python_optimized_program(args: CData) -> None:
     """It is called once for the size, and again with room for the bytes."""
-    executable = _executables[loaded_program(args.executable.program)]
+    executable = executable_of(args.executable.program)
     module, (replicas, partitions) = executable.optimized(), devices_of(executable.proto)
     # jaxlib aborts on a config without the entry's layout.
     config = {

@@ -5,7 +5,8 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,7 @@ from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
-from jax_kiln.runtime.executables import devices_of, find_device
-from jax_kiln.runtime.loader import LoadedProgram
+from jax_kiln.runtime.loader import LoadedProgram, devices_of, find_device
 from jax_kiln.runtime.native_calls import CData, raise_if_error
 from jax_kiln.support import machine
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
@@ -34,8 +34,10 @@ def _client(cpu_count: int) -> CData:
     return client[0]
 
 
-def devices(is_gpu: bool, count: int = 1) -> list[CData]:
-    return [find_device(_client(0 if is_gpu else count), n) for n in range(count)]
+def devices(is_gpu: bool, count: int | None = 1) -> list[CData]:
+    """None asks for all the GPUs."""
+    client = _client(0 if is_gpu else count or 1)
+    return [find_device(client, n) for n in range(count or lib.kiln_client_device_count(client))]
 
 
 def _address_and_strides(array: Array) -> tuple[CData, list[int]]:
@@ -64,7 +66,8 @@ class _Whole:
         self.shape = Shape(shard.dtype, tuple(dims))
 
     def shard(self, array: Array, device: int) -> Array:
-        view: Array = array[*self.sharding.box(self.shape.dims, device), ...]
+        box: Any = (*self.sharding.box(self.shape.dims, device), ...)
+        view: Array = array[box]
         return view
 
 
@@ -90,26 +93,44 @@ class Runner:
             cleanup.callback(lib.kiln_buffer_release, buffers[n])
         return buffers
 
-    def __call__(self, args: Sequence[Array]) -> list[Array]:
+    def _execute(self, inputs: list[CData], results: list[Array] | None) -> None:
+        outputs = [ffi.new("kiln_buffer *[]", len(self.results)) for _ in self.devices]
+        done = ffi.new("kiln_event *[]", len(self.devices))
+        events = (done + n for n in range(len(done)))
+        calls = ffi.new(
+            "kiln_invocation[]", list(zip(self.devices, inputs, outputs, events, strict=True))
+        )
+        kept = list(range(len(self.parameters))) if results is None else []
+        raise_if_error(lib.kiln_execute(self.program, calls, len(self.parameters), kept, len(kept)))
+        with contextlib.ExitStack() as cleanup:
+            for buffer in itertools.chain(*outputs):
+                cleanup.callback(lib.kiln_buffer_release, buffer)
+            for event in done:
+                cleanup.callback(lib.kiln_event_release, event)
+            for event in done:
+                raise_if_error(lib.kiln_event_wait(event))
+            for device, buffers in reversed(list(enumerate(outputs if results else ()))):
+                for buffer, whole, array in zip(buffers, self.results, results or (), strict=True):
+                    _to_host(buffer, whole.shard(array, device))
+
+    @contextlib.contextmanager
+    def uploaded(self, args: Sequence[Array]) -> Iterator[Callable[..., None]]:
+        """Gives a function that runs the program. It may be given arrays to put the results in,
+        and until it is, the arguments are not donated."""
         shapes = [each.shape for each in self.parameters]
         if [(x.dtype, x.shape) for x in args] != [(p.dtype.numpy, p.dims) for p in shapes]:
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in args)
             raise InvalidArgument(
                 f"The program takes ({', '.join(map(str, shapes))}), but got ({given})."
             )
-        results = [np.empty(each.shape.dims, each.shape.dtype.numpy) for each in self.results]
         with contextlib.ExitStack() as cleanup:
             inputs = [self._upload(args, n, cleanup) for n in range(len(self.devices))]
-            outputs = [ffi.new("kiln_buffer *[]", len(results)) for _ in self.devices]
-            calls = ffi.new(
-                "kiln_invocation[]", list(zip(self.devices, inputs, outputs, strict=True))
-            )
-            raise_if_error(lib.kiln_execute(self.program, calls, len(args), ffi.NULL, 0))
-            for buffer in itertools.chain(*outputs):
-                cleanup.callback(lib.kiln_buffer_release, buffer)
-            for device, buffers in reversed(list(enumerate(outputs))):
-                for buffer, whole, array in zip(buffers, self.results, results, strict=True):
-                    _to_host(buffer, whole.shard(array, device))
+            yield lambda results=None: self._execute(inputs, results)
+
+    def __call__(self, args: Sequence[Array]) -> list[Array]:
+        results = [np.empty(each.shape.dims, each.shape.dtype.numpy) for each in self.results]
+        with self.uploaded(args) as call:
+            call(results)
         return results
 
 

@@ -23,8 +23,12 @@ def seal(executable: Message) -> bytes:
     return bytes(envelope.SerializeToString())
 
 
+def is_envelope(data: bytes) -> bool:
+    return data.startswith(_START)
+
+
 def unseal(data: bytes) -> Message:
-    if not data.startswith(_START):
+    if not is_envelope(data):
         raise InvalidArgument("These bytes are not a kiln executable.")
     try:
         envelope = protos.Envelope.FromString(data)

@@ -1,9 +1,12 @@
 """Compiling for a device, and storing and restoring the result."""
 
 import contextlib
+import dataclasses
+import functools
 import gc
 import math
 import signal
+import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,21 +14,20 @@ from google.protobuf.message import DecodeError
 
 from jax_kiln import protos
 from jax_kiln._native import lib
-from jax_kiln.codegen.compiler import compile_module
-from jax_kiln.codegen.cost.model import timing_key
+from jax_kiln.codegen.compiler import Compilation, build
 from jax_kiln.codegen.cpu.host import ABI_VERSION
-from jax_kiln.codegen.cpu.target import CpuTarget, cpu_target
-from jax_kiln.codegen.gpu.target import GpuTarget, gpu_target
 from jax_kiln.hlo.formats import read_module
-from jax_kiln.hlo.formats.proto_writer import to_proto
 from jax_kiln.hlo.formats.stablehlo_operation import Devices
-from jax_kiln.hlo.ir import Instruction, Module
+from jax_kiln.hlo.ir import Module
 from jax_kiln.protos import Message
-from jax_kiln.runtime import envelope
-from jax_kiln.runtime.native_calls import CData
+from jax_kiln.runtime import envelope, metadata, performance
+from jax_kiln.runtime.autotuning import choose_variant
+from jax_kiln.runtime.loader import devices_of
 from jax_kiln.support import interrupts
 from jax_kiln.support.errors import InvalidArgument
-from jax_kiln.support.options import CPU_LEVELS, Options
+from jax_kiln.support.options import Options
+
+_describing = threading.Lock()
 
 
 class Request(NamedTuple):
@@ -43,21 +45,18 @@ def read_request(compile_options: bytes) -> Request:
         proto = protos.CompileOptionsProto.FromString(compile_options)
     except DecodeError:
         raise InvalidArgument("The compile options are not a CompileOptionsProto.") from None
-    build = proto.executable_build_options
-    devices = Devices(max(build.num_replicas, 1), max(build.num_partitions, 1))
-    columns = [each.replica_device_ids for each in build.device_assignment.computation_devices]
+    wanted = proto.executable_build_options
+    devices = Devices(max(wanted.num_replicas, 1), max(wanted.num_partitions, 1))
+    columns = [each.replica_device_ids for each in wanted.device_assignment.computation_devices]
     assigned = [n for row in zip(*columns, strict=False) for n in row]
-    if not assigned and devices == Devices() and build.device_ordinal > 0:
-        assigned = [build.device_ordinal]
+    if not assigned and devices == Devices() and wanted.device_ordinal > 0:
+        assigned = [wanted.device_ordinal]
     overrides = {
         name: getattr(x, x.WhichOneof("value") or "string_field")
         for name, x in proto.env_option_overrides.items()
     }
-    return Request(devices if build.num_partitions else None, assigned, Options.read(overrides))
-
-
-def devices_of(executable: Message) -> Devices:
-    return Devices(executable.replicas or 1, executable.partitions or 1)
+    overrides = {field.name: x for field, x in wanted.debug_options.ListFields()} | overrides
+    return Request(devices if wanted.num_partitions else None, assigned, Options.read(overrides))
 
 
 def assigned_ids(request: Request, executable: Message) -> list[int]:
@@ -66,12 +65,6 @@ def assigned_ids(request: Request, executable: Message) -> list[int]:
     if len(set(ids)) != len(ids) or len(ids) != count:
         raise InvalidArgument(f"The program runs on {count} devices, but was assigned {ids}.")
     return ids
-
-
-def find_device(client: CData, device_id: int) -> CData:
-    if not 0 <= device_id < lib.kiln_client_device_count(client):
-        raise InvalidArgument(f"The program is for device {device_id}, which does not exist.")
-    return lib.kiln_client_device(client, device_id)
 
 
 @contextlib.contextmanager
@@ -86,12 +79,16 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def find_target(name: str) -> CpuTarget | GpuTarget:
-    if name.startswith("sm_"):
-        return gpu_target(name)
-    if name not in CPU_LEVELS:
-        raise InvalidArgument(f"The target {name!r} is neither in {CPU_LEVELS} nor such as sm_90.")
-    return cpu_target(name)
+def compile_source(code: bytes, form: str, request: Request, architecture: str) -> Compilation:
+    """`architecture` is such as sm_90 or avx512. If it is empty the options name a CPU."""
+    options = request.options
+    tuner = None if options.autotune == "off" else functools.partial(choose_variant, options)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        lib.kiln_listen_for_interrupts()
+    with _without_garbage_collection(), interrupts.stopped_by(lib.kiln_interrupt_count):
+        target = performance.find_target(architecture or options.cpu, options)
+        module = read_module(code, form, request.devices)
+        return build(module, target, options, performance.read_profile(options), tuner)
 
 
 class Executable:
@@ -100,19 +97,22 @@ class Executable:
         self._optimized = optimized
 
     @classmethod
-    @_without_garbage_collection()
     def compile(
-        cls, code: bytes, form: str, compile_options: bytes, architecture: str
+        cls,
+        code: bytes,
+        form: str,
+        compile_options: bytes,
+        architecture: str,
+        devices_per_host: int = 0,
     ) -> "Executable":
-        """`architecture` is such as sm_90 or avx512. If it is empty the options name a CPU."""
-        devices, _, options = read_request(compile_options)
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            lib.kiln_listen_for_interrupts()
-        with interrupts.stopped_by(lib.kiln_interrupt_count):
-            module = read_module(code, form, devices)
-            proto = compile_module(module, find_target(architecture or options.cpu), options)
+        request = read_request(compile_options)
+        if devices_per_host and not request.options.devices_per_host:
+            options = dataclasses.replace(request.options, devices_per_host=devices_per_host)
+            request = request._replace(options=options)
+        compiled = compile_source(code, form, request, architecture)
+        proto = compiled.executable
         proto.source, proto.source_format, proto.compile_options = code, form, compile_options
-        return cls(proto, module)
+        return cls(proto, compiled.module)
 
     @classmethod
     def deserialize(cls, data: bytes) -> "Executable":
@@ -124,14 +124,17 @@ class Executable:
         return cls(proto)
 
     def optimized(self) -> Message:
-        """Written on first use, since most programs are never printed or stored."""
-        if (module := self._optimized) is not None:
-            names: dict[Instruction, str] = {}
-            self.proto.optimized.CopyFrom(to_proto(module, names))
-            for binding, each in module.steps.items():
-                self.proto.steps.add(first_binding=binding, name=names[each], key=timing_key(each))
-            self._optimized = None
+        """Written on first use, since most programs are never printed, profiled or stored."""
+        with _describing:
+            if self._optimized is not None:
+                metadata.describe_module(self.proto, self._optimized)
+                self._optimized = None
         return self.proto.optimized
+
+    def hlo_proto(self) -> Message:
+        return protos.HloProto(
+            hlo_module=self.optimized(), buffer_assignment=self.proto.buffer_assignment
+        )
 
     def serialize(self) -> bytes:
         self.optimized()

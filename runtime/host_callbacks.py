@@ -12,14 +12,15 @@ import numpy as np
 
 from jax_kiln._native import ffi
 from jax_kiln.hlo.shape import Shape
-from jax_kiln.runtime import feeds
+from jax_kiln.runtime import checks, feeds
 from jax_kiln.runtime.native_calls import CData, error_for, new_error
-from jax_kiln.support.errors import Code, NotFound
+from jax_kiln.support.errors import Code, KilnError, NotFound
 
 TARGETS = (
     "xla_ffi_python_cpu_callback",
     "xla_ffi_partitioned_python_cpu_callback",
     *feeds.HANDLERS,
+    *checks.OBSERVERS,
 )
 KEY_ATTRIBUTE = "index"
 
@@ -40,7 +41,10 @@ def register(callback: Callback) -> int:
 
 def bind(
     target: str, attributes: dict[str, Any], operands: list[Shape], results: list[Shape]
-) -> Callable[[CData], None]:
+) -> Callable[[CData], object]:
+    if target in checks.OBSERVERS:
+        observe = checks.OBSERVERS[target](attributes)
+        return lambda frame: observe(_operands(frame, operands))
     if feed := feeds.HANDLERS.get(target):
         return lambda frame: _call(
             lambda *args: feed(frame.context.device, results, args), operands, results, frame
@@ -54,15 +58,21 @@ def bind(
 def _view(buffer: CData, shape: Shape) -> Any:
     if not shape.nbytes:
         return np.empty(shape.dims, shape.dtype.numpy) if shape.is_array else None
-    return np.frombuffer(ffi.buffer(buffer.data, shape.nbytes), shape.dtype.numpy).reshape(
-        shape.dims
+    strides = [stride * shape.dtype.itemsize for stride in shape.strides]
+    return np.ndarray(
+        shape.dims, shape.dtype.numpy, ffi.buffer(buffer.data, shape.nbytes), 0, strides
     )
 
 
+def _operands(frame: CData, shapes: list[Shape]) -> list[Any]:
+    return [_view(frame.operands.buffers[n], shape) for n, shape in enumerate(shapes)]
+
+
 def _call(callback: Callback, operands: list[Shape], results: list[Shape], frame: CData) -> None:
-    views = [_view(frame.operands.buffers[n], shape) for n, shape in enumerate(operands)]
     # Copies, because the function may keep them after the program has reused the memory.
-    answers = callback(*(None if view is None else view.copy() for view in views))
+    answers = callback(
+        *(None if view is None else view.copy() for view in _operands(frame, operands))
+    )
     for n, (shape, answer) in enumerate(zip(results, answers, strict=True)):
         if shape.nbytes:
             _view(frame.results.buffers[n], shape)[...] = answer
@@ -72,6 +82,8 @@ def _call(callback: Callback, operands: list[Shape], results: list[Shape], frame
 def python_host_callback(frame: CData) -> CData:
     try:
         ffi.from_handle(frame.context.call.state)(frame)
+    except KilnError as error:
+        return new_error(error.code, str(error))
     except Exception:
         return new_error(Code.INTERNAL, f"A host callback failed:\n{traceback.format_exc()}")
     return ffi.NULL

@@ -10,11 +10,12 @@ from jax_kiln.codegen.cpu.host import ENTRY_POINT
 from jax_kiln.codegen.cpu.target import host_features
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.formats.proto_fields import read_shape
+from jax_kiln.hlo.formats.stablehlo_operation import Devices
 from jax_kiln.protos import Message
 from jax_kiln.runtime import custom_calls, linker
 from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
 from jax_kiln.runtime.transfers import plan_transfers
-from jax_kiln.support.errors import FailedPrecondition, Unimplemented
+from jax_kiln.support.errors import FailedPrecondition, InvalidArgument, Unimplemented
 
 MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 
@@ -23,6 +24,16 @@ _LONGEST_UNWATCHED_SECONDS = 0.01
 _IRRELEVANT_FEATURES = {"neon", "fp-armv8"}  # Every AArch64 has them, so none is listed.
 
 _loaded: dict[int, "LoadedProgram"] = {}
+
+
+def devices_of(executable: Message) -> Devices:
+    return Devices(executable.replicas or 1, executable.partitions or 1)
+
+
+def find_device(client: CData, device_id: int) -> CData:
+    if not 0 <= device_id < lib.kiln_client_device_count(client):
+        raise InvalidArgument(f"The program is for device {device_id}, which does not exist.")
+    return lib.kiln_client_device(client, device_id)
 
 
 def gpu_architecture(device: CData) -> str:

@@ -7,9 +7,12 @@ While it starts, MPICH asks its launcher about the other processes, in lines of 
 import contextlib
 import json
 import os
+import re
+import secrets
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 Share = Callable[[str], list[str]]
 """Gives every process's text to all of them."""
@@ -18,7 +21,6 @@ _FIXED_ANSWERS = {
     "init": "response_to_init pmi_version=1 pmi_subversion=1",
     "get_maxes": "maxes kvsname_max=256 keylen_max=256 vallen_max=1024",
     "get_appnum": "appnum appnum=0",
-    "get_my_kvsname": "my_kvsname kvsname=kiln",
     "get_universe_size": "universe_size size=-1",
     "finalize": "finalize_ack",
 }
@@ -32,9 +34,12 @@ class _Launcher:
         self.values = {"PMI_process_mapping": f"(vector,{nodes})"}
         self.unshared: dict[str, str] = {}
         self.share = share
+        self.job = share(secrets.token_hex(8))[0]  # MPICH names its shared memory after it.
 
     def answer(self, line: str) -> str:
         request = dict(word.partition("=")[::2] for word in line.split())
+        if request["cmd"] == "get_my_kvsname":
+            return f"cmd=my_kvsname kvsname=kiln_{self.job} rc=0"
         if request["cmd"] == "put":
             self.unshared[request["key"]] = request["value"]
             return "cmd=put_result rc=0"
@@ -56,6 +61,12 @@ class _Launcher:
                     connection.sendall(f"{self.answer(line)}\n".encode())
 
 
+def _unlink_shared_memory() -> None:
+    """MPICH would leave that to MPI_Finalize, which kiln never calls: it waits for dead peers."""
+    for path in re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.M):
+        Path(path).unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def launched(process: int, hosts: Sequence[str], share: Share) -> Iterator[None]:
     """Within this, MPICH starts as `process`, of one on each of `hosts`."""
@@ -71,6 +82,8 @@ def launched(process: int, hosts: Sequence[str], share: Share) -> Iterator[None]
     os.environ.update({name: str(value) for name, value in settings.items()})
     try:
         yield
+        share("started")
+        _unlink_shared_memory()
     finally:
         for name, value in before.items():
             if value is None:

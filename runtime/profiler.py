@@ -27,9 +27,14 @@ def read_spans(trace: CData, executable_of: Callable[[CData], Executable]) -> It
         if x.program not in known:
             executable = executable_of(x.program)
             executable.optimized()
-            known[x.program] = executable, {each.first_binding: each for each in executable.proto.steps}
+            known[x.program] = (
+                executable,
+                {each.first_binding: each for each in executable.proto.steps},
+            )
         executable, steps = known[x.program]
         is_whole = x.kind == lib.KILN_WHOLE_PROGRAM
         if is_whole or x.binding in steps:
             step = None if is_whole else steps[x.binding]
-            yield Span(executable, step, x.kind == lib.KILN_WAITING, x.device, x.run, x.start, x.end)
+            yield Span(
+                executable, step, x.kind == lib.KILN_WAITING, x.device, x.run, x.start, x.end
+            )

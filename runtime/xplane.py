@@ -12,6 +12,7 @@ from jax_kiln.runtime.executables import Executable
 from jax_kiln.runtime.profiler import Span
 
 KEY_STAT = "kiln_key"
+_PARTS_STAT = "kiln_parts"  # In how many events one run of the instruction shows.
 
 _STAT_FIELDS = {int: "int64_value", str: "str_value", bytes: "bytes_value"}
 
@@ -26,17 +27,24 @@ class _Plane:
     def add_stats(self, stats: Any, values: dict[str, Any]) -> None:
         for name, value in values.items():
             number = self._stats.setdefault(name, len(self._stats) + 1)
-            self.proto.stat_metadata[number].id, self.proto.stat_metadata[number].name = number, name
+            self.proto.stat_metadata[number].id, self.proto.stat_metadata[number].name = (
+                number,
+                name,
+            )
             stats.add(metadata_id=number, **{_STAT_FIELDS[type(value)]: value})
 
     def add_event(self, line: str, name: str, span: Span, stats: dict[str, Any]) -> None:
         if line not in self._lines:
             start = self.start + time.time_ns() - time.monotonic_ns()
-            self._lines[line] = self.proto.lines.add(id=len(self._lines) + 1, name=line, timestamp_ns=start)
+            self._lines[line] = self.proto.lines.add(
+                id=len(self._lines) + 1, name=line, timestamp_ns=start
+            )
         number = self._events.setdefault(name, len(self._events) + 1)
         self.proto.event_metadata[number].id, self.proto.event_metadata[number].name = number, name
         offset, duration = 1000 * (span.start - self.start), 1000 * (span.end - span.start)
-        event = self._lines[line].events.add(metadata_id=number, offset_ps=offset, duration_ps=duration)
+        event = self._lines[line].events.add(
+            metadata_id=number, offset_ps=offset, duration_ps=duration
+        )
         self.add_stats(event.stats, stats)
 
 
@@ -69,21 +77,23 @@ def write_space(all_spans: Iterable[Span], dropped: int) -> Message:
             continue
         op = span.step.name
         stats |= {"hlo_op": op, "name": op_names[op], KEY_STAT: span.step.key}
+        stats[_PARTS_STAT] = 0 if span.is_waiting else span.step.parts
         planes[name].add_event("XLA Ops", f"{op} (waiting)" if span.is_waiting else op, span, stats)
     if dropped:
         space.warnings.append(f"kiln's trace was full, and lacks its last {dropped} steps.")
     return space
 
 
-def instruction_seconds(space: Message) -> dict[tuple[str, str, str], tuple[int, float]]:
-    """For each module, instruction and timing key: in how many runs it was, and its total time."""
-    runs, seconds = collections.defaultdict(set), collections.defaultdict[tuple[str, str, str], float](float)
+def instruction_seconds(space: Message) -> dict[tuple[str, str, str], float]:
+    """By module, instruction and timing key: the mean time of one run of the instruction."""
+    totals = collections.defaultdict[tuple[str, str, str], float](float)
+    runs = collections.defaultdict[tuple[str, str, str], float](float)
     for plane in space.planes:
         names = {number: each.name for number, each in plane.stat_metadata.items()}
         for event in (event for line in plane.lines for event in line.events):
             stats = {names.get(x.metadata_id): x.str_value or x.int64_value for x in event.stats}
             if KEY_STAT in stats:
                 key = stats["hlo_module"], stats["hlo_op"], stats[KEY_STAT]
-                runs[key].add(stats["run_id"])
-                seconds[key] += event.duration_ps * 1e-12
-    return {key: (len(runs[key]), total) for key, total in seconds.items()}
+                totals[key] += event.duration_ps * 1e-12
+                runs[key] += stats[_PARTS_STAT] and 1 / stats[_PARTS_STAT]
+    return {key: total / runs[key] for key, total in totals.items() if runs[key]}

@@ -1,18 +1,42 @@
-"""Writing files that other processes may be reading."""
+"""Writing files that other processes may be reading, and where kiln keeps its own."""
 
+import contextlib
+import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+from jax_kiln.support import machine
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A reader sees the old file or the whole new one, never a part."""
+    if path.exists() and not path.is_file():  # Such as a pipe, or /dev/stdout.
+        with path.open("wb") as file:
+            yield file
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kiln-") as folder:
         draft = Path(folder) / path.name
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            yield file
         os.replace(draft, path)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln"
+
+
+def calibration_path() -> Path:
+    """Named after the processor, since machines may share a home folder."""
+    name = hashlib.sha256(machine.processor_identity().encode()).hexdigest()[:16]
+    return cache_folder() / "calibration" / f"{name}.txtpb"

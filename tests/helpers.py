@@ -13,7 +13,7 @@ import numpy as np
 from jax_kiln.codegen.compiler import compile_module
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.gpu.target import gpu_target
-from jax_kiln.hlo.evaluator import evaluate
+from jax_kiln.hlo.evaluator import evaluate, leaves
 from jax_kiln.hlo.formats import read_module
 from jax_kiln.hlo.verifier import verify
 from jax_kiln.runtime import direct
@@ -43,10 +43,6 @@ def random_array(rng, shape):
 def random_arguments(module, seed=0):
     rng = np.random.default_rng(seed)
     return [random_array(rng, parameter.shape) for parameter in module.entry.parameters]
-
-
-def leaves(value):
-    return [x for each in value for x in leaves(each)] if isinstance(value, tuple) else [value]
 
 
 def reference(module, args):
@@ -149,3 +145,13 @@ def output_of(code, **environment):
 
 ADD = "add {\n a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] add(a, b)\n}\n"
 MAX = ADD.replace("add {", "max {").replace("add(", "maximum(")
+
+
+def mutated(rng, data):
+    """`data` with a few bytes changed, dropped or repeated."""
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        at, length = rng.randrange(len(data) + 1), rng.choice([1, 1, 1, 2, 8, len(data)])
+        piece = rng.choice([rng.randbytes(1), bytes([rng.randrange(8)]), b"\xff" * 9, b"9", b""])
+        data[at : at + length] = rng.choice([piece, piece, data[at : at + length] * 2])
+    return bytes(data)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jax_kiln.codegen.cost import custom
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import transfer_kind
@@ -44,26 +45,30 @@ def count_fusion(fusion: Instruction) -> Counts:
     return Counts(flops, functions, _bytes_accessed(fused))
 
 
+def count_step(x: Instruction) -> Counts:
+    """For what the host program does in one go. Control flow counts for nothing here."""
+    if x.opcode == "fusion":
+        return count_fusion(x)
+    if x.opcode == "custom-call":
+        flops, nbytes, _ = custom.cost_of(x)
+        return Counts(flops, 0, nbytes)
+    if transfer_kind(x):
+        return Counts(OPS[x.opcode].flops(x), 0, x.shape.nbytes + x.operands[0].shape.nbytes)
+    return Counts()
+
+
 def count_module(module: Module) -> Counts:
     """A loop of unknown length counts once, and a conditional as its most expensive branch."""
     totals: dict[Computation, Counts] = {}
     for computation in module.host_computations():
         total = Counts()
         for each in computation.instructions:
-            if each.opcode == "fusion":
-                total = total.plus(count_fusion(each))
-            elif each.opcode == "while":
+            if each.opcode == "while":
                 condition, body = (totals[callee] for callee in each.called)
                 total = total.plus(condition.plus(body), each.attrs.get("trips", 1))
             elif each.opcode == "conditional":
                 total = total.plus(max(totals[branch] for branch in each.called))
-            elif each.opcode == "custom-call" or transfer_kind(each):
-                total = total.plus(
-                    Counts(
-                        OPS[each.opcode].flops(each),
-                        0,
-                        sum(x.shape.nbytes for x in (each, *each.operands)),
-                    )
-                )
+            elif any(counts := count_step(each)):
+                total = total.plus(counts)
         totals[computation] = total
     return totals[module.entry]

@@ -1,15 +1,15 @@
-"""Times in seconds, from a roofline over the target's cache levels."""
+"""The performance model: the time of each kind of work on a target, in seconds.
 
-import hashlib
+The compiler's decisions and `explain` both ask it. Rates are those of one thread, or a whole GPU.
+"""
+
 import math
-from collections.abc import Callable
 
-from jax_kiln.codegen.cost.counts import count_fusion
 from jax_kiln.codegen.kernel.ir import Kernel, stride
 from jax_kiln.codegen.target import Target
-from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops import OPS
-from jax_kiln.hlo.ops.collectives import DONES, group_size, transfer_kind
+from jax_kiln.hlo.ops.contraction import Contraction
 
 _SORT_WORK = 200  # Per element. Sorting is scalar code, where one step costs a whole vector's time.
 _STRIDED_PENALTY = 3
@@ -26,11 +26,16 @@ def memory_seconds(target: Target, nbytes: float) -> float:
 
 def work_seconds(target: Target, x: Instruction) -> float:
     """One op's arithmetic alone."""
-    op, size = OPS[x.opcode], x.shape.leaves()[0].size
-    if target.is_tiled(x):
-        return op.flops(x) / target.matrix_flops_per_second
-    work = _SORT_WORK if x.opcode in ("argsort", "sort") else op.work(x)
-    return compute_seconds(target, max(work * size, op.flops(x)))
+    op, size, measured = OPS[x.opcode], x.shape.leaves()[0].size, target.measured
+    if isinstance(op, Contraction) and target.is_tiled(x):
+        dtype = x.operands[0].dtype
+        if table := measured.gemms.get(dtype.name) or measured.gemms.get(dtype.wide.name):
+            return table.seconds(*op.sizes(x)) * target.threads
+        narrowness = 4 / (dtype if target.is_gpu else dtype.wide).itemsize
+        return op.flops(x) / target.matrix_flops_per_second / narrowness
+    if x.opcode in ("argsort", "sort"):
+        return size * measured.element_seconds.get("sort", compute_seconds(target, _SORT_WORK))
+    return compute_seconds(target, max(op.work(x) * size, op.flops(x)))
 
 
 def access_seconds(target: Target, kernel: Kernel) -> float:
@@ -50,70 +55,31 @@ def access_seconds(target: Target, kernel: Kernel) -> float:
     return total
 
 
-def transfer_seconds(target: Target, kind: str, nbytes: float, members: int) -> float:
-    """For a collective or a copy between memories, of an operand with `nbytes` on each device."""
+def _sent(kind: str, members: int) -> list[tuple[int, float]]:
+    """For each way to do a collective: its rounds, and how many operands' worth a device sends."""
     others = (members - 1) / members
-    rounds, share = {
-        "all-gather": (1, members - 1),
-        "all-reduce": (2, 2 * others),
-        "all-to-all": (1, others),
-        "reduce-scatter": (1, others),
-    }.get(kind, (1, 1))
-    seconds = rounds * target.link_seconds + share * nbytes / target.link_bandwidth
-    if kind == "all-reduce":  # A small one is a gather, and then a kernel.
-        return min(seconds, transfer_seconds(target, "all-gather", nbytes, members))
-    return seconds
+    if kind == "all-reduce":
+        return [(1, members - 1), (2, 2 * others)]
+    shares = {"all-gather": members - 1, "all-to-all": others, "reduce-scatter": others}
+    return [(1, shares.get(kind, 1))]
 
 
-def fusion_seconds(target: Target, fusion: Instruction) -> float:
-    compute = sum(work_seconds(target, each) for each in fusion.called[0].instructions)
-    memory = memory_seconds(target, count_fusion(fusion).bytes_accessed)
-    return target.launch_seconds + max(compute, memory)
+def transfer_seconds(
+    target: Target, kind: str, nbytes: float, members: int, hosts: int | None = None
+) -> float:
+    """For a collective or a copy between memories, of an operand with `nbytes` on each device.
 
-
-def timing_key(x: Instruction) -> str:
-    """Equal for instructions that do the same work, so that a measured time can be reused."""
-    x = x.operands[0] if x.opcode in DONES else x
-    shapes, callees = [each.shape for each in x.operands], [each.structure() for each in x.called]
-    described = transfer_kind(x) or x.opcode, shapes, x.attrs, callees
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
-
-
-Seconds = Callable[[Instruction], float]
-
-
-class Timer:
-    """The time of an instruction in a fused program. A loop of unknown length counts once."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._totals: dict[Computation, float] = {}
-
-    def total(self, computation: Computation) -> float:
-        if computation not in self._totals:
-            self._totals[computation] = sum(map(self, computation.instructions))
-        return self._totals[computation]
-
-    def __call__(self, x: Instruction) -> float:
-        target = self.target
-        if x.opcode == "fusion":
-            return fusion_seconds(target, x)
-        if x.opcode == "conditional":
-            return max(map(self.total, x.called))
-        if x.opcode == "while":
-            trips: int = x.attrs.get("trips", 1)
-            return trips * (self.total(x.called[1]) + target.launch_seconds)
-        if x.opcode == "custom-call":
-            return memory_seconds(target, sum(each.shape.nbytes for each in (x, *x.operands)))
-        if kind := transfer_kind(x):
-            return transfer_seconds(target, kind, x.operands[0].shape.nbytes, group_size(x))
-        return 0.0
-
-
-def module_seconds(target: Target, module: Module) -> float:
-    """Infinite where there is no bound: a loop of unknown length, or a custom call."""
-    for computation in module.host_computations():
-        for x in computation.instructions:
-            if x.opcode == "custom-call" or (x.opcode == "while" and "trips" not in x.attrs):
-                return math.inf
-    return Timer(target).total(module.entry)
+    Without `hosts`, the members are taken to be neighbours.
+    """
+    if kind == "copy-to-memory":
+        return target.link.round_trip / 2 + nbytes / target.host_bandwidth
+    hosts = hosts or math.ceil(members / target.devices_per_host)
+    table = target.measured.collectives.get(kind)
+    if hosts == 1 and table and table.covers(members, max(nbytes, 1)):
+        return table.seconds(members, nbytes)
+    link = target.link if hosts == 1 else target.network
+    sharing = 1 if hosts == 1 else members / hosts  # A host's devices have one connection.
+    return min(
+        rounds * link.round_trip / 2 + sharing * share * nbytes / link.bytes_per_second
+        for rounds, share in _sent(kind, members)
+    )

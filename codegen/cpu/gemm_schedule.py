@@ -102,7 +102,7 @@ def _tile_shape(target: CpuTarget, lanes: int, m: int, columns: int) -> tuple[fl
         # Two multiply-adds and two loads a cycle, and four cycles until a sum can be added to.
         cycles = max(rows * vectors / 2, (rows + vectors) / 2 + 0.25, 4.5)
         shapes.append((cycles / rows * -(-columns // (vectors * lanes)), rows, vectors))
-    return min(shapes, key=lambda shape: round(shape[0], 2))
+    return sorted(shapes, key=lambda shape: round(shape[0], 2))[target.variant % 2]
 
 
 def _oriented(nest: Nest, product: Product, target: CpuTarget) -> Product:
@@ -142,6 +142,8 @@ def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedu
     seconds += memory_seconds(target, moved * dtype.itemsize)
     wanted = min(_WANTED_TASKS, seconds / (2 * SECONDS_PER_TASK))
     row_limit, panel_limit = _ROWS_PER_BLOCK, max(1, _COLUMNS_PER_BLOCK // width)
+    if target.variant >= 2:
+        row_limit, panel_limit = 2 * row_limit, 2 * panel_limit
     while True:
         m, panels = cut(p.m, zero, row_limit), cut(panel_axes, zero, panel_limit)
         tasks = volume((*p.batch, *m.outer, *panels.outer))

@@ -16,7 +16,7 @@ from jax_kiln.support.errors import Code
 ABI_VERSION = 2
 ENTRY_POINT = "kiln_run"
 
-_CONTEXT = (
+CONTEXT = (
     "abi_version",
     "cancelled",
     "scratch",
@@ -35,7 +35,7 @@ _STEPS_PER_FUNCTION = 128
 
 def context_field(f: Function, name: str) -> str:
     with f.within(f.entry):
-        return f.pure(f"load ptr, ptr {f.advance('%context', 'ptr', _CONTEXT.index(name))}")
+        return f.pure(f"load ptr, ptr {f.advance('%context', 'ptr', CONTEXT.index(name))}")
 
 
 def check(f: Function, status: str) -> None:
@@ -66,7 +66,7 @@ class Cpu:
     def launch(self, f: Function, launches: Sequence[Launch]) -> None:
         for kernel, first in launches:
             args = f.advance("%buffers", "ptr", first)
-            for name, tasks, _ in self.kernels[kernel]:
+            for name, tasks, *_ in self.kernels[kernel]:
                 if tasks == 1:
                     self._one_task(f, name, args)
                 else:

@@ -8,8 +8,9 @@ from jax_kiln.codegen.cpu.nests import NestEmitter, PlannedNest
 from jax_kiln.codegen.cpu.scratch import Scratch
 from jax_kiln.codegen.cpu.sort import emit_sort
 from jax_kiln.codegen.cpu.target import CpuTarget
-from jax_kiln.codegen.kernel.ir import Kernel, Nest, needs_wide_indices
+from jax_kiln.codegen.kernel.ir import Kernel, Nest, needs_wide_indices, volume
 from jax_kiln.codegen.kernel.products import find_product
+from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.support import interrupts
 
 KERNEL_PARAMETERS = "ptr %args, i64 %task, ptr %scratch"
@@ -21,6 +22,8 @@ class Entry(NamedTuple):
     name: str
     tasks: int
     scratch_bytes: int
+    instructions: float
+    """About how many it runs, apart from those of a tiled product or a sort."""
 
 
 def _emit_nest(unit: Unit, name: str, nest: Nest, target: CpuTarget) -> Entry:
@@ -29,16 +32,19 @@ def _emit_nest(unit: Unit, name: str, nest: Nest, target: CpuTarget) -> Entry:
     e = NestEmitter(f, "i64" if needs_wide_indices(values) else "i32", target)
     scratch = Scratch(e)
     sorts = [x for x in values if x.op == "result" and x.args[0].op == "argsort"]
+    instructions = 0.0
     if sorts:
         tasks = emit_sort(e, nest, sorts[0], scratch)
     elif product := find_product(nest, values):
         tasks = emit_gemm(e, nest, product, scratch)
+        epilogue = [x for x in values if is_arithmetic(x) and x.number > product.result.number]
+        instructions = len(epilogue) * volume(nest.grid) / target.lanes
     else:
         plan = PlannedNest(nest, target)
-        tasks = plan.divide()
+        tasks, instructions = plan.divide(), plan.schedule.instructions
         e.emit(plan)
     f.do("ret void")
-    return Entry(name, tasks, scratch.nbytes)
+    return Entry(name, tasks, scratch.nbytes, instructions)
 
 
 def emit_kernel(unit: Unit, name: str, kernel: Kernel, target: CpuTarget) -> list[Entry]:

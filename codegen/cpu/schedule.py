@@ -31,6 +31,7 @@ class Schedule:
     vector: Vector
     fold_vectors: dict[Value, Vector]
     """For each reduction, if it depends on no vector axis around it."""
+    instructions: float
     seconds: float
     transposed: Value | None = None
     """An axis along which some loads are contiguous.
@@ -240,9 +241,10 @@ class _Planner:
 
     def plan(self) -> Schedule:
         candidates = [axis for axis in reversed(self.nest.grid) if axis not in self.nest.serial]
-        cost, axis = min(
+        ranked = sorted(
             ((self._cost(axis), axis) for axis in (*candidates, None)), key=lambda pair: pair[0]
         )
+        cost, axis = ranked[min(self.target.variant, max(len(candidates) - 1, 0))]
         tile_axis, fold_vectors = self._tile_axis(axis), {}
         for fold, region in self.regions.of_fold.items():
             accumulators = sum(len(each.args) // 2 for each in self.regions.siblings[fold])
@@ -259,7 +261,7 @@ class _Planner:
         )
         seconds = max(cost / CYCLES_PER_SECOND / 1.5, memory_seconds(self.target, written) / 2)
         return Schedule(
-            self._order(axis), vector, fold_vectors, seconds, tile_axis, self._staged(axis)
+            self._order(axis), vector, fold_vectors, cost, seconds, tile_axis, self._staged(axis)
         )
 
 

@@ -6,7 +6,7 @@ import math
 
 import llvmlite.binding as llvm
 
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.target import Link, Target
 from jax_kiln.hlo.dtypes import F16, DType
 from jax_kiln.hlo.ops.contraction import MatrixSizes
 from jax_kiln.support import machine
@@ -69,6 +69,7 @@ def cpu_target(name: str = "native") -> CpuTarget:
     lanes = 16 if set(_AVX512) <= set(features) else 8 if "avx2" in features else 4
     l1_bytes, l2_bytes = machine.cache_bytes(1, 32 << 10), machine.cache_bytes(2, 512 << 10)
     return CpuTarget(
+        name=name,
         is_gpu=False,
         lanes=lanes,
         native_floats=(F16,) if is_arm or "f16c" in features else (),
@@ -76,8 +77,8 @@ def cpu_target(name: str = "native") -> CpuTarget:
         matrix_flops_per_second=4 * lanes * CYCLES_PER_SECOND,
         bandwidths=((l1_bytes, 100e9), (l2_bytes, 50e9), (math.inf, 20e9)),
         launch_seconds=30e-9,
-        link_seconds=5e-6,
-        link_bandwidth=8e9,
+        link=Link(10e-6, 8e9),
+        host_bandwidth=10e9,
         triple=triple,
         processor=processor,
         features=features,

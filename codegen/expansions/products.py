@@ -1,5 +1,7 @@
 """Puts tiled products into forms that their kernels are good at."""
 
+import math
+
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction
@@ -54,3 +56,18 @@ def expand_convolution(b: Builder, x: Instruction, target: Target) -> Instructio
     return b.make(
         "convolution", [stored, kernel], x.shape, **x.attrs | {"numbers": numbers, "window": window}
     )
+
+
+def expand_softmax_dot(b: Builder, x: Instruction, target: Target) -> Instruction:
+    """Only the pass that makes one knows that a kernel can compute it."""
+    operands, side = list(x.operands), x["side"]
+    scores, inner = b.convert(operands[side], x.dtype.wide), x["numbers"][side]
+    kept = [dim for dim in range(scores.shape.rank) if dim not in inner]
+    lowest, maximum = b.full(-math.inf, scores.dtype), b.binary_function("maximum", scores.dtype)
+    top = b.make("reduce", [scores, lowest], called=[maximum], dimensions=inner)
+    powers = b.apply(
+        "exponential", b.apply("subtract", scores, b.broadcast(top, scores.dims, kept))
+    )
+    weights = b.apply("divide", powers, b.broadcast(b.sum(powers, inner), scores.dims, kept))
+    operands[side] = b.convert(weights, operands[1 - side].dtype)
+    return b.make("dot", operands, x.shape, numbers=x["numbers"], precision=x["precision"])

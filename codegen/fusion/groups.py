@@ -23,6 +23,8 @@ class Group:
         self.has_tiled_product = False
         self.has_rows = False
         """Whether it has a reduction, or a result smaller than the grid."""
+        self.reason = ""
+        """Why its first result is not computed in the kernels that use it."""
         self._bit = 1 << number
         self._descendants = 0
         self._producers: set[Group] = set()

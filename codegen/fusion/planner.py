@@ -30,6 +30,8 @@ _SMALL_REDUCTION = 8192  # Elements that are cheap for one thread to fold, and e
 _GENERATED = ("broadcast", "iota", "constant")
 _FREE = (*_GENERATED, "reshape", "transpose", "slice", "reverse", "dynamic-slice")
 
+_NEEDED = "it must be in memory: it is a result, or control flow, a call or an update reads it"
+
 
 class _Weight(NamedTuple):
     """The cost of computing an instruction from what is likely to be in memory."""
@@ -60,8 +62,9 @@ def _code_size(x: Instruction) -> float:
 
 
 class Planner:
-    def __init__(self, computation: Computation, target: Target) -> None:
-        self.target = target
+    def __init__(self, computation: Computation, target: Target, policy: str = "model") -> None:
+        """`policy` may also be "never" or "always", to show what the model is worth."""
+        self.target, self.policy = target, policy
         self.groups: list[Group] = []
         self.probe = Probe()
         self.demands: dict[Instruction, list[Demand]] = collections.defaultdict(list)
@@ -120,7 +123,7 @@ class Planner:
 
     def _place(self, x: Instruction) -> None:
         demands = self._current(self.demands.pop(x, []))
-        if x.opcode not in _GENERATED and x not in self.pinned:
+        if x.opcode not in _GENERATED and x not in self.pinned and self.policy != "never":
             demands = self._merge_siblings(x, demands)
         readers = [group.current() for group in self.readers.pop(x, [])]
         is_stored = bool(readers) or x is self.root or x in self.pinned
@@ -128,14 +131,15 @@ class Planner:
             self._start_group(x, [*readers, *(each.group for each in demands)])
         elif not demands and not is_stored:
             return
-        elif x.opcode in _GENERATED and self._all_admit(x, demands):
+        elif x.opcode in _GENERATED and not self._obstacle(x, demands):
             self._inline(x, demands)
             if is_stored:
                 self._start_group(x, readers)
-        elif not is_stored and self._should_recompute(x, demands):
+        elif not (reason := _NEEDED if is_stored else self._reason_to_store(x, demands)):
             self._inline(x, demands)
-        elif not self._join_as_result(x, demands, readers):
+        elif self.policy == "never" or not self._join_as_result(x, demands, readers):
             self._start_group(x, [*readers, *(each.group for each in demands)])
+            self.groups[-1].reason = reason
 
     @staticmethod
     def _current(demands: list[Demand]) -> list[Demand]:
@@ -168,44 +172,49 @@ class Planner:
                 other.absorb(group)
         return self._current(demands)
 
-    def _should_recompute(self, x: Instruction, demands: list[Demand]) -> bool:
+    def _reason_to_store(self, x: Instruction, demands: list[Demand]) -> str | None:
         if x.shape.is_tuple:  # Its elements have decided already.
-            return OPS[x.opcode].family is Family.REDUCTION
-        if not self._all_admit(x, demands):
-            return False
+            return None if OPS[x.opcode].family is Family.REDUCTION else "it has loops of its own"
+        if self.policy == "never" and x.opcode not in _FREE:
+            return "fusion is turned off"
+        if obstacle := self._obstacle(x, demands):
+            return obstacle
         if self._is_long_fold(_subject(x)):
-            return len(demands) == 1
+            return None if len(demands) == 1 else "it is a reduction that is used more than once"
         if x.opcode in _FREE:
-            return len(demands) <= 64
+            return None if len(demands) <= 64 else "too many places read it"
         # One kernel's passes over a row share their values, so they count once.
         distinct = {(each.group, each.position): each.evaluations for each in demands}
         weight, size = self.weights[x], x.shape.size
         if (len(distinct) - 1) * max(weight.code_size, 4) > _DUPLICATION_BUDGET:
-            return False
+            return f"its {len(distinct)} users would each need a copy of too much code"
         repeats, target = sum(distinct.values()) / size, self.target
         once = compute_seconds(target, weight.work * size) + memory_seconds(
             target, weight.input_bytes
         )
         stored = (1 + repeats) * memory_seconds(target, x.shape.nbytes) + target.launch_seconds
-        return (repeats - 1) * once <= stored
+        if (repeats - 1) * once <= stored or self.policy == "always":
+            return None
+        return f"its users would compute it {repeats:.3g} times, and storing it is cheaper"
 
-    def _all_admit(self, x: Instruction, demands: list[Demand]) -> bool:
+    def _obstacle(self, x: Instruction, demands: list[Demand]) -> str | None:
+        """What keeps `x` out of a kernel that demands it, whatever that would cost."""
         subject = _subject(x)
         if writes_own_loops(x) and (
             x.opcode != "concatenate" or len(x.operands) > _MOST_INLINED_PIECES
         ):
-            return False
+            return "it has loops of its own"
         code_size, is_long_fold = _code_size(subject), self._is_long_fold(subject)
         for demand in demands:
             if x.operands and demand.depth > _DEPTH_BUDGET:
-                return False
+                return "its user's index arithmetic is too deep already"
             if code_size and demand.group.code_size + code_size > _CODE_BUDGET:
-                return False
+                return "its user's kernel is as large as a kernel may be"
             if demand.packed and not self._suits_packing(x):
-                return False
+                return "it is a factor of a matrix product, which reads each element several times"
             if is_long_fold and not self._admits_fold(subject, demand):
-                return False
-        return True
+                return "it is a product or reduction whose loops do not fit into its user's"
+        return None
 
     def _suits_packing(self, x: Instruction) -> bool:
         """Whether `x` may be computed while a tiled product gathers its factors."""
@@ -262,9 +271,7 @@ class Planner:
             if any(other.reaches(host) for other in consumers):
                 continue
             stored = self._current([*own, Demand(host, position, loops)])
-            if not self._all_admit(x, stored) or (
-                self._is_long_fold(_subject(x)) and len(stored) > 1
-            ):
+            if self._obstacle(x, stored) or (self._is_long_fold(_subject(x)) and len(stored) > 1):
                 continue
             host.results.append(x)
             host.has_rows |= is_row

@@ -51,15 +51,16 @@ def generate(
     executable: Message, program: HostProgram, kernels: KernelTable, target: GpuTarget, dump: Dump
 ) -> None:
     emitted = [
-        emit_kernel(kernels.name(n), kernel, target) for n, kernel in enumerate(kernels.kernels)
+        emit_kernel(kernels.name(n), kernel, kernels.target_of(n, target))
+        for n, kernel in enumerate(kernels.kernels)
     ]
     sources = [source for source, _ in emitted]
     for number, source in enumerate(sources):
-        dump.text(f"k{number}_{source.name}.py", source.source)
+        dump.code(f"k{number}_{source.name}.py", source.source)
     for number, (source, cubin) in enumerate(
         zip(sources, compile_kernels(sources, target), strict=True)
     ):
-        dump.text(f"k{number}_{source.name}.ptx", cubin.ptx)
+        dump.code(f"k{number}_{source.name}.ptx", cubin.ptx)
         executable.gpu_kernels.add(
             name=source.name,
             cubin=cubin.code,

@@ -22,7 +22,7 @@ from jax_kiln.hlo.ops.movement import unflatten_index
 from jax_kiln.hlo.scalar import Index, Value
 
 _ROWS_OF_TILES_TOGETHER = 8  # Neighbouring blocks then share both factors in the L2 cache.
-_SMALLEST = 16  # Tensor cores take no smaller tile.
+SMALLEST_TILE = 16  # Tensor cores take no smaller tile.
 
 
 class Tile(NamedTuple):
@@ -47,16 +47,23 @@ def _choose_tile(
         largest = (128, 256) if dtype.itemsize == 2 else (128, 128)
     for rows, columns in shapes[shapes.index(largest) :]:
         rows, columns = (
-            max(min(size, power_of_two_above(limit)), _SMALLEST)
+            max(min(size, power_of_two_above(limit)), SMALLEST_TILE)
             for size, limit in ((rows, m), (columns, n))
         )
         if batch * -(-m // rows) * -(-n // columns) >= 0.9 * target.multiprocessors:
             break
+    if target.variant % 2:
+        rows, columns = (
+            (rows, max(columns // 2, SMALLEST_TILE)) if columns >= rows else (rows // 2, columns)
+        )
     depth = max(
-        min(128 // dtype.itemsize if uses_tensor_cores else 16, power_of_two_above(k)), _SMALLEST
+        min(128 // dtype.itemsize if uses_tensor_cores else 16, power_of_two_above(k)),
+        SMALLEST_TILE,
     )
     stages = min(
-        4, -(-k // depth), target.shared_bytes // ((rows + columns) * depth * dtype.itemsize) - 1
+        4 - target.variant // 2,
+        -(-k // depth),
+        target.shared_bytes // ((rows + columns) * depth * dtype.itemsize) - 1,
     )
     return Tile(
         rows,
@@ -67,17 +74,25 @@ def _choose_tile(
     )
 
 
-def _flattened(axes: Index) -> tuple[Value, dict[Value, Value]]:
+def flattened(axes: Index) -> tuple[Value, dict[Value, Value]]:
     flat = builder_of(axes[0]).new_axis(volume(axes))
     return flat, dict(zip(axes, unflatten_index(flat, [axis.extent for axis in axes]), strict=True))
 
 
-def _as_stored(a: Value, b: Value) -> tuple[Value, Value]:
+def as_stored(a: Value, b: Value) -> tuple[Value, Value]:
     """Tensor cores multiply 16-bit floats exactly, so widening them first would only be slower."""
     if a.op == b.op == "convert" and a.args[0].dtype is b.args[0].dtype:
         if a.args[0].dtype in builder_of(a).native_floats:
             return a.args[0], b.args[0]
     return a, b
+
+
+def factor(e: TileEmitter, value: Value, depth: Value, shape: list[int]) -> str:
+    """A whole tile, with zeros beyond the end of the axis that is summed over."""
+    name, valid = e.value(value), e.validity(depth.free)
+    if valid and not (value.op == "load" and value.free & depth.free):  # Loads give 0 anyway.
+        name = f"tl.where({valid[0]}, {name}, 0)"
+    return e.assign(e.broadcast(name, shape))
 
 
 def _bind_tiles(e: TileEmitter, batch: Index, rows: Block, columns: Block) -> int:
@@ -94,15 +109,17 @@ def _bind_tiles(e: TileEmitter, batch: Index, rows: Block, columns: Block) -> in
 
 
 def emit_gemm(nest: Nest, p: Product, target: GpuTarget, prefix: str) -> Body:
-    (m, rows), (n, columns), (ka, a_depth), (kb, b_depth) = map(_flattened, (p.m, p.n, p.k, p.k))
-    a, b = _as_stored(p.a, p.b)
+    (m, rows), (n, columns), (ka, a_depth), (kb, b_depth) = map(flattened, (p.m, p.n, p.k, p.k))
+    a, b = as_stored(p.a, p.b)
     (a,), (b,) = substitute([a], rows | a_depth), substitute([b], columns | b_depth)
     total = builder_of(m).node("formal", p.result.dtype, (m, n), "product")
     stores = substitute_nest(nest, rows | columns | {p.result: total}).stores
     values = reachable([a, b, *(x for store in stores for x in store.inputs())])
 
     may_round = a.dtype is F32 and p.result.args[0].attr.tiled != "highest"
-    precision = "tf32" if may_round and ka.extent > _SMALLEST else "ieee"  # One step gains nothing.
+    precision = (
+        "tf32" if may_round and ka.extent > SMALLEST_TILE else "ieee"
+    )  # One step gains nothing.
     is_plain = sum(is_arithmetic(x) or x.op == "load" for x in values) <= 10
     tile = _choose_tile(p, a.dtype, a.dtype.itemsize == 2 or precision == "tf32", is_plain, target)
     e = TileEmitter(2, needs_wide_indices(values), prefix)
@@ -112,14 +129,7 @@ def emit_gemm(nest: Nest, p: Product, target: GpuTarget, prefix: str) -> Body:
     with e.loop(ka.extent, tile.k) as start:
         e.bind(ka, start, Block(ka, tile.k, 1))
         e.bind(kb, start, Block(kb, tile.k, 0))
-        factors = []
-        for value, depth, shape in ((a, ka, [tile.m, tile.k]), (b, kb, [tile.k, tile.n])):
-            name, valid = e.value(value), e.validity(depth.free)
-            if valid and not (
-                value.op == "load" and value.free & depth.free
-            ):  # Loads give 0 there anyway.
-                name = f"tl.where({valid[0]}, {name}, 0)"
-            factors.append(e.assign(e.broadcast(name, shape)))
+        factors = factor(e, a, ka, [tile.m, tile.k]), factor(e, b, kb, [tile.k, tile.n])
         options = f'input_precision="{precision}", out_dtype={type_name}'
         e.scope.lines.append(f"{sums} = tl.dot({factors[0]}, {factors[1]}, {sums}, {options})")
     e.top.values[total] = sums

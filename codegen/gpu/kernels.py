@@ -1,13 +1,16 @@
 """Turns a kernel into the source of one Triton function."""
 
+from jax_kiln.codegen.gpu.attention import emit_attention
 from jax_kiln.codegen.gpu.gemm import emit_gemm
 from jax_kiln.codegen.gpu.nests import Body, NestEmitter
 from jax_kiln.codegen.gpu.primitives import pointer_type
 from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.gpu.tiles import indented
 from jax_kiln.codegen.gpu.triton_compiler import TritonKernel
+from jax_kiln.codegen.kernel.attention import find_attention
 from jax_kiln.codegen.kernel.ir import Kernel, Nest
 from jax_kiln.codegen.kernel.products import find_product
+from jax_kiln.support.errors import Internal
 
 _IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
@@ -15,7 +18,11 @@ _IMPORTS = (
 
 
 def _emit_nest(nest: Nest, target: GpuTarget, prefix: str) -> Body:
+    if attention := find_attention(nest):
+        return emit_attention(nest, attention, prefix)
     values = nest.values()
+    if any(x.op == "dot" and x.attr.is_softmax for x in values):
+        raise Internal("A fusion that was attention no longer looks like it.")
     product = find_product(nest, values)
     if product and sum(value.op in ("reduce", "dot") for value in values) == 1:
         return emit_gemm(nest, product, target, prefix)

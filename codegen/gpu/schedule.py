@@ -136,6 +136,7 @@ class _Planner:
         spread = volume(axis for axis in self.free_axes if axis not in self.looped)
         operations = sum(regions.main.operations.values())
         room = (_ELEMENTS_PER_TILE if operations < 100 else _ELEMENTS_PER_TILE // 2) // taken
+        room = int(room * (1, 2, 0.5, 4)[self.target.variant])
         # Small problems take smaller tiles, to reach more multiprocessors.
         room = min(
             room,

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.target import Link, Target
 from jax_kiln.hlo.dtypes import BF16, F16, DType
 from jax_kiln.hlo.ops.contraction import MatrixSizes
 from jax_kiln.support.errors import Unimplemented
@@ -62,6 +62,7 @@ def gpu_target(architecture: str) -> GpuTarget:
     nearest = max(known for known in _SPECIFICATIONS if known <= capability)
     multiprocessors, shared_bytes, cache_bytes, bandwidth, flops = _SPECIFICATIONS[nearest]
     return GpuTarget(
+        name=f"sm_{capability}",
         is_gpu=True,
         lanes=32,
         native_floats=(F16, BF16),
@@ -69,8 +70,8 @@ def gpu_target(architecture: str) -> GpuTarget:
         matrix_flops_per_second=flops,
         bandwidths=((cache_bytes, 2 * bandwidth), (math.inf, bandwidth)),
         launch_seconds=2e-6,
-        link_seconds=15e-6,
-        link_bandwidth=300e9,
+        link=Link(30e-6, 300e9),  # NVLink on an A100, and PCIe 4.
+        host_bandwidth=32e9,
         capability=capability,
         multiprocessors=multiprocessors,
         shared_bytes=shared_bytes if capability == nearest else _LEAST_SHARED_BYTES,

@@ -57,6 +57,8 @@ class Fold(NamedTuple):
     ordered: bool = False
     tiled: str = ""
     """For a dot that should run as a matrix product, its precision."""
+    is_softmax: bool = False
+    """For a dot: its left factor stands for its own softmax along `axes`."""
 
 
 class Store(NamedTuple):

@@ -229,6 +229,11 @@ class _Lowering(AxisBuilder):
         is_tiled = self.target.is_tiled(contraction)
         add = self.combiner([dtype.part] * 2, lambda formals: [formals[0] + formals[1]])
         fold = Fold(axes, add, tiled=contraction["precision"] if is_tiled else "")
+        if contraction.opcode == "softmax-dot":
+            fold, (x, y) = (
+                fold._replace(is_softmax=True),
+                (x, y)[:: -1 if contraction["side"] else 1],
+            )
 
         def total(a: Value, b: Value) -> Value:
             return self.result(self.fold("dot", (a, b), fold), 0, dtype.part)

@@ -1,12 +1,15 @@
 """A module's distinct kernels. Equal fusions are lowered, and so compiled, once."""
 
-from typing import Any
+import dataclasses
+from typing import Any, TypeVar
 
 from jax_kiln.codegen.kernel.ir import Kernel, Nest, mask_of, reachable
 from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.support import interrupts
+
+AnyTarget = TypeVar("AnyTarget", bound=Target)
 
 
 class KernelTable:
@@ -15,6 +18,8 @@ class KernelTable:
         self.kernels: list[Kernel] = []
         self.fusions: list[Instruction] = []
         """For each kernel, the first fusion that needed it."""
+        self.variants: dict[int, int] = {}
+        """For kernels that were autotuned, the schedule that won."""
         self._by_structure: dict[tuple[Any, ...], int] = {}
         self._by_fusion: dict[Instruction, int] = {}
         self._shareable: dict[int, set[tuple[int, int]]] = {}
@@ -33,6 +38,10 @@ class KernelTable:
     def name(self, number: int) -> str:
         """Made from opcodes alone, so none of the user's text reaches generated code."""
         return self.fusions[number].name.replace("-", "_")
+
+    def target_of(self, number: int, target: AnyTarget) -> AnyTarget:
+        variant = self.variants.get(number)
+        return dataclasses.replace(target, variant=variant) if variant else target
 
     def may_share(self, fusion: Instruction, operand: int, result: int) -> bool:
         number = self.number(fusion)

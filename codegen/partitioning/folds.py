@@ -166,7 +166,7 @@ def _convolution(
         roles = ("group", "in"), ("group", "in"), (None, "group")
     elif x["feature_groups"] > 1:
         roles = ("batch", "group"), ("group", None), ("batch", "group")
-    tails = space, [None] * len(space), space
+    tails: tuple[Sequence[Any], ...] = space, [None] * len(space), space
     *names, result = (
         _placed([*a, *c], order) for a, c, order in zip(roles, tails, orders, strict=True)
     )

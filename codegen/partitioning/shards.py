@@ -164,7 +164,7 @@ class ShardBuilder(Builder):
             kept = kept.with_dim(coarser, after.dims[coarser])
         groups = across.groups(joined([self.manual, *kept.splits]))
         if kind in ("all-reduce", "reduce-scatter"):
-            attrs = {"dimension": finer} if kind == "reduce-scatter" else {}
+            attrs: dict[str, Any] = {"dimension": finer} if kind == "reduce-scatter" else {}
             reducer = self.binary_function(before.reduction, x.dtype)
             return self.make(kind, [x], called=[reducer], groups=groups, **attrs)
         if kind == "all-gather":

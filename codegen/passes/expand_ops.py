@@ -47,6 +47,7 @@ _EXPANSIONS: dict[str, Expansion] = {
     "rng-bit-generator": random_bits.expand,
     "scatter": scatters.expand_colliding_scatter,
     "select-and-scatter": scatters.expand_select_and_scatter,
+    "softmax-dot": products.expand_softmax_dot,
     "sort": sorts.expand_sort,
     "topk": sorts.expand_top_k,
     "triangular-solve": linear_algebra.expand_triangular_solve,

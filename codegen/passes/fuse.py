@@ -41,19 +41,18 @@ def _outline(group: Group, members: list[Instruction]) -> Instruction:
         each for each in members if OPS[each.opcode].family in (Family.REDUCTION, Family.WHOLE)
     ]
     kind = "kOutput" if group.has_tiled_product else "kInput" if group.has_rows else "kLoop"
-    fusion = Instruction(
-        "fusion", fused.root.shape, operands, {"kind": kind}, (fused,), root.source
-    )
+    attrs = {"kind": kind, "reason": group.reason}
+    fusion = Instruction("fusion", fused.root.shape, operands, attrs, (fused,), root.source)
     fusion.name, fusion.after = f"{(heavy or [root])[-1].opcode}_fusion", root.after
     return fusion
 
 
-def _fuse(computation: Computation, target: Target) -> None:
+def _fuse(computation: Computation, target: Target, policy: str) -> None:
     _order_side_effects(computation)
     places = {each: place for place, each in enumerate(computation.instructions)}
     stored: dict[Instruction, Instruction] = {}
     rewired = []
-    for group in Planner(computation, target).groups:
+    for group in Planner(computation, target, policy).groups:
         if not group.members:
             stored[group.results[0]] = group.results[0]
             rewired.append(group.results[0])
@@ -71,7 +70,7 @@ def _fuse(computation: Computation, target: Target) -> None:
     remove_dead_code(computation)
 
 
-def fuse(module: Module, target: Target) -> bool:
+def fuse(module: Module, target: Target, policy: str = "model") -> bool:
     for computation in module.host_computations():
-        _fuse(computation, target)
+        _fuse(computation, target, policy)
     return True

@@ -8,7 +8,7 @@ so they stop at a limit.
 import collections
 import heapq
 
-from jax_kiln.codegen.cost.model import Seconds
+from jax_kiln.codegen.cost.timer import Seconds
 from jax_kiln.codegen.dataflow import (
     Array,
     array_of,

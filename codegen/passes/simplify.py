@@ -189,6 +189,7 @@ class _Simplifier(Builder):
             "while",
             "conditional",
             "opt-barrier",
+            "fusion",
         ):
             return super().append(instruction)
         operands = tuple(instruction.operands)

@@ -1,23 +1,47 @@
 """Reading and writing modules."""
 
+import re
+
+import numpy as np
+
 from jax_kiln.hlo.formats import proto_reader, stablehlo, text
 from jax_kiln.hlo.formats.stablehlo_operation import Devices
 from jax_kiln.hlo.ir import Module
 from jax_kiln.hlo.verifier import verify
 from jax_kiln.support.errors import InvalidArgument
 
+LARGEST_PROGRAM = 2 << 30
+DEEPEST_NESTING = 200
+
+_BRACKETS = np.array([(byte in b"([{") - (byte in b")]}") for byte in range(256)], np.int8)
+
+
+def _check_nesting(code: bytes) -> None:
+    """jaxlib's parsers recurse, until the stack overflows."""
+    steps = _BRACKETS[np.frombuffer(re.sub(rb'"[^"\n]*"', b"", code), np.uint8)]
+    if np.cumsum(steps[steps != 0], dtype=np.int32).max(initial=0) > DEEPEST_NESTING:
+        raise InvalidArgument(f"The program's brackets nest more than {DEEPEST_NESTING} deep.")
+
+
+def _read(code: bytes, form: str, devices: Devices | None) -> Module:
+    if form == "hlo":
+        return proto_reader.read(code)
+    if form not in ("mlir", "hlo_text"):
+        raise InvalidArgument(f"kiln reads mlir, hlo and hlo_text programs, not {form!r}.")
+    if not code.startswith(b"ML\xefR"):
+        _check_nesting(code)
+    if form == "mlir":
+        return stablehlo.read(code, devices)
+    return text.parse(code.decode("utf-8-sig", errors="replace"))
+
 
 def read_module(code: bytes, form: str, devices: Devices | None = None) -> Module:
     """Reads and verifies `mlir` (StableHLO text or bytecode), `hlo` (a proto) or `hlo_text`."""
-    if form == "mlir":
-        module = stablehlo.read(code, devices)
-    elif form == "hlo":
-        module = proto_reader.read(code)
-    elif form == "hlo_text":
-        module = text.parse(code.decode("utf-8-sig", errors="replace"))
-    else:
-        raise InvalidArgument(f"kiln reads mlir, hlo and hlo_text programs, not {form!r}.")
-    if devices:
-        module.replicas, module.partitions = devices
-    verify(module)
+    try:
+        module = _read(code, form, devices)
+        if devices:
+            module.replicas, module.partitions = devices
+        verify(module)
+    except RecursionError:
+        raise InvalidArgument("The program's calls or tuples nest too deeply.") from None
     return module

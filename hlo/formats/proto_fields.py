@@ -28,7 +28,10 @@ def read_shape(proto: Message) -> Shape:
     dtype = dtypes.BY_XLA_NUMBER[proto.element_type]
     if dtype is dtypes.TUPLE:
         return tuple_shape(map(read_shape, proto.tuple_shapes))
-    return Shape(dtype, tuple(proto.dimensions)).with_layout(proto.layout.minor_to_major)
+    dims, layout = tuple(proto.dimensions), proto.layout.minor_to_major
+    if min(dims, default=0) < 0 or (layout and sorted(layout) != list(range(len(dims)))):
+        raise InvalidArgument(f"No array has the dimensions {dims} and the layout {list(layout)}.")
+    return Shape(dtype, dims).with_layout(layout)
 
 
 def write_shape(shape: Shape, proto: Message) -> None:
@@ -243,5 +246,5 @@ FIELDS: dict[str, dict[str, Field]] = {
 
 OWN_OPS = frozenset(
     """argsort copy-to-memory copy-to-memory-done copy-to-memory-start cumulative exp2 fft-stage fma
-    layout-constraint log2 manual merge-runs""".split()
+    layout-constraint log2 manual merge-runs softmax-dot""".split()
 )

@@ -12,6 +12,7 @@ from jax_kiln.hlo.formats.proto_fields import FIELDS, OWN_OP_PREFIX, read_shape
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source, post_order
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import STARTS
+from jax_kiln.hlo.ops.contraction import DotNumbers
 from jax_kiln.hlo.shape import Shape, tuple_shape
 from jax_kiln.protos import Message
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
@@ -22,7 +23,7 @@ _LOCAL_ID = 0xFFFF_FFFF  # Newer XLA keeps the computation's id in the upper hal
 def read(code: bytes) -> Module:
     try:
         return from_proto(protos.HloModuleProto.FromString(code))
-    except (DecodeError, LookupError, json.JSONDecodeError) as error:
+    except (DecodeError, LookupError, ValueError, TypeError, AttributeError) as error:
         raise InvalidArgument(f"The program is not a valid HloModuleProto: {error!r}") from None
 
 
@@ -87,6 +88,8 @@ def _read_instruction(
         opcode = proto.custom_call_target.removeprefix(OWN_OP_PREFIX)
         stored = json.loads(proto.backend_config or "{}")
         attrs = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+        if "numbers" in attrs:
+            attrs["numbers"] = DotNumbers(*map(tuple, attrs["numbers"]))
     elif proto.custom_call_target == "Sharding":
         return operands[0]
     elif opcode == "custom-call":

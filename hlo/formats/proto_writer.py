@@ -32,7 +32,7 @@ class _Writer:
         self.uses_of_name: collections.Counter[str] = collections.Counter()
         self.frames: dict[tuple[str, int], int] = {}
         self.files: dict[str, int] = {}
-        self.names: dict[Instruction, str] = {}
+        self.written: dict[Instruction, Message] = {}
         self.wrapped: dict[Instruction, Computation] = {}
 
     def name(self, wanted: str) -> str:
@@ -76,7 +76,7 @@ class _Writer:
 
     def instruction(self, each: Instruction, proto: Message) -> None:
         proto.name, proto.opcode = self.name(each.name or each.opcode), each.opcode
-        self.names[each] = proto.name
+        self.written[each] = proto
         write_shape(each.shape, proto.shape)
         called = each.called[::-1] if each.opcode == "while" else each.called
         proto.operand_ids.extend([self.ids[operand] for operand in each.operands])
@@ -140,13 +140,23 @@ def _write_custom_call(call: Instruction, proto: Message) -> None:
         proto.output_operand_aliasing.add(output_shape_index=index, operand_index=operand_number)
 
 
-def to_proto(module: Module, names: dict[Instruction, str] | None = None) -> Message:
-    """`names` receives the name that each instruction gets."""
+def _write_schedule(proto: Message) -> None:
+    """Instructions run as they are listed. XLA wants an order for all but fusions' own bodies."""
+    calls = (x for each in proto.computations for x in each.instructions if x.opcode == "fusion")
+    fused = {x.called_computation_ids[0] for x in calls}
+    for each in (each for each in proto.computations if each.id not in fused):
+        proto.schedule.sequences[each.id].instruction_ids.extend(x.id for x in each.instructions)
+
+
+def to_proto(module: Module, written: dict[Instruction, Message] | None = None) -> Message:
+    """`written` receives each instruction's own proto, with its name and id."""
     writer = _Writer(protos.HloModuleProto(name=module.name))
     *_, entry = map(writer.computation, module.computations())
     proto = writer.proto
-    if names is not None:
-        names |= writer.names
+    if written is not None:
+        written |= writer.written
+    if module.steps:
+        _write_schedule(proto)
     proto.entry_computation_name, proto.entry_computation_id = entry.name, entry.id
     proto.host_program_shape.CopyFrom(entry.program_shape)
     for result, number in sorted(module.aliases.items()):

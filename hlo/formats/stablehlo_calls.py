@@ -63,7 +63,7 @@ def _custom_call(b: Builder, op: Operation) -> Instruction | list[Instruction]:
     is_dictionary = str(config).startswith("{")
     aliases = map(stablehlo.OutputOperandAlias, op.attribute("output_operand_aliases") or ())
     shape = one_or_tuple(op.shapes)
-    placement = {
+    placement: dict[str, Any] = {
         "device": op.scope.meshes.only_device(op.attribute("sdy.sharding")),
         "batch_rank": int(op.frontend_attribute("num_batch_dims") or 0),
     }

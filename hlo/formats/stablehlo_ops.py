@@ -107,6 +107,12 @@ def _broadcast(b: Builder, op: Operation) -> Instruction:
     return b.broadcast(b.reshape(x, [dims[dim] for dim in kept]), dims, kept)
 
 
+@converts("broadcast")
+def _leading_broadcast(b: Builder, op: Operation) -> Instruction:
+    (x,), dims = op.operands, op.shapes[0].dims
+    return b.broadcast(x, dims, range(len(dims) - x.shape.rank, len(dims)))
+
+
 def _fields(attribute: Any, names: Sequence[str]) -> list[Any]:
     values = (getattr(attribute, name) for name in names)
     return [value if isinstance(value, int) else tuple(value) for value in values]
@@ -128,6 +134,12 @@ def _dot(b: Builder, op: Operation) -> Instruction:
     names = [name.replace("batch", "batching") for name in DotNumbers._fields]
     attribute = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
     numbers = DotNumbers(*_fields(attribute, names))
+    return b.make("dot", op.operands, op.shapes[0], numbers=numbers, precision=_precision(op))
+
+
+@converts("dot")
+def _matrix_product(b: Builder, op: Operation) -> Instruction:
+    numbers = DotNumbers((op.operands[0].shape.rank - 1,), (0,), (), ())
     return b.make("dot", op.operands, op.shapes[0], numbers=numbers, precision=_precision(op))
 
 

@@ -19,3 +19,11 @@ def to_text(module: Module) -> str:
     proto = proto_writer.to_proto(module).SerializeToString()
     text: str = _hlo.HloModule.from_serialized_hlo_module_proto(proto).to_string()
     return text
+
+
+def to_stablehlo(module: Module) -> str:
+    computation = _hlo.XlaComputation(proto_writer.to_proto(module).SerializeToString())
+    try:
+        return str(_jax.mlir.xla_computation_to_mlir_module(computation))
+    except _jax.JaxRuntimeError as error:
+        raise InvalidArgument(f"The program has no StableHLO form: {error}") from None

@@ -84,7 +84,7 @@ class Call(Op):
 
 @define("fusion", Family.HOST)
 class Fusion(Call):
-    """A call that runs as one kernel. Attribute: `kind`."""
+    """A call that runs as one kernel. Attributes: `kind`, and perhaps the `reason` that it ends."""
 
 
 @define("while", Family.HOST, 1)

@@ -15,6 +15,7 @@ GATES = (
     "default_device",
     "dlpack",
     "donation",
+    "exports",
     "ffi_targets",
     "forks",
     "host_callbacks",

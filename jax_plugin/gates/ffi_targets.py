@@ -18,7 +18,7 @@ def _register(name: str, handler: Any, platform: str, api_version: int, traits: 
         _ours[name] = handler if isinstance(handler, Mapping) else {"execute": handler}
 
 
-def _find(name: str) -> Handlers | None:
+def find(name: str) -> Handlers | None:
     if name.startswith("lapack_"):  # Lowering does this, but a stored program is never lowered.
         from jaxlib.cpu import _lapack
 
@@ -30,4 +30,4 @@ def _find(name: str) -> Handlers | None:
 def open_gate(platforms: Sequence[str]) -> None:
     for platform in platforms:
         xla_client.register_custom_call_handler(platform, _register)
-    ffi_registry.finders.append(_find)
+    ffi_registry.finders.append(find)

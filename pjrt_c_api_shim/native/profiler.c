@@ -54,17 +54,13 @@ CALL(destroy, profiler *profiler;) {
   return NULL;
 }
 
-static kiln_error *unimplemented(void *args) {
-  (void)args;
-  return kiln_error_new(KILN_UNIMPLEMENTED, "kiln's profiler gives its data only when it has stopped.");
-}
-
 kiln_error *pjrt_Error_Destroy(void *), *pjrt_Error_Message(void *), *pjrt_Error_GetCode(void *);
 
+/* jaxlib 0.10.2 crashes unless this has exactly its size, so newer functions cannot be added. */
 const struct pjrt_profiler_api {
   size_t struct_size;
-  void *unused, *functions[11];
+  void *unused, *functions[8];
 } pjrt_profiler_api = {sizeof pjrt_profiler_api,
                        NULL,
                        {pjrt_Error_Destroy, pjrt_Error_Message, pjrt_Error_GetCode, create, destroy, start, stop,
-                        collect, unimplemented, unimplemented, unimplemented}};
+                        collect}};

@@ -96,6 +96,8 @@ bool kiln_device_is_local(const kiln_device *device) {
 
 int kiln_client_device_count(const kiln_client *client) { return (int)client->device_count; }
 
+int kiln_client_devices_per_host(const kiln_client *client) { return client->network ? (int)client->local_count : 0; }
+
 kiln_device *kiln_client_device(kiln_client *client, int id) { return client->devices[id]; }
 
 kiln_memory *kiln_device_memory(kiln_device *device, int kind) { return device->memories[kind]; }

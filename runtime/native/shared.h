@@ -29,6 +29,8 @@ kiln_error *kiln_nccl_load(const char *library);
 kiln_error *kiln_nccl_make_id(char *id);
 kiln_error *kiln_nccl_connect(kiln_client *, const char *id);
 int kiln_client_device_count(const kiln_client *);
+/* 0 unless there are several processes. */
+int kiln_client_devices_per_host(const kiln_client *);
 kiln_device *kiln_client_device(kiln_client *, int id);
 kiln_memory *kiln_device_memory(kiln_device *, int kind);
 _Bool kiln_device_is_local(const kiln_device *);

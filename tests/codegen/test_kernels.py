@@ -11,7 +11,7 @@ from jax_kiln.codegen.compiler import compile_module
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.hlo.formats import read_module
 from jax_kiln.support.options import Options
-from tests.helpers import output_of
+from tests.helpers import MAX, ON_GPU, check_against_reference, opcodes, output_of, parse
 
 
 def whole(*shape, seed=0, dtype=np.float32):
@@ -163,3 +163,18 @@ def test_a_scan_over_a_reduction_that_is_the_same_along_the_scan():
       sum = f32[8,5] add(rows, y)
       ROOT r = f32[8,5] reduce-window(sum, low), window={size=8x1 pad=7_0x0_0}, to_apply=max"""
     check_against_reference(parse(entry, MAX))
+
+
+@pytest.mark.parametrize("length, depth", [(77, 24), (130, 40)])
+def test_attention_with_rows_that_are_masked_at_first_or_wholly(length, depth):
+    def attention(q, k, v, is_visible):
+        scores = jnp.einsum("qhd,khd->hqk", q, k, precision="highest") / 8
+        weights = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
+        return jnp.einsum("hqk,khd->qhd", weights, v, precision="highest")
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=(length, 2, depth)).astype(np.float32) for _ in "qkv"]
+    args = [*arrays, np.triu(np.ones((length, length), bool), 1)]
+    module = read_module(jax.jit(attention).lower(*args).as_text().encode(), "mlir")
+    check_against_reference(module, args, rtol=1e-5)
+    assert opcodes(module.entry) == ["fusion"] or not ON_GPU

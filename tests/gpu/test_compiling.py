@@ -88,3 +88,15 @@ def test_cubins_are_cached_and_a_damaged_entry_is_compiled_again(compiled, tmp_p
 def test_random_programs_compile(seed):
     executable = compile_module(random_module(seed, 12), gpu_target("sm_90"), Options(verify=True))
     assert all(kernel.cubin.startswith(b"\x7fELF") for kernel in executable.gpu_kernels)
+
+
+def masked_attention(q, k, v):
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_attention_is_one_launch_that_stores_no_scores(compiled, dtype, tmp_path):
+    queries, keys = (jax.ShapeDtypeStruct((2, 1024, heads, 64), dtype) for heads in (8, 2))
+    executable, ptx = compiled(masked_attention, queries, keys, keys)
+    assert len(executable.gpu_launches) == 1 and executable.arena_bytes == 0
+    assert "mma" in ptx and spilled_bytes(executable.gpu_kernels[0], tmp_path) == 0

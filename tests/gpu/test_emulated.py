@@ -12,7 +12,7 @@ SAMPLES = {
     "random programs": ["tests/fuzzing/test_random_programs.py", "-k", "agrees_with_the_reference"],
     "expansions": ["tests/codegen/passes/test_expand_ops.py", "-k", "compiles"],
     "kernels": ["tests/codegen/test_kernels.py", "-k",
-                "193-257 or narrow or (softmax and shape0) or wild"],
+                "193-257 or narrow or (softmax and shape0) or wild or attention"],
     "runtime": ["tests/runtime/test_execution.py", "tests/jax_plugin/test_gates.py", "-k",
                 "reuses or strides or layouts or memories or impossible or lapack or callbacks"],
     "several devices": ["tests/jax_plugin/test_sharding.py", "-k",

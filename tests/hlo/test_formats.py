@@ -5,7 +5,7 @@ import jaxlib
 import ml_dtypes
 import numpy as np
 import pytest
-from google.protobuf import descriptor_pb2
+from google.protobuf import any_pb2, descriptor_pb2
 from google.protobuf.internal.decoder import _DecodeVarint
 
 from jax_kiln import protos
@@ -107,6 +107,8 @@ def xla_messages():
         b"xla/service/hlo.proto",
         b"xla/xla.proto",
         b"xla/pjrt/proto/compile_options.proto",
+        b"xla/pjrt/proto/executable_metadata.proto",
+        b"tsl/profiler/protobuf/xplane.proto",
     ):
         start = end = library.find(b"\n" + bytes([len(name)]) + name + b"\x12")
         while library[end] in (0x0A, 0x12, 0x1A, 0x22):  # Name, package, imports and messages.
@@ -125,5 +127,9 @@ def test_field_numbers_are_xlas():
             check(nested, next(each for each in theirs.nested_type if each.name == nested.name))
 
     theirs = {message.name: message for message in xla_messages()}
-    for name, ours in protos.POOL.FindFileByName("xla.proto").message_types_by_name.items():
-        check(ours, theirs[name])
+    theirs["Any"] = descriptor_pb2.FileDescriptorProto.FromString(
+        any_pb2.DESCRIPTOR.serialized_pb
+    ).message_type[0]
+    for file in ("xla.proto", "xplane.proto"):
+        for name, ours in protos.POOL.FindFileByName(file).message_types_by_name.items():
+            check(ours, theirs[name])

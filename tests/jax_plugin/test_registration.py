@@ -7,9 +7,6 @@ import numpy as np
 import pytest
 from jax.experimental import serialize_executable
 
-from jax_kiln import command
-from jax_kiln.runtime import direct
-from jax_kiln.runtime.executables import Executable
 from tests.helpers import PLATFORM, output_of, run_python
 
 
@@ -86,13 +83,3 @@ def test_a_serialized_executable_runs():
         *stored, execution_devices=jax.devices()[:1]
     )(X)
     assert result.device.platform == PLATFORM and (np.asarray(result) == 1).all()
-
-
-def test_the_command_compiles_a_file_and_reports_a_bad_one(tmp_path, capsys):
-    source, output = tmp_path / "model.mlir", tmp_path / "model.kiln"
-    source.write_text(jax.jit(model).lower(X).as_text())
-    assert command.main(["compile", str(source), "-o", str(output)]) == 0
-    assert (direct.run(Executable.deserialize(output.read_bytes()).proto, [X])[0] == 1).all()
-    source.write_text("func.func cut short")
-    assert command.main(["compile", str(source), "-o", str(output)]) == 1
-    assert "not valid StableHLO" in capsys.readouterr().err

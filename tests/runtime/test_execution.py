@@ -90,7 +90,7 @@ def test_arrays_move_between_memories():
 
 @cpu_only
 def test_devices_are_independent_and_copies_wait_for_their_source():
-    first, second = jax.devices()
+    first, second = jax.devices()[:2]
     moved = jax.device_put(slow(jax.device_put(np.ones(1 << 18, np.int32), first)), second)
     result = slow(moved)
     assert result.devices() == {second}

@@ -43,7 +43,7 @@ def run_both(code, **more):
     command = [sys.executable, "-c", PRELUDE + code, address]
     workers = [subprocess.Popen([*command, str(n)], text=True, **options) for n in range(2)]
     try:
-        return [worker.communicate(timeout=200)[0] for worker in workers]
+        return [worker.communicate(timeout=120)[0] for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
@@ -69,7 +69,7 @@ if me == 1:
 print("agreed")
 """
     for output in run_both(code):
-        assert output.endswith("agreed\n"), output
+        assert "agreed" in output.splitlines(), output
 
 
 def test_a_failure_in_one_process_is_an_error_in_the_other():

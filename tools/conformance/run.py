@@ -31,7 +31,7 @@ class Report(NamedTuple):
 
 
 def read_report(path: Path) -> Report:
-    report, skipped = Report(set(), set(), set()), set()
+    report, skipped = Report(set(), set(), set()), set[str]()
     for case in ElementTree.parse(path).iter("testcase"):
         name = f"{path.stem}::{case.get('classname', '').rpartition('.')[2]}::{case.get('name')}"
         tags = {child.tag for child in case}

@@ -1,10 +1,12 @@
 """Layout assignment, scheduling, donation and copy insertion, seen through the whole pipeline."""
 
+from jax_kiln.codegen.cost.timer import Timer
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.host_program import build_host_program
 from jax_kiln.codegen.kernel.table import KernelTable
 from jax_kiln.codegen.pipeline import optimize
+from jax_kiln.support.options import Options
 from tests.helpers import apply_pass, check_against_reference, parse
 
 DONATED = ", buffer_donor={ (0, {}) }"
@@ -18,14 +20,15 @@ def optimized(entry, others="", header=""):
     """The names of the kernels in order, the module, and the bytes of its arena."""
     check_against_reference(parse(entry, others, header))
     module, kernels = parse(entry, others, header), KernelTable(cpu_target("avx2"))
-    apply_pass(lambda each: optimize(each, kernels, Dump(), verifies=True), module)
+    timer, options = Timer(kernels.target), Options(verify=True)
+    apply_pass(lambda each: optimize(each, kernels, timer, Dump(options), options), module)
     fusions = [
         x for each in module.host_computations() for x in each.instructions if x.opcode == "fusion"
     ]
     return (
         [x.name.removesuffix("_fusion") for x in fusions],
         module,
-        build_host_program(module, kernels).arena_bytes,
+        build_host_program(module, kernels).arenas.device,
     )
 
 

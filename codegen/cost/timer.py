@@ -1,0 +1,123 @@
+"""Predicts how long the instructions of a fused program take, with all threads at work."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from jax_kiln.codegen.cost import custom
+from jax_kiln.codegen.cost.counts import count_fusion
+from jax_kiln.codegen.cost.model import (
+    compute_seconds,
+    memory_seconds,
+    transfer_seconds,
+    work_seconds,
+)
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.fingerprint import describe
+from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.ops.collectives import DONES, group_size, transfer_kind
+
+Seconds = Callable[[Instruction], float]
+
+
+class Effort(NamedTuple):
+    """What a back end found out about a kernel while it scheduled it."""
+
+    instructions: float
+    """Machine instructions, apart from those of tiled products and sorts."""
+    tasks: int
+
+
+class Limits(NamedTuple):
+    """A kernel takes its overhead, and the longer of the other two."""
+
+    overhead: float
+    compute: float
+    memory: float
+
+    @property
+    def seconds(self) -> float:
+        return self.overhead + max(self.compute, self.memory)
+
+
+def timing_key(x: Instruction) -> str:
+    """Equal for instructions that do the same work, so that a measured time can be reused."""
+    x = x.operands[0] if x.opcode in DONES else x
+    attrs = {} if x.opcode == "fusion" else x.attrs
+    described = transfer_kind(x) or x.opcode, [each.shape for each in x.operands], attrs
+    return hashlib.sha256(repr((described, list(map(describe, x.called)))).encode()).hexdigest()[
+        :16
+    ]
+
+
+class Timer:
+    """A loop of unknown length counts once."""
+
+    def __init__(
+        self,
+        target: Target,
+        profile: Mapping[str, float] | None = None,
+        efforts: Callable[[Instruction], Effort | None] = lambda fusion: None,
+    ) -> None:
+        """`profile` has measured times by `timing_key`."""
+        self.target, self.profile, self.efforts = target, profile, efforts
+        self._totals: dict[Computation, float] = {}
+
+    def total(self, computation: Computation) -> float:
+        if computation not in self._totals:
+            self._totals[computation] = sum(map(self, computation.instructions))
+        return self._totals[computation]
+
+    def limits(self, fusion: Instruction) -> Limits:
+        target, members, effort = self.target, fusion.called[0].instructions, self.efforts(fusion)
+        if effort:
+            members = [x for x in members if x.opcode == "argsort" or target.is_tiled(x)]
+        compute = sum(work_seconds(target, each) for each in members)
+        compute += compute_seconds(target, effort.instructions * target.lanes) if effort else 0
+        is_shared = effort.tasks > 1 if effort else compute > 4 * target.fork_seconds
+        threads = min(target.threads, effort.tasks if effort else math.inf) if is_shared else 1
+        if target.measured.gemms and any(map(target.is_tiled, members)):
+            return Limits(0, compute / target.threads, self._streaming(fusion, threads))
+        overhead = target.launch_seconds + target.fork_seconds * (threads > 1)
+        return Limits(overhead, compute / threads, self._streaming(fusion, threads))
+
+    def _streaming(self, fusion: Instruction, threads: float) -> float:
+        return memory_seconds(self.target, count_fusion(fusion).bytes_accessed / threads)
+
+    def _hosts(self, x: Instruction) -> int:
+        groups: Sequence[Sequence[int]] = x.attrs.get("groups") or x.attrs.get("pairs") or [[0]]
+        return max(len({n // self.target.devices_per_host for n in group}) for group in groups)
+
+    def __call__(self, x: Instruction) -> float:
+        target, kind = self.target, transfer_kind(x)
+        is_step = kind or x.opcode in ("fusion", "custom-call")
+        if is_step and self.profile and (key := timing_key(x)) in self.profile:
+            return self.profile[key]
+        if x.opcode == "fusion":
+            return self.limits(x).seconds if x.shape.nbytes else 0.0
+        if x.opcode == "conditional":
+            return max(map(self.total, x.called))
+        if x.opcode == "while":
+            trips: int = x.attrs.get("trips", 1)
+            return trips * (
+                self.total(x.called[1]) + ("trips" not in x.attrs) * self.total(x.called[0])
+            )
+        if x.opcode == "custom-call":
+            flops, nbytes, seconds = custom.cost_of(x)
+            estimate = max(flops / target.matrix_flops_per_second, memory_seconds(target, nbytes))
+            return estimate if seconds is None else seconds
+        if kind:
+            return transfer_seconds(
+                target, kind, x.operands[0].shape.nbytes, group_size(x), self._hosts(x)
+            )
+        return 0.0
+
+
+def is_bounded(module: Module) -> bool:
+    """Whether it has no loop of unknown length, and no custom call that might wait."""
+    return not any(
+        x.opcode == "custom-call" or (x.opcode == "while" and "trips" not in x.attrs)
+        for computation in module.host_computations()
+        for x in computation.instructions
+    )

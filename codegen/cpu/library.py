@@ -1,0 +1,153 @@
+"""A program as a function that plain C can call, with no runtime behind it."""
+
+import re
+from typing import NamedTuple
+
+from jax_kiln.codegen.compiler import Compilation
+from jax_kiln.codegen.cpu import host, machine_code
+from jax_kiln.codegen.cpu.backend import emit_unit
+from jax_kiln.codegen.cpu.llvm import Function, Unit
+from jax_kiln.codegen.cpu.target import CpuTarget
+from jax_kiln.hlo.formats.proto_fields import read_shape
+from jax_kiln.hlo.ops.collectives import transfer_kind
+from jax_kiln.hlo.shape import Shape
+from jax_kiln.protos import Binding, Message
+from jax_kiln.support.errors import InvalidArgument, Unimplemented
+
+_ALIGNMENT = 128
+_RUNTIME = "kiln.library"
+_C_TYPES = {"pred": "bool", "f32": "float", "f64": "double", "c64": "float", "c128": "double"}
+
+
+class Library(NamedTuple):
+    object_code: bytes
+    header: str
+
+
+def _check(compiled: Compilation, name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name == "main":
+        raise InvalidArgument(f"A C function cannot be called {name!r}.")
+    if compiled.module.device_count > 1:
+        raise Unimplemented("A library runs on one device, but the program is for several.")
+    for x in (x for each in compiled.module.host_computations() for x in each.instructions):
+        if x.opcode == "custom-call" or transfer_kind(x):
+            what = x.attrs.get("target", x.opcode)
+            raise Unimplemented(
+                f"A library has no runtime, but {what}, used by {x.source}, needs it."
+            )
+
+
+def _in_turn(f: Function) -> None:
+    scratch = host.context_field(f, "scratch")
+    with f.loop(0, "%tasks") as loop:
+        f.do(f"call void %kernel(ptr %args, i64 {loop.counter}, ptr {scratch})")
+    f.do("ret void")
+
+
+def _swap_float_mode(f: Function, target: CpuTarget, mode: str | None) -> str:
+    """Sets `mode`, or else one that flushes subnormals, and returns the one before."""
+    if target.triple.startswith("aarch64"):
+        before = f.call("i64", "llvm.aarch64.get.fpcr")
+        f.call(
+            "void", "llvm.aarch64.set.fpcr", f"i64 {mode or f.emit(f'or i64 {before}, {1 << 24}')}"
+        )
+        return before
+    slot = f.stack_slot(4)
+    f.call("void", "llvm.x86.sse.stmxcsr", f"ptr {slot}")
+    before = f.emit(f"load i32, ptr {slot}")
+    f.do(f"store i32 {mode or f.emit(f'or i32 {before}, {0x8040}')}, ptr {slot}")
+    f.call("void", "llvm.x86.sse.ldmxcsr", f"ptr {slot}")
+    return before
+
+
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % _ALIGNMENT
+
+
+def _add_entry(unit: Unit, proto: Message, target: CpuTarget) -> tuple[Function, int]:
+    """Also returns the size of its workspace: the arenas, scratch memory, and then the bindings."""
+    arrays = [f"%a{n}" for n in range(len(proto.parameters))] + [
+        f"%r{n}" for n in range(len(proto.results))
+    ]
+    parameters = ", ".join(f"ptr {each}" for each in (*arrays, "%workspace"))
+    f = unit.function(_RUNTIME, "void", parameters)
+    scratch = _aligned(proto.arena_bytes + proto.host_arena_bytes)
+    table = scratch + _aligned(proto.scratch_bytes_per_thread)
+    buffers = f.advance("%workspace", "i8", table)
+    bases = {Binding.CONSTANTS: "@constants", Binding.ARENA: "%workspace"}
+    bases[Binding.HOST_ARENA] = f.advance("%workspace", "i8", proto.arena_bytes)
+    for n, x in enumerate(proto.bindings):
+        base = bases.get(x.space) or f"%{'a' if x.space == Binding.PARAMETER else 'r'}{x.number}"
+        f.do(f"store ptr {f.advance(base, 'i8', x.offset)}, ptr {f.advance(buffers, 'ptr', n)}")
+
+    context, never = f.stack_slot(8 * len(host.CONTEXT)), f.stack_slot(4)
+    f.do(f"store i32 0, ptr {never}")
+    in_turn = unit.helper(
+        "in_turn", "void", "ptr %context, ptr %kernel, ptr %args, i64 %tasks", _in_turn
+    )
+    fields = {
+        "cancelled": never,
+        "scratch": f.advance("%workspace", "i8", scratch),
+        "parallel_for": in_turn,
+    }
+    for n, name in enumerate(host.CONTEXT):
+        f.do(f"store ptr {fields.get(name, 'null')}, ptr {f.advance(context, 'ptr', n)}")
+    mode = _swap_float_mode(f, target, None)
+    f.emit(f"call i32 @{host.ENTRY_POINT}(ptr {context}, ptr {buffers})")
+    _swap_float_mode(f, target, mode)
+    f.do("ret void")
+    return f, _aligned(table + 8 * len(proto.bindings) + 1)
+
+
+def _c_type(shape: Shape) -> str:
+    dtype = shape.dtype
+    return (
+        _C_TYPES.get(dtype.name)
+        or f"{'' if dtype.is_signed else 'u'}int{8 * max(dtype.itemsize, 1)}_t"
+    )
+
+
+def _header(name: str, proto: Message, workspace_bytes: int) -> str:
+    sides = ("const ", "argument", proto.parameters), ("", "result", proto.results)
+    parameters = "".join(
+        f"    {qualifier}{_c_type(shape)} *{word}{n}, /* {shape} */\n"
+        for qualifier, word, arrays in sides
+        for n, shape in enumerate(read_shape(each.shape) for each in arrays)
+    )
+    return f"""/* Written by kiln, for {proto.triple} with: {" ".join(proto.cpu_features)} */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#define {name.upper()}_WORKSPACE_BYTES {workspace_bytes}
+#define {name.upper()}_WORKSPACE_ALIGNMENT {_ALIGNMENT}
+
+/* Arrays are row-major unless a layout is shown, and no two may overlap. Floats that C lacks are
+   their bits, and complex numbers are pairs. Calls with their own workspaces may overlap. */
+#ifdef __cplusplus
+extern "C"
+#endif
+void {name}(
+{parameters}    void *workspace);
+"""
+
+
+def to_library(compiled: Compilation, target: CpuTarget, name: str) -> Library:
+    """The module must not have had donated parameters."""
+    _check(compiled, name)
+    proto, (unit, _) = compiled.executable, emit_unit(compiled.program, compiled.kernels, target)
+    entry, workspace_bytes = _add_entry(unit, proto, target)
+    data = "".join(f"\\{byte:02X}" for byte in proto.constants)
+    constants = (
+        f'@constants = private constant [{len(proto.constants)} x i8] c"{data}", align {_ALIGNMENT}'
+    )
+    hidden = unit.text([f for f in unit.functions.values() if f is not entry]).replace(
+        "define dso_local", "define internal"
+    )
+    if re.search(rf"@{name}\b", hidden + constants[:12]):
+        raise InvalidArgument(f"The program uses the name {name!r} itself; choose another.")
+    text = "\n".join([constants, hidden, entry.text().replace(_RUNTIME, name)])
+    code = machine_code.object_code(
+        text, machine_code.Processor(target.triple, target.processor, target.features)
+    )
+    return Library(code, _header(name, proto, workspace_bytes))

@@ -1,0 +1,43 @@
+"""Digests of programs that ignore names and source lines."""
+
+import hashlib
+
+from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
+from jax_kiln.hlo.literal import Literal
+
+
+def _digest(described: object) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def _attribute(value: object) -> object:
+    return hashlib.sha256(value.bytes.data).digest() if isinstance(value, Literal) else value
+
+
+def describe(root: Computation) -> str:
+    """It ignores the order of the instructions too, but for those with side effects."""
+    callees: dict[Computation, str] = {}
+    for computation in post_order([root], Computation.callees):
+        digests: dict[Instruction, str] = {}
+        for x in computation.instructions:
+            attrs = sorted((name, _attribute(value)) for name, value in x.attrs.items())
+            inputs = [digests[each] for each in x.operands], [callees[each] for each in x.called]
+            digests[x] = _digest((x.opcode, str(x.shape), attrs, inputs))
+        effects = [digests[x] for x in computation.instructions if x.has_side_effect]
+        parameters = [digests[x] for x in computation.parameters]
+        callees[computation] = _digest((parameters, effects, digests[computation.root]))
+    return callees[root]
+
+
+def fingerprint(module: Module) -> str:
+    tables = (
+        module.aliases,
+        module.parameter_layouts,
+        module.result_layouts,
+        module.parameter_memories,
+        module.result_memories,
+        module.parameter_shardings,
+        module.result_shardings,
+    )
+    signature = [sorted(each.items()) for each in tables], sorted(module.donors)
+    return _digest((describe(module.entry), signature, module.replicas, module.partitions))[:32]

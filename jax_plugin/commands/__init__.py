@@ -1,0 +1,1 @@
+"""What each subcommand of `kiln` does. `command.py` has their arguments."""

@@ -1,0 +1,37 @@
+"""`kiln explain`."""
+
+import sys
+from argparse import Namespace
+
+from jax_kiln.commands import reading
+from jax_kiln.reports.analysis import analyze
+from jax_kiln.reports.explaining import measure
+from jax_kiln.runtime.direct import Runner
+from jax_kiln.runtime.executables import compile_source, read_request
+from jax_kiln.support import files
+from jax_kiln.support.errors import FailedPrecondition
+
+
+def main(arguments: Namespace) -> None:
+    contents = reading.read(arguments.file)
+    reading.find_jaxs_handlers()
+    compiled = compile_source(
+        *contents.program(), read_request(contents.compile_options), arguments.target
+    )
+    measured = None
+    try:
+        if not arguments.no_run:
+            runner = Runner(compiled.executable)
+            args = reading.arguments_for(
+                contents, arguments.arguments, [x.shape for x in runner.parameters]
+            )
+            with runner.uploaded(args) as call:
+                measured = measure(call)
+    except FailedPrecondition as error:
+        print(f"kiln: Nothing was measured. {error}", file=sys.stderr)
+    report = analyze(compiled, measured)
+    print(report)
+    if arguments.html:
+        files.write_atomically(arguments.html, report.to_html().encode())
+    if arguments.json:
+        files.write_atomically(arguments.json, report.to_json().encode())

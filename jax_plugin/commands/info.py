@@ -1,0 +1,52 @@
+"""`kiln info`."""
+
+import importlib.metadata
+import platform
+from argparse import Namespace
+
+import jax
+
+from jax_kiln import _native, gates
+from jax_kiln.codegen.cpu.target import cpu_target
+from jax_kiln.runtime import direct
+from jax_kiln.runtime.loader import gpu_architecture
+from jax_kiln.runtime.performance import calibration_file
+from jax_kiln.support import machine
+from jax_kiln.support.errors import KilnError
+from jax_kiln.support.options import Options
+from jax_kiln.support.version import VERSION
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _gpus() -> str:
+    try:
+        return ", ".join(map(gpu_architecture, direct.devices(is_gpu=True, count=None)))
+    except KilnError as error:
+        return f"none ({error})"
+
+
+def main(arguments: Namespace) -> None:
+    jax.config.update("jax_platforms", "kiln")
+    options, devices, cpu = Options.read(), jax.devices(), cpu_target()
+    threads = options.num_threads or machine.usable_cores()
+    closed = [f"{name} ({why})" for name, why in gates.closed.items()]
+    facts = {
+        "kiln": VERSION,
+        "python": platform.python_version(),
+        **{name: _version(name) for name in ("jax", "jaxlib", "llvmlite", "triton", "mpich")},
+        "PJRT library": _native.__file__,
+        "CPU": f"{cpu.processor}, {32 * cpu.lanes}-bit vectors, {threads} threads",
+        "CPU devices": len(devices),
+        "GPUs": _gpus(),
+        "calibration": calibration_file("native", options) or "none (run kiln calibrate)",
+        "features on": ", ".join(name for name in gates.GATES if name not in gates.closed),
+        "features off": ", ".join(closed) or "none",
+    }
+    for name, value in facts.items():
+        print(f"{name + ':':15}{value}")

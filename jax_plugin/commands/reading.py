@@ -1,0 +1,184 @@
+"""Opens any file that the command takes, by what is in it and not by its name."""
+
+import dataclasses
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from jax_kiln import protos
+from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.formats import LARGEST_PROGRAM, literals, read_module, snapshots
+from jax_kiln.hlo.ir import Module
+from jax_kiln.hlo.literal import Array
+from jax_kiln.hlo.shape import Shape
+from jax_kiln.runtime import envelope
+from jax_kiln.support import workers
+from jax_kiln.support.errors import DataLoss, Internal, InvalidArgument
+
+_HEAD_BYTES = 1 << 16
+
+
+@dataclasses.dataclass
+class Contents:
+    kind: str
+    code: bytes = b""
+    form: str = ""
+    """Of the program's `code`, if there is a program."""
+    arguments: list[Array] | None = None
+    results: list[Array] | None = None
+    """A snapshot's, or a literal's own arrays."""
+    executable: bytes = b""
+    compile_options: bytes = b""
+
+    def program(self) -> tuple[bytes, str]:
+        if not self.form:
+            raise InvalidArgument(f"This needs a program, and the file is {self.kind}.")
+        return self.code, self.form
+
+    def module(self) -> Module:
+        return read_module(*self.program())
+
+
+def _whole(file: BinaryIO) -> bytes:
+    data = (
+        file.read(LARGEST_PROGRAM + 1)
+        if not file.seekable() or _size(file) <= LARGEST_PROGRAM
+        else None
+    )
+    if data is None or len(data) > LARGEST_PROGRAM:
+        raise InvalidArgument(
+            "The file is larger than 2 GiB, as only a snapshot or an array may be."
+        )
+    return data
+
+
+def _size(file: BinaryIO) -> int:
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    return size
+
+
+def _npy(file: BinaryIO) -> Array:
+    try:
+        array: Array = np.lib.format.read_array(file, allow_pickle=False)
+    except Exception as error:  # NumPy's parser raises whatever Python's own does.
+        raise DataLoss(f"The .npy file cannot be read: {error}") from None
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if array.dtype not in dtypes.BY_NUMPY:
+        raise InvalidArgument(f"kiln has no type for NumPy's {array.dtype}.")
+    return array
+
+
+def _proto(file: BinaryIO, head: bytes) -> Contents:
+    """Each of these messages has the next as its first field, and a module has its name there."""
+    start = re.match(rb"(?:\n[\x80-\xff]*[\x00-\x7f]){1,3}", head)
+    depth = len(re.findall(rb"\n[\x80-\xff]*[\x00-\x7f]", start[0])) if start else 0
+    if not start:
+        raise InvalidArgument("The file is not a program, snapshot, executable or literal.")
+    if depth == 1 and head[start.end() :].startswith(b"\x10"):
+        return Contents("a literal", results=snapshots.read_literal(file))
+    if depth == 3:
+        module, arguments, results = snapshots.read_snapshot(file)
+        return Contents("a snapshot", module.SerializeToString(), "hlo", arguments, results)
+    if depth == 1:
+        return Contents("an HloModuleProto", _whole(file), "hlo")
+    try:
+        module = protos.HloProto.FromString(_whole(file)).hlo_module
+    except DecodeError as error:
+        raise DataLoss(f"The HloProto is damaged: {error}") from None
+    return Contents("an HloProto", module.SerializeToString(), "hlo")
+
+
+def _contents(file: BinaryIO) -> Contents:
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return _contents(io.BytesIO(_whole(file).decode("utf-16", "replace").encode()))
+    text = re.sub(r"\A(?:\s|//.*|/\*[^*]*\*/)*", "", head.decode("utf-8-sig", "replace"))
+    if envelope.is_envelope(head):
+        stored = envelope.unseal(data := _whole(file))
+        return Contents(
+            "an executable",
+            stored.source,
+            stored.source_format,
+            None,
+            None,
+            data,
+            stored.compile_options,
+        )
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        return Contents("a literal", results=[_npy(file)])
+    if head.startswith(b"ML\xefR") or re.match(r'"?(builtin\.)?module\b|func\.func\b|#\w+ =', text):
+        return Contents("StableHLO", _whole(file), "mlir")
+    if text.startswith("HloModule"):
+        return Contents("HLO text", _whole(file), "hlo_text")
+    if literals.SHAPE.match(text):
+        return Contents(
+            "a literal", results=[literals.parse_text(_whole(file).decode(errors="replace"))]
+        )
+    return _proto(file, head)
+
+
+def try_to_read(code: bytes, form: str) -> None:
+    read_module(code, form)
+
+
+def read(path: Path) -> Contents:
+    with path.open("rb") as opened:
+        file: BinaryIO = opened if opened.seekable() else io.BytesIO(_whole(opened))
+        is_compressed = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        try:
+            if is_compressed:
+                file = io.BytesIO(gzip.GzipFile(fileobj=file).read(LARGEST_PROGRAM + 1))
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DataLoss(f"The compressed file is damaged: {error}") from None
+        contents = _contents(file)
+    if contents.form in ("mlir", "hlo_text") and not contents.executable:
+        try:  # jaxlib's parsers abort on some bad input, so another process tries first.
+            workers.call_all(try_to_read, [contents.program()])
+        except Internal as error:
+            raise InvalidArgument(f"The file is not valid {contents.kind}. {error}") from None
+    return contents
+
+
+def arguments_for(
+    contents: Contents, paths: Sequence[Path], shapes: Sequence[Shape]
+) -> list[Array]:
+    from jax_kiln.runtime.timing import made_up_arguments
+
+    given = [array for path in paths for array in _arrays(path)] if paths else contents.arguments
+    if given is None:
+        return made_up_arguments(shapes)
+    remaining = iter(given)  # Files have nothing for a token.
+    listed = [next(remaining, None) if x.is_array else np.zeros((), x.dtype.numpy) for x in shapes]
+    return [x for x in (*listed, *remaining) if x is not None]
+
+
+def _arrays(path: Path) -> list[Array]:
+    contents = read(path)
+    if contents.form or contents.results is None:
+        raise InvalidArgument(f"An argument must be a literal, and {path} is {contents.kind}.")
+    return contents.results
+
+
+def find_jaxs_handlers() -> None:
+    """Lets programs call LAPACK, and whatever else JAX has for its `cpu` platform."""
+    from jax_kiln.runtime import ffi_registry
+
+    def find(name: str) -> ffi_registry.Handlers | None:
+        import jax
+
+        from jax_kiln.gates import ffi_targets
+
+        jax.devices("cpu")
+        return ffi_targets.find(name)
+
+    ffi_registry.finders.append(find)

@@ -1,0 +1,1 @@
+"""`explain`: why a program takes the time and memory that it does."""

@@ -1,0 +1,94 @@
+"""What `explain` finds, as plain data."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from jax_kiln.support import files
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass
+class Line:
+    file: str
+    number: int
+    text: str
+
+
+@dataclasses.dataclass
+class Kernel:
+    """A step of the program: a fusion, a custom call or a transfer. Figures cover all its runs."""
+
+    name: str
+    shape: str
+    ops: list[str]
+    lines: list[Line]
+    """The user's, with the one that does most of the work first."""
+    runs: float
+    predicted_seconds: float
+    measured_seconds: float | None
+    flops: float
+    bytes_accessed: float
+    bound: str
+    """One of compute, memory, overhead, transfer and call."""
+    roofline_share: float | None
+    why_not_fused: str
+    code: str
+
+    @property
+    def seconds(self) -> float:
+        return self.predicted_seconds if self.measured_seconds is None else self.measured_seconds
+
+
+@dataclasses.dataclass
+class Buffer:
+    name: str
+    shape: str
+    nbytes: int
+    line: Line | None
+
+
+@dataclasses.dataclass
+class Report:
+    name: str
+    target: str
+    is_calibrated: bool
+    predicted_seconds: float
+    measured_seconds: float | None
+    peak_flops_per_second: float
+    memory_bytes_per_second: float
+    kernels: list[Kernel]
+    """The slowest first."""
+    live_bytes: list[tuple[str, int]]
+    """At each step of the main computation."""
+    buffers_at_peak: list[Buffer]
+    graphs: list[tuple[str, str]]
+    """A name and an SVG drawing for the main computation, and for each loop body and branch."""
+
+    def __str__(self) -> str:
+        from jax_kiln.reports.table import to_table
+
+        return to_table(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from jax_kiln.reports.page import for_notebook
+
+        return for_notebook(self)
+
+    def to_html(self) -> str:
+        from jax_kiln.reports.page import to_page
+
+        return to_page(self)
+
+    def to_json(self) -> str:
+        fields = {name: x for name, x in dataclasses.asdict(self).items() if name != "graphs"}
+        return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As JSON if the name ends in .json, and else as a page."""
+        is_json = Path(path).suffix.lower() == ".json"
+        files.write_atomically(Path(path), (self.to_json() if is_json else self.to_html()).encode())

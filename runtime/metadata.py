@@ -1,0 +1,102 @@
+"""What an executable says about itself, in XLA's messages."""
+
+import collections
+
+from jax_kiln import protos
+from jax_kiln.codegen.cost.timer import timing_key
+from jax_kiln.hlo.fingerprint import fingerprint
+from jax_kiln.hlo.formats.proto_fields import read_shape
+from jax_kiln.hlo.formats.proto_writer import to_proto
+from jax_kiln.hlo.ir import Instruction, Module
+from jax_kiln.protos import Binding, Message
+
+_HOST_COLOR = 5  # XLA's number for host memory.
+_BULKY = (
+    "source",
+    "objects",
+    "gpu_kernels",
+    "constants",
+    "optimized",
+    "buffer_assignment",
+    "steps",
+)
+
+
+def memory_stats(executable: Message) -> Message:
+    sizes = {f"{x}{y}": 0 for x in ("", "host_") for y in ("argument", "output", "alias")}
+    for name, arrays in (("argument", executable.parameters), ("output", executable.results)):
+        for array in arrays:
+            prefix, nbytes = (
+                "host_" * (array.memory_kind != "device"),
+                read_shape(array.shape).nbytes,
+            )
+            sizes[prefix + name] += nbytes
+            sizes[prefix + "alias"] += nbytes * array.HasField("donor")
+    code = [*executable.objects, *(kernel.cubin for kernel in executable.gpu_kernels)]
+    peak = sizes["argument"] + sizes["output"] - sizes["alias"] + executable.arena_bytes
+    sizes |= {"temp": executable.arena_bytes, "host_temp": executable.host_arena_bytes}
+    sizes |= {"generated_code": sum(map(len, code)), "total": peak}
+    fields = {f"{name}_size_in_bytes": size for name, size in sizes.items()}
+    return protos.CompiledMemoryStatsProto(peak_memory_in_bytes=peak, **fields)
+
+
+def executable_metadata(executable: Message) -> Message:
+    """Its part for this platform is the executable without its code and programs."""
+    summary = protos.Executable()
+    summary.CopyFrom(executable)
+    for name in _BULKY:
+        summary.ClearField(name)
+    packed = {
+        "type_url": "type.googleapis.com/kiln.Executable",
+        "value": summary.SerializeToString(),
+    }
+    stats = memory_stats(executable)
+    return protos.PjRtExecutableMetadata(
+        compiled_memory_stats=stats, platform_specific_metadata=packed
+    )
+
+
+def _describe_buffers(
+    executable: Message, module: Module, written: dict[Instruction, Message]
+) -> None:
+    assignment, allocations = executable.buffer_assignment, dict[tuple[int, int], Message]()
+
+    def allocate(space: int, number: int, size: int, **kind: object) -> None:
+        index = len(allocations)
+        allocations[space, number] = assignment.buffer_allocations.add(
+            index=index, size=size, **kind
+        )
+
+    for n, x in enumerate(executable.parameters):
+        nbytes = read_shape(x.shape).nbytes
+        allocate(
+            Binding.PARAMETER, n, nbytes, is_entry_computation_parameter=True, parameter_number=n
+        )
+    for n, x in enumerate(executable.results):
+        allocate(Binding.RESULT, n, read_shape(x.shape).nbytes, maybe_live_out=True)
+    allocate(Binding.CONSTANTS, 0, len(executable.constants), is_constant=True)
+    allocate(Binding.ARENA, 0, executable.arena_bytes)
+    allocate(Binding.HOST_ARENA, 0, executable.host_arena_bytes, color=_HOST_COLOR)
+    given = {(x, 0): (Binding.PARAMETER, n, 0) for n, x in enumerate(module.entry.parameters)}
+    for number, ((x, leaf), (space, which, offset)) in enumerate((given | module.places).items()):
+        size, allocation = x.shape.leaves()[leaf].nbytes, allocations[space, which]
+        place = {"instruction_id": written[x].id, "instruction_name": written[x].name}
+        place["shape_index"] = [leaf] * x.shape.is_tuple
+        assignment.logical_buffers.add(
+            id=number, size=size, defined_at=place, color=allocation.color
+        )
+        allocation.assigned.add(logical_buffer_id=number, offset=offset, size=size)
+
+
+def describe_module(executable: Message, module: Module) -> None:
+    """Fills in all that is only for people and tools to read."""
+    written: dict[Instruction, Message] = {}
+    executable.optimized.CopyFrom(to_proto(module, written))
+    executable.fingerprint = fingerprint(module)
+    parts = collections.Counter[Instruction]()
+    for x, calls in module.steps.values():
+        parts[x] += calls
+    for binding, (x, _) in module.steps.items():
+        name, key = written[x].name, timing_key(x)
+        executable.steps.add(first_binding=binding, name=name, key=key, parts=parts[x])
+    _describe_buffers(executable, module, written)

@@ -1,0 +1,181 @@
+import gzip
+import json
+import random
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jaxlib import _hlo
+
+from jax_kiln import command
+from jax_kiln.runtime import checks
+from tests.helpers import ON_GPU, mutated
+
+X = np.float32([[1, 2], [3, 4]])
+on_cpus = pytest.mark.skipif(ON_GPU, reason="the command compiles for the CPU unless told")
+
+
+def model(x):
+    return jax.lax.fori_loop(0, 2, lambda _, x: x @ x - 1, x).sum(0), jnp.sort(-x)
+
+
+@pytest.fixture
+def kiln(tmp_path, monkeypatch, capsys):
+    """Runs the command beside model.mlir and x.npy, and returns all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    Path("model.mlir").write_text(jax.jit(model).lower(X).as_text(debug_info=True))
+    np.save("x.npy", X)
+
+    def run(line, status=0):
+        returned, printed = command.main(line.split()), "".join(capsys.readouterr())
+        assert returned == status, printed
+        return printed
+
+    return run
+
+
+def assert_runs_as_the_model(kiln, file):
+    assert "results agree" in kiln(f"run {file} x.npy --check reference -o results")
+    for number, expected in enumerate(model(X)):
+        np.testing.assert_array_equal(np.load(f"results/result{number}.npy"), expected)
+
+
+@pytest.mark.parametrize("name", ["model.hlo", "model.pb", "again.mlir"])
+def test_a_converted_program_is_the_same_program(kiln, name):
+    kiln(f"convert model.mlir -o {name}")
+    assert_runs_as_the_model(kiln, name)
+    first = Path(name).read_bytes()
+    kiln(f"convert model.mlir -o {name}")
+    assert Path(name).read_bytes() == first
+
+
+def test_jaxlib_reads_what_kiln_writes_and_kiln_what_jaxlib_writes(kiln):
+    kiln("convert model.mlir -o model.pb")
+    module = _hlo.HloModule.from_serialized_hlo_module_proto(Path("model.pb").read_bytes())
+    Path("theirs.txt").write_bytes(b"\xef\xbb\xbf" + module.to_string().encode() + b"\r\n\r\n")
+    Path("theirs.gz").write_bytes(gzip.compress(module.as_serialized_hlo_module_proto()))
+    assert_runs_as_the_model(kiln, "theirs.txt")
+    assert_runs_as_the_model(kiln, "theirs.gz")
+
+
+def test_an_executable_is_stored_inspected_and_run(kiln):
+    kiln("compile model.mlir -o model.kiln")
+    assert "an executable" in (facts := kiln("inspect model.kiln")) and "temp size" in facts
+    assert_runs_as_the_model(kiln, "model.kiln")
+    kiln("compile model.mlir --target aarch64 -o arm.kiln")
+    assert "aarch64" in kiln("run arm.kiln", status=1)
+
+
+def test_a_literal_goes_through_every_form(kiln):
+    kiln("convert x.npy -o x.txt")
+    kiln("convert x.txt -o x.pb")
+    kiln("convert x.pb -o x.bin")
+    kiln("convert x.bin --shape f32[2,2] -o again.npy")
+    np.testing.assert_array_equal(np.load("again.npy"), X)
+    assert "f32[2,2] {1.0, 2.0, 3.0, 4.0}" in kiln("inspect x.pb")
+
+
+def test_opt_runs_only_the_passes_named(kiln):
+    assert " fusion(" in kiln("opt model.mlir")
+    inlined = kiln("opt model.mlir --passes inline_calls,simplify")
+    assert " fusion(" not in inlined and " call(" not in inlined
+    assert "Did you mean simplify?" in kiln("opt model.mlir --passes simplfy", status=1)
+
+
+def test_explain_measures_or_only_predicts(kiln):
+    assert "test_command.py:" in kiln("explain model.mlir --json a.json --html a.html")
+    assert json.loads(Path("a.json").read_text())["measured_seconds"] > 0
+    assert "measured -" in kiln("explain model.mlir --no-run --target avx512")
+
+
+@on_cpus
+def test_info_names_the_library_and_the_features(kiln):
+    facts = dict(line.split(":", 1) for line in kiln("info").splitlines())
+    assert Path(facts["PJRT library"].strip()).is_file() and "dlpack" in facts["features on"]
+
+
+def test_a_dumped_snapshot_replays(kiln):
+    options = {"kiln_dump": "dump", "kiln_dump_snapshots": True, "kiln_dump_passes": "^fuse$"}
+    options |= {"kiln_dump_formats": "proto,html", "kiln_dump_compress": True}
+    jax.block_until_ready(jax.jit(model, compiler_options=options)(X))
+    *passes, snapshot = sorted(Path("dump").glob("*/*"))
+    assert [each.name for each in passes] == ["00.fuse.pb.gz", "01.fuse.html.gz"]
+    assert "recorded results agree" in kiln(f"run {snapshot} --check recorded")
+    recorded = np.asarray(model(X)[0]).tobytes()
+    snapshot.write_bytes(snapshot.read_bytes().replace(recorded, bytes(len(recorded))))
+    assert "results differ: result 0" in kiln(f"run {snapshot} --check recorded", status=1)
+
+
+def test_check_names_the_first_kernel_that_differs_and_saves_it(kiln, monkeypatch):
+    checked = jax.jit(model, compiler_options={"kiln_check": True, "kiln_dump": "dump"})
+    np.testing.assert_array_equal(checked(X)[0], model(X)[0])
+    evaluate = checks.evaluate  # With no wrong kernel to hand, the reference gets wrong arguments.
+    monkeypatch.setattr(checks, "evaluate", lambda f, args: evaluate(f, [x + x for x in args]))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"kernel \S+, from .*test_command.py"):
+        jax.block_until_ready(checked(X))
+    (snapshot,) = Path("dump").glob("*/*.snapshot")
+    assert "results agree" in kiln(f"run {snapshot} --check recorded")
+
+
+def test_a_c_program_runs_the_example_network(kiln):
+    folder = Path(__file__).parents[2] / "examples/mlp_from_c"
+    script = (folder / "export.py").read_text().split('"""')[1].split("\n\n")[1]
+    for each in folder.glob("*.*"):
+        Path(each.name).write_bytes(each.read_bytes())
+    path = f"PATH={sysconfig.get_path('scripts')}:{Path(sys.executable).parent}:$PATH\n"
+    printed = subprocess.check_output(["sh", "-ec", path + script], text=True, timeout=200)
+    assert [line.split()[-1] for line in printed.splitlines()] == ["inside"] * 2 + ["outside"] * 2
+
+
+def test_a_library_without_a_linker_is_an_object_file(kiln, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "object file" in kiln("compile model.mlir --emit shared -o libmodel.so")
+    assert Path("model.o").read_bytes()[:4] == b"\x7fELF" and Path("model.h").exists()
+
+
+@on_cpus
+def test_lapack_runs_but_cannot_be_in_a_library(kiln):
+    Path("eigh.mlir").write_text(jax.jit(jnp.linalg.eigvalsh).lower(X).as_text())
+    assert "result 0: f32[2] {-0.41" in kiln("run eigh.mlir x.npy")
+    assert "lapack_ssyevd" in kiln("compile eigh.mlir --emit shared -o libeigh.so", status=1)
+
+
+@pytest.mark.parametrize(
+    "data, complaint",
+    [
+        (b"", "not a program"),
+        (b"\x89PNG\r\n", "not a program"),
+        (b"func.func cut short", "not valid StableHLO"),
+        (b"ML\xefR\x0d", "not valid StableHLO"),
+        (b"HloModule m\nENTRY e { ROOT x = " + b"(" * 100_000, "nest more than 200"),
+        (b"HloModule m\nENTRY e { ROOT x = f32[9999999999,999999999] parameter(0) }", "large|hold"),
+        (gzip.compress(b"HloModule m")[:-5], "compressed file is damaged"),
+        (b"\x93NUMPY\x01\x00\x76\x00{'descr': '<f4', 'shape': (", ".npy"),
+        (b"f32[] 1", "needs a program"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_bad_file_gets_one_clear_line(kiln, data, complaint):
+    Path("bad").write_bytes(data)
+    printed = kiln("run bad", status=1)
+    assert printed.startswith("kiln: ") and any(x in printed for x in complaint.split("|"))
+
+
+def test_wrong_arguments_are_named(kiln):
+    assert "takes (f32[2,2]), but got" in kiln("run model.mlir x.npy x.npy", status=1)
+    assert "No such file" in kiln("run missing.mlir", status=1)
+
+
+def test_a_damaged_proto_is_compiled_or_refused_but_never_a_traceback(kiln):
+    kiln("convert model.mlir -o model.pb")
+    rng, data = random.Random(0), Path("model.pb").read_bytes()
+    statuses = []
+    for _ in range(400):
+        Path("bad.pb").write_bytes(mutated(rng, data))
+        statuses.append(command.main(["compile", "bad.pb", "-o", "bad.kiln"]))
+    assert set(statuses) == {0, 1}

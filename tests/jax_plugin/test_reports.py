@@ -1,0 +1,107 @@
+import html.parser
+import json
+import linecache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jax_kiln
+from jax_kiln import protos
+from jax_kiln.runtime.executables import Executable
+from jax_kiln.support.errors import InvalidArgument
+
+X = np.ones((128, 128), np.float32)
+
+
+def model(x):
+    hidden = jnp.tanh(x @ x)
+    return jax.lax.fori_loop(0, 3, lambda _, y: jnp.sort(y * x), hidden)
+
+
+def test_each_kernel_has_its_line_its_times_and_its_code():
+    report = jax_kiln.explain(model, X)
+    product = next(each for each in report.kernels if "dot" in each.ops)
+    assert product.lines[0].text == "hidden = jnp.tanh(x @ x)"
+    assert (product.runs, product.flops) == (1, 2 * 128**3)
+    assert product.measured_seconds > 0 and product.predicted_seconds > 0
+    assert product.code and product.why_not_fused and 0 < product.roofline_share <= 1
+    assert any(each.runs == 3 for each in report.kernels)
+    assert max(nbytes for _, nbytes in report.live_bytes) >= 2 * X.nbytes
+    assert product.name in str(report)
+    assert len(json.loads(report.to_json())["kernels"]) == len(report.kernels)
+
+
+def test_explaining_donates_nothing():
+    x = jnp.array(X)
+    jax_kiln.explain(jax.jit(model, donate_argnums=0), x)
+    assert not x.is_deleted()
+
+
+def test_a_collective_is_a_step_of_its_own():
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
+    x = jax.device_put(X, NamedSharding(mesh, PartitionSpec("x")))
+    assert "transfer" in {each.bound for each in jax_kiln.explain(jnp.sum, x).kernels}
+
+
+def test_the_users_text_stays_text():
+    markup = "</style></title><script>'\"\x1b[2J"
+    source, name = f"def f(x): return (x @ x).sum()  # {markup}\n", f"<{markup}>"
+    linecache.cache[name] = len(source), None, [source], name
+    exec(compile(source, name, "exec"), scope := {})
+    scope["f"].__name__ = markup
+    report, tags, texts = jax_kiln.explain(scope["f"], X), set(), []
+    parser = html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed(report.to_html() + report._repr_html_())
+    assert "script" not in tags and any(markup in each for each in texts)
+    assert "\x1b" not in str(report)
+
+
+@pytest.fixture(scope="module")
+def trace(tmp_path_factory):
+    folder, function = tmp_path_factory.mktemp("trace"), jax.jit(model)
+    function(X).block_until_ready()
+    with jax.profiler.trace(folder):
+        function(X).block_until_ready()
+    return folder
+
+
+def test_a_trace_has_each_kernel_and_the_module(trace):
+    space = protos.XSpace.FromString(next(trace.rglob("*.xplane.pb")).read_bytes())
+    planes = {plane.name: plane for plane in space.planes}
+    device = next(plane for name, plane in planes.items() if name.startswith("/device:"))
+    events = [device.event_metadata[x.metadata_id].name for y in device.lines for x in y.events]
+    stored = next(
+        x.stats[0].bytes_value
+        for plane in space.planes
+        for x in plane.event_metadata.values()
+        if plane.name == "/host:metadata" and x.name.startswith("jit_model")
+    )
+    computations = protos.HloProto.FromString(stored).hlo_module.computations
+    fusions = {x.name for each in computations for x in each.instructions if x.opcode == "fusion"}
+    assert {events.count(name) for name in fusions if "dot" in name or "sort" in name} == {1, 3}
+
+
+def test_measured_times_replace_the_models(trace, tmp_path, monkeypatch):
+    path, source = tmp_path / "times.txtpb", jax.jit(model).lower(X).as_text().encode()
+    times = jax_kiln.save_instruction_times(trace, path)
+    assert all(module == "jit_model" and seconds >= 0 for (module, _), seconds in times.items())
+    path.write_text(path.read_text().replace("seconds:", "seconds: 100 #"))
+    monkeypatch.setenv("KILN_PROFILE", str(path))
+    architecture = getattr(jax.devices()[0], "compute_capability", "").replace(".", "")
+    compiled = Executable.compile(source, "mlir", b"", architecture and f"sm_{architecture}")
+    assert compiled.proto.estimated_seconds >= 100 * len(times)
+    with pytest.raises(InvalidArgument, match="no trace"):
+        jax_kiln.save_instruction_times(tmp_path, path)
+
+
+def test_a_custom_call_costs_what_its_user_says():
+    def cost(operands, results):
+        return jax_kiln.Cost(flops=700 * operands[0].size, bytes_accessed=len(results))
+
+    jax_kiln.register_cost("lapack_sgetrf_ffi", cost)
+    analysis = jax.jit(jax.lax.linalg.lu).lower(X).compile().cost_analysis()
+    assert 700 * X.size <= analysis["flops"] < 710 * X.size

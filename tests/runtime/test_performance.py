@@ -1,0 +1,93 @@
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+
+from jax_kiln.codegen.cost.model import transfer_seconds
+from jax_kiln.codegen.cost.tables import Table
+from jax_kiln.protos import text_files
+from jax_kiln.runtime import autotuning, calibration, direct, performance
+from jax_kiln.runtime.executables import Executable
+from jax_kiln.support.errors import FailedPrecondition, InvalidArgument
+from jax_kiln.support.options import Options
+
+PRODUCT = b"""HloModule m
+ENTRY e {
+  x = f32[300,300] parameter(0)
+  ROOT y = f32[300,300] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+}"""
+
+
+def compiled():
+    return Executable.compile(PRODUCT, "hlo_text", b"", "").proto
+
+
+def test_a_table_follows_powers_inside_and_grows_in_proportion_beyond():
+    table = Table((x, y, x * y**0.5) for x, y in itertools.product((1, 8, 64), repeat=2))
+    assert table.seconds(20, 9) == pytest.approx(60, rel=0.01)
+    assert table.seconds(64, 128) == pytest.approx(2 * 64 * 8, rel=0.01)
+
+
+def test_the_network_is_what_the_user_says():
+    options = Options(network_speed=1e6, network_round_trip=0.2, devices_per_host=1)
+    target = performance.find_target("native", options)
+    assert transfer_seconds(target, "all-gather", 1e6, 4) == pytest.approx(0.1 + 3)
+    one_host = dataclasses.replace(target, devices_per_host=4)
+    assert transfer_seconds(one_host, "all-gather", 1e6, 4) < 0.01
+
+
+def test_a_table_written_by_hand_decides_the_estimate(tmp_path, monkeypatch):
+    path = tmp_path / "mine.txtpb"
+    path.write_bytes(
+        b'\xef\xbb\xbfgemms {dtype: "f32" batch: 1 m: 300 n: 300 k: 150 seconds: 4}\r\n'
+    )
+    monkeypatch.setenv("KILN_CALIBRATION", str(path))
+    assert compiled().estimated_seconds == pytest.approx(8, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "text, error",
+    [
+        ("format_version: 2 novelty: 1", FailedPrecondition),
+        ("gemms {", InvalidArgument),
+        ('gemms {dtype: "f32" seconds: -1}', InvalidArgument),
+        ("memory {bytes_per_second: nan}", InvalidArgument),
+    ],
+)
+def test_a_bad_table_is_refused_by_name(tmp_path, text, error):
+    (tmp_path / "bad.txtpb").write_text(text)
+    with pytest.raises(error, match=r"bad\.txtpb"):
+        performance.read_calibration(tmp_path / "bad.txtpb")
+
+
+def test_what_calibration_measures_can_be_read_back(tmp_path, monkeypatch):
+    steps = calibration._steps
+    monkeypatch.setattr(calibration, "_steps", lambda n: steps(n)[:5] + steps(n)[10::20])
+    text_files.write(tmp_path / "a.txtpb", calibration.calibrate())
+    measured = performance.find_target(
+        "native", Options(calibration=f"{tmp_path}/a.txtpb")
+    ).measured
+    assert measured.is_calibrated and "f32" in measured.gemms and measured.collectives
+
+
+def test_autotuning_times_once_and_ignores_a_damaged_entry(tmp_path, monkeypatch):
+    trials, x = [], np.eye(300, dtype=np.float32) * 2
+
+    def later_is_faster(executable, patience):
+        trials.append(executable.objects[:])
+        np.testing.assert_array_equal(direct.run(executable, [x])[0], x * 2)
+        return 1 / len(trials)
+
+    monkeypatch.setattr(autotuning, "best_seconds", later_is_faster)
+    monkeypatch.setenv("KILN_AUTOTUNE_CACHE", str(tmp_path))
+    untuned = compiled().objects
+    monkeypatch.setenv("KILN_AUTOTUNE", "read")
+    assert compiled().objects == untuned and not trials and not any(tmp_path.iterdir())
+    monkeypatch.setenv("KILN_AUTOTUNE", "on")
+    tuned, count = compiled().objects, len(trials)
+    assert count > 1 and tuned != untuned
+    assert compiled().objects == tuned and len(trials) == count
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert compiled().objects == tuned and len(trials) == 2 * count
