@@ -46,7 +46,7 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.fuzzing.fuzz --first $$(date +%s) --seconds 200 --sharded
 
 gpu-check: $(READY)
-	KILN_TEST_PLATFORM=kiln_cuda $(BIN)/python -m pytest -q -n 8
+	KILN_TEST_PLATFORM=kiln_cuda KILN_TEST_ALL_WORKLOADS=1 $(BIN)/python -m pytest -q -n 8
 	$(BIN)/python -m benchmarks.gpu_limits
 	$(BIN)/python -m benchmarks.compare --platform kiln_cuda
 

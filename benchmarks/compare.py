@@ -80,6 +80,12 @@ def median_seconds(call: Callable[[], Any]) -> float:
     return statistics.median(times)
 
 
+def best_of_rounds(calls: Sequence[Callable[[], Any]]) -> list[float]:
+    """They take turns, so that noise falls on all alike."""
+    rounds = [[median_seconds(call) for call in calls] for _ in range(ROUNDS)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def _time_round() -> float:
     return median_seconds(_loaded[0])
 

@@ -1,7 +1,6 @@
 """Each collective, and sharded training steps, on 4 devices beside XLA:CPU's 4."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.compare import ROUNDS, agree, median_seconds
+from benchmarks.compare import agree, best_of_rounds
 from examples import train_fsdp
 
 DEVICES = 4
@@ -33,27 +32,29 @@ def _collective(
     return functools.partial(function, jax.device_put(array, NamedSharding(mesh, P("i"))))
 
 
-def _training_step(batch: P, up: P, down: P, mesh: Mesh) -> Callable[[], Any]:
-    rng, width = np.random.default_rng(0), 256
+def training_step(
+    batch: P, up: P, down: P, mesh: Mesh, options: Any = None, rows: int = 512, width: int = 256
+) -> Callable[[], Any]:
+    rng = np.random.default_rng(0)
 
     def normal(spec: P, *shape: int) -> Any:
-        return jax.device_put(
-            rng.normal(0, 0.02, shape).astype(np.float32), NamedSharding(mesh, spec)
-        )
+        array = rng.normal(0, 0.02, shape).astype(np.float32)
+        return jax.make_array_from_callback(shape, NamedSharding(mesh, spec), array.__getitem__)
 
     weights = [[normal(up, width, 4 * width), normal(down, 4 * width, width)] for _ in range(4)]
-    state, data = (weights, weights), [normal(batch, 512, width) for _ in "xy"]
+    state, data = (weights, weights), [normal(batch, rows, width) for _ in "xy"]
     shardings = jax.tree.map(lambda x: x.sharding, state), None
-    return functools.partial(jax.jit(train_fsdp.train_step, out_shardings=shardings), state, *data)
+    step = jax.jit(train_fsdp.train_step, out_shardings=shardings, compiler_options=options)
+    return functools.partial(step, state, *data)
 
 
 def _cases() -> Iterator[tuple[str, Callable[[Mesh], Callable[[], Any]]]]:
     for name, body in COLLECTIVES.items():
         for size, nbytes in SHARD_BYTES.items():
             yield f"{name}, {size}", functools.partial(_collective, body, nbytes)
-    yield "data-parallel step", functools.partial(_training_step, P("i"), P(), P())
-    yield "FSDP step", functools.partial(_training_step, P("i"), P("i"), P("i"))
-    yield "tensor-parallel step", functools.partial(_training_step, P(), P(None, "i"), P("i"))
+    yield "data-parallel step", functools.partial(training_step, P("i"), P(), P())
+    yield "FSDP step", functools.partial(training_step, P("i"), P("i"), P("i"))
+    yield "tensor-parallel step", functools.partial(training_step, P(), P(None, "i"), P("i"))
 
 
 def main() -> None:
@@ -62,12 +63,11 @@ def main() -> None:
     meshes = [Mesh(np.array(jax.devices(platform)), "i") for platform in ("kiln", "cpu")]
     print("| Program | kiln (ms) | XLA:CPU (ms) | Speed-up |\n| --- | ---: | ---: | ---: |")
     for name, build in _cases():
-        calls, best = [build(mesh) for mesh in meshes], [math.inf] * len(meshes)
+        calls = [build(mesh) for mesh in meshes]
         ours, theirs = (map(np.asarray, jax.tree.leaves(call())) for call in calls)
         if not all(agree(*pair, rtol=1e-4) for pair in zip(ours, theirs, strict=True)):
             raise SystemExit(f"{name}: kiln and XLA disagree.")
-        for _ in range(ROUNDS):
-            best = [min(old, median_seconds(call)) for old, call in zip(best, calls, strict=True)]
+        best = best_of_rounds(calls)
         print(
             f"| {name} | {best[0] * 1e3:.3f} | {best[1] * 1e3:.3f} | {best[1] / best[0]:.2f}x |",
             flush=True,

@@ -1,6 +1,7 @@
 """Rules for reductions, dots, convolutions and windows."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from jax_kiln.codegen.partitioning.choices import Choice, Factors, Names
 from jax_kiln.codegen.partitioning.halos import Reach, read_reach

@@ -24,7 +24,6 @@ def loss(layers: Layers, points: Array) -> Array:
     return jax.nn.softplus(-side * logits(layers, points)).mean()
 
 
-@jax.jit
 def train() -> Layers:
     def step(n: Array, layers: Layers) -> Layers:
         points = jax.random.uniform(jax.random.key(n), (256, 2), minval=-1.5, maxval=1.5)
@@ -39,6 +38,6 @@ def train() -> Layers:
 
 
 if __name__ == "__main__":
-    trained = train()  # The function closes over these, so they become constants of the library.
+    trained = jax.jit(train)()  # `mlp` closes over these, so they are constants of the library.
     mlp = jax.jit(lambda points: jax.nn.sigmoid(logits(trained, points)))
     print(mlp.lower(jnp.zeros((4, 2))).as_text())

@@ -17,6 +17,7 @@ SAMPLES = {
                 "reuses or strides or layouts or memories or impossible or lapack or callbacks"],
     "several devices": ["tests/jax_plugin/test_sharding.py", "-k",
                         "stencil or offloaded or topology or failure or (one and int8)"],
+    "workloads": ["tests/gpu/test_workloads.py", "-k", "reduced"],
     "several processes": ["tests/runtime/test_processes.py"],
 }  # fmt: skip
 
