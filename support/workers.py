@@ -5,18 +5,17 @@ threads. These start from a bare interpreter, and end when their input closes.
 """
 
 import atexit
-import collections
 import contextlib
-import functools
 import os
 import pickle
+import queue
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from jax_kiln.support import interrupts, machine
 from jax_kiln.support.errors import Internal, KilnError
@@ -24,6 +23,7 @@ from jax_kiln.support.errors import Internal, KilnError
 Result = TypeVar("Result")
 
 _MOST_WORKERS = 16
+_SWITCH_SECONDS = 2e-4  # Python's usual 5 ms would leave a worker idle while its thread waits.
 
 _idle: list["subprocess.Popen[bytes]"] = []
 os.register_at_fork(after_in_child=_idle.clear)
@@ -69,37 +69,56 @@ def call_all(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) ->
         return list(pool.map(lambda args: _call(function, args), calls))
 
 
-def share_calls(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) -> list[Result]:
-    """Like `call_all`, but this thread works too, and never waits for a worker to start."""
-    waiting = collections.deque((Future[Result](), args) for args in calls)
-    answers = [answer for answer, _ in waiting]
+class SharedCalls(Generic[Result]):
+    """Workers begin on calls while this thread is still making more, and then it joins in.
 
-    def work(call: Callable[[Sequence[Any]], Result]) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                answer, args = waiting.popleft()
-                try:
-                    answer.set_result(call(args))
-                except Exception as error:
-                    answer.set_exception(error)
+    It never waits for a worker to start, and without any it does all the work itself.
+    """
 
-    def help_out() -> None:
-        with contextlib.suppress(Internal, OSError):  # Without a worker, this thread does it all.
-            _call(_load, [function])
-            work(functools.partial(_call, function))
+    def __init__(self, function: Callable[..., Result]) -> None:
+        self._function, self._helpers = function, 0
+        self._waiting = queue.SimpleQueue[tuple[Future[Result], Sequence[Any]] | None]()
+        self._switch_interval = 0.0
 
-    for _ in range(min(machine.usable_cores(), _MOST_WORKERS, len(calls)) - 1 if calls[1:] else 0):
-        threading.Thread(target=help_out, daemon=True).start()
+    def __enter__(self) -> Self:
+        return self
 
-    def call_here(args: Sequence[Any]) -> Result:
-        interrupts.check()
-        return function(*args)
+    def offer(self, *args: Any) -> Future[Result]:
+        self._waiting.put((answer := Future[Result](), args))
+        if self._helpers < min(machine.usable_cores(), _MOST_WORKERS) - 1:
+            self._helpers += 1
+            if sys.getswitchinterval() > 2 * _SWITCH_SECONDS:
+                self._switch_interval = sys.getswitchinterval()
+                sys.setswitchinterval(_SWITCH_SECONDS)
+            threading.Thread(target=self._help_out, daemon=True).start()
+        return answer
 
-    try:
-        work(call_here)
-    finally:
-        waiting.clear()
-    return [answer.result() for answer in answers]
+    def _help_out(self) -> None:
+        try:
+            _call(_load, [self._function])
+        except (Internal, OSError):
+            return
+        for answer, args in iter(self._waiting.get, None):
+            try:
+                answer.set_result(_call(self._function, args))
+            except Exception as error:
+                answer.set_exception(error)
+
+    def _unclaimed(self) -> Iterator[tuple[Future[Result], Sequence[Any]]]:
+        with contextlib.suppress(queue.Empty):
+            yield from iter(self._waiting.get_nowait, None)
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            for answer, args in () if kind else self._unclaimed():
+                interrupts.check()
+                answer.set_result(self._function(*args))
+        finally:
+            list(self._unclaimed())
+            for _helper in range(self._helpers):
+                self._waiting.put(None)
+            if self._switch_interval:
+                sys.setswitchinterval(self._switch_interval)
 
 
 def _load(function: object) -> None:

@@ -16,6 +16,7 @@ from jax_kiln.hlo.scalar import Index, Value
 _ROWS_PER_BLOCK = 192
 _COLUMNS_PER_BLOCK = 256
 _WANTED_TASKS = 8
+_DEPTH = 384
 
 
 class Blocks(NamedTuple):
@@ -157,7 +158,7 @@ def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedu
             break
     rows = -(-m.size // -(-m.size // rows))
     # A panel of `b` stays in the first-level cache while the rows of `a` stream past it.
-    depth = min(max(target.l1_bytes * 2 // 3 // (lanes * vectors * dtype.itemsize), 128), 384)
+    depth = min(max(target.l1_bytes * 2 // 3 // (lanes * vectors * dtype.itemsize), 128), _DEPTH)
     return GemmSchedule(
         p, lanes, rows, vectors, m, panels, cut(p.k, zero, depth), panel, lane, column, wanted >= 2
     )

@@ -64,8 +64,8 @@ def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
 
 
-def _add_entry(unit: Unit, proto: Message, target: CpuTarget) -> tuple[Function, int]:
-    """Also returns the size of its workspace: the arenas, scratch memory, and then the bindings."""
+def _add_entry(unit: Unit, proto: Message, target: CpuTarget) -> int:
+    """Returns the size of its workspace: the arenas, scratch memory, and then the bindings."""
     arrays = [f"%a{n}" for n in range(len(proto.parameters))] + [
         f"%r{n}" for n in range(len(proto.results))
     ]
@@ -96,7 +96,7 @@ def _add_entry(unit: Unit, proto: Message, target: CpuTarget) -> tuple[Function,
     f.emit(f"call i32 @{host.ENTRY_POINT}(ptr {context}, ptr {buffers})")
     _swap_float_mode(f, target, mode)
     f.do("ret void")
-    return f, _aligned(table + 8 * len(proto.bindings) + 1)
+    return _aligned(table + 8 * len(proto.bindings) + 1)
 
 
 def _c_type(shape: Shape) -> str:
@@ -135,18 +135,17 @@ void {name}(
 def to_library(compiled: Compilation, target: CpuTarget, name: str) -> Library:
     """The module must not have had donated parameters."""
     _check(compiled, name)
-    proto, (unit, _) = compiled.executable, emit_unit(compiled.program, compiled.kernels, target)
-    entry, workspace_bytes = _add_entry(unit, proto, target)
+    proto, unit = compiled.executable, Unit()
+    emit_unit(unit, compiled.program, compiled.kernels, target)
+    workspace_bytes = _add_entry(unit, proto, target)
     data = "".join(f"\\{byte:02X}" for byte in proto.constants)
     constants = (
         f'@constants = private constant [{len(proto.constants)} x i8] c"{data}", align {_ALIGNMENT}'
     )
-    hidden = unit.text([f for f in unit.functions.values() if f is not entry]).replace(
-        "define dso_local", "define internal"
-    )
+    hidden = unit.text(unit.functions.values()).replace("define dso_local", "define internal")
     if re.search(rf"@{name}\b", hidden + constants[:12]):
         raise InvalidArgument(f"The program uses the name {name!r} itself; choose another.")
-    text = "\n".join([constants, hidden, entry.text().replace(_RUNTIME, name)])
+    text = constants + "\n" + hidden.replace(f"internal void @{_RUNTIME}", f"void @{name}")
     code = machine_code.object_code(
         text, machine_code.Processor(target.triple, target.processor, target.features)
     )

@@ -62,9 +62,10 @@ class Unit:
     def text(self, defined: Collection["Function"]) -> str:
         """A module that defines some of the functions, and declares the others that they use."""
         bodies = "\n".join(each.text() for each in defined)
-        used = (self.functions.get(name) for name in dict.fromkeys(re.findall(r"@(\w+)", bodies)))
+        names = dict.fromkeys(re.findall(r"@([\w.]+)", bodies))
+        used = map(self.functions.get, names)
         others = [f"declare {each.header}" for each in used if each and each not in defined]
-        return "\n".join([*self.declarations.values(), *others, bodies])
+        return "\n".join([*filter(None, map(self.declarations.get, names)), *others, bodies])
 
 
 class Scope(scopes.Scope):

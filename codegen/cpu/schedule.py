@@ -13,6 +13,7 @@ from jax_kiln.hlo.scalar import Index, Value
 
 SECONDS_PER_TASK = 5e-6  # Handing work to a spinning thread takes about a microsecond.
 MOST_TASKS = 256
+_LONG_RUN = 1 << 27  # Operations.
 _LONGEST_STAGED_ROW = 8192
 _WORTH_STAGING = 10  # Operations that recomputing a value must take for storing it to be better.
 
@@ -154,9 +155,9 @@ class _Planner:
             or operations > 500
         ):
             most = 1
-        width = self._base_width(axis) * min(
-            most, 8 if operations <= 2 else 4 if operations <= 12 else 2
-        )
+        # Twice the vectors take twice as long to compile, which only a long run pays back.
+        is_cheap = operations <= 12 or self.regions.trips(-1) * operations >= _LONG_RUN
+        width = self._base_width(axis) * min(most, 8 if operations <= 2 else 4 if is_cheap else 2)
         while width > self._base_width(axis) and (
             width > min(axis.extent, 128) or -axis.extent % width > axis.extent / 8
         ):
@@ -179,7 +180,8 @@ class _Planner:
             return self._vector(axis, main, 1)
         carrying = [fold for fold in self.regions.of_fold if fold.free & axis.free]
         if not carrying:
-            return self._vector(axis, main, 4 if self.scans else most)
+            is_deep = most > 1 and sum(main.operations.values()) >= 40
+            return self._vector(axis, main, 4 if self.scans or is_deep else most)
         accumulators = sum(
             len(each.args) // 2 for fold in carrying for each in self.regions.siblings[fold]
         )

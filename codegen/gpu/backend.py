@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from jax_kiln.codegen.cpu import host
-from jax_kiln.codegen.cpu.backend import add_object_code
-from jax_kiln.codegen.cpu.llvm import Function, Unit
+from jax_kiln.codegen.cpu.llvm import Function
+from jax_kiln.codegen.cpu.objects import compiled_into
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.gpu.cubins import compile_kernels
@@ -68,8 +68,6 @@ def generate(
             shared_bytes=cubin.shared_bytes,
         )
     executable.gpu_architecture = f"sm_{target.capability}"
-    unit = Unit()
-    host.emit_host_program(
-        unit, program.steps, _Gpu(executable, kernels, [blocks for _, blocks in emitted])
-    )
-    add_object_code(executable, unit, cpu_target("baseline"), dump)
+    device = _Gpu(executable, kernels, [blocks for _, blocks in emitted])
+    with compiled_into(executable, cpu_target("baseline"), dump) as objects:
+        host.emit_host_program(objects.unit, program.steps, device)

@@ -15,6 +15,7 @@ from jax_kiln.hlo.maths.floats import (
     nearest_multiple,
     polynomial,
     power_of_two,
+    split_polynomial,
 )
 from jax_kiln.hlo.scalar import Value
 
@@ -133,7 +134,7 @@ def erf(x: Value) -> Value:
     if x.dtype is F64:
         return x.builder.library("erf", x)
     size = at_most(abs(x), 4)
-    near_zero = fma(polynomial(size * size, coefficients.ERF[F32]), size, size)
-    exponent, q = _split_exp(polynomial(size - 1, coefficients.LOG_ERFC[F32]))
+    near_zero = fma(split_polynomial(size * size, coefficients.ERF[F32]), size, size)
+    exponent, q = _split_exp(split_polynomial(size - 1, coefficients.LOG_ERFC[F32]))
     scale = power_of_two(exponent, F32)
     return copy_sign((size >= 1).where(1 - fma(q, scale, scale), near_zero), x)

@@ -52,6 +52,13 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def split_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """As two chains, so that the processor waits half as long. It suits terms that shrink fast."""
+    *upper, constant = coefficients
+    even, odd = (polynomial(x * x, upper[start::-2][::-1]) for start in (-1, -2))
+    return fma(fma(odd, x, even), x, constant)
+
+
 def nearest_multiple(x: Value, inverse_step: float) -> tuple[Value, Value]:
     """round(x * inverse_step), as a float and as an integer.
 

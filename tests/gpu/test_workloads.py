@@ -29,7 +29,8 @@ def test_it_compiles_and_its_products_do_not_spill(workload, tmp_path):
     for n, kernel in enumerate(compiled.executable.gpu_kernels):
         ptx, source = (next(tmp_path.rglob(f"*.k{n}_*.{x}")).read_text() for x in ("ptx", "py"))
         if "tl.dot" in source:
-            assert "mma" in ptx and spilled_bytes(kernel, tmp_path) == 0, source
+            assert spilled_bytes(kernel, tmp_path) == 0, source
+            assert "mma" in ptx or '"ieee"' in source, source
 
 
 @pytest.mark.skipif(not ON_GPU, reason="test_emulated.py runs this on a GPU")

@@ -1,5 +1,6 @@
 import math
 import os
+import sys
 
 import pytest
 
@@ -13,9 +14,16 @@ def test_results_come_back_in_order_from_other_processes():
 
 
 def test_shared_calls_keep_their_order_and_raise_their_errors():
-    assert workers.share_calls(math.isqrt, [(n * n,) for n in range(50)]) == list(range(50))
+    def roots(numbers):
+        with workers.SharedCalls(math.isqrt) as calls:
+            answers = [calls.offer(n) for n in numbers]
+        return [answer.result() for answer in answers]
+
+    interval = sys.getswitchinterval()
+    assert roots(n * n for n in range(50)) == list(range(50))
     with pytest.raises((ValueError, Internal), match="nonnegative"):
-        workers.share_calls(math.isqrt, [(1,), (-1,)])
+        roots([1, -1])
+    assert sys.getswitchinterval() == interval
 
 
 def test_a_worker_that_fails_or_dies_is_an_error_and_the_next_call_works():

@@ -1,0 +1,72 @@
+"""Compiles a unit's functions in several objects, side by side, while more are being written."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from jax_kiln.codegen.cpu import machine_code
+from jax_kiln.codegen.cpu.llvm import Function, Unit
+from jax_kiln.codegen.cpu.target import CpuTarget
+from jax_kiln.codegen.dump import Dump
+from jax_kiln.protos import Message
+from jax_kiln.support import workers
+
+# LLVM takes about 1 ms for 20 lines, as much again for each function, and 1.5 ms for each object.
+_LINES_FOR_A_FUNCTION = 20
+_FEWEST_LINES, _MOST_LINES = 120, 500
+_MOST_REMEMBERED = 512
+
+_remembered: dict[bytes, bytes] = {}
+"""Recent objects, by a digest of their text. A program that was changed a little shares most."""
+
+
+class Objects:
+    """Where it cuts depends on the program alone, and not on how many cores there are."""
+
+    def __init__(self, calls: workers.SharedCalls[bytes], target: CpuTarget) -> None:
+        self.unit, self._calls = Unit(), calls
+        self.processor = machine_code.Processor(target.triple, target.processor, target.features)
+        self.codes: dict[bytes, bytes | Future[bytes]] = {}
+        self._done = 0
+
+    def _compile(self, functions: list[Function], is_last: bool = False) -> None:
+        args = self.unit.text(functions), self.processor
+        digest = hashlib.sha256(repr(args).encode()).digest()
+        start = machine_code.object_code if is_last else self._calls.offer
+        self.codes[digest] = _remembered.get(digest) or start(*args)
+        self._done += len(functions)
+
+    def _pending(self) -> list[Function]:
+        return list(itertools.islice(self.unit.functions.values(), self._done, None))
+
+    def cut(self, kernels_to_come: int) -> None:
+        """Objects get smaller towards the end, so that all the workers finish together."""
+        wanted, part, lines = min(_FEWEST_LINES + 20 * kernels_to_come, _MOST_LINES), [], 0
+        for function in self._pending():
+            part.append(function)
+            lines += len(function.entry.lines) + _LINES_FOR_A_FUNCTION
+            if lines >= wanted:
+                self._compile(part)
+                part, lines = [], 0
+
+    def finish(self) -> None:
+        self._compile(self._pending(), is_last=True)
+
+
+@contextlib.contextmanager
+def compiled_into(executable: Message, target: CpuTarget, dump: Dump) -> Iterator[Objects]:
+    with workers.SharedCalls(machine_code.object_code) as calls:
+        yield (objects := Objects(calls, target))
+        if dump.wants("code"):
+            text = objects.unit.text(objects.unit.functions.values())
+            dump.code("code.ll", text)
+            dump.code("code.s", machine_code.assembly(text, objects.processor))
+        objects.finish()
+    executable.triple, executable.cpu_features[:] = target.triple, target.features
+    if len(_remembered) > _MOST_REMEMBERED:
+        _remembered.clear()
+    for digest, code in objects.codes.items():
+        code = _remembered[digest] = code if isinstance(code, bytes) else code.result()
+        executable.objects.append(code)
