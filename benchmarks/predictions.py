@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 
 import jax_kiln
 from benchmarks.charts import save
-from benchmarks.workloads import WORKLOADS, Program
+from benchmarks.compare import ROUNDS, best_of_rounds
+from benchmarks.workloads import WORKLOADS
+from jax_kiln.runtime.calibration import Bench
+from jax_kiln.runtime.performance import find_target
+from jax_kiln.support.options import Options
 
 PRODUCTS = 60
-ROUNDS = 3
 
 
 class Point(NamedTuple):
@@ -30,24 +32,29 @@ class Point(NamedTuple):
         return abs(self.predicted / self.measured - 1)
 
 
-def _products() -> Iterator[tuple[str, Program]]:
+def _products() -> Iterator[Point]:
     """Sides from 16 to 2,000, evenly in their logarithms. Every fourth has a batch."""
-    rng = np.random.default_rng(0)
+    rng, bench = np.random.default_rng(0), Bench()
+    table = find_target("native", Options.read()).measured.gemms.get("f32")
+    if table is None:
+        raise SystemExit("Run `kiln calibrate` first.")
+    shapes = []
     for number in range(PRODUCTS):
         batch = int(rng.integers(2, 40)) if number % 4 == 0 else 1
-        m, n, k = np.geomspace(16, 2000 / batch**0.5, 1000)[rng.integers(0, 1000, 3)].astype(int)
-        factors = [rng.random((batch, *dims), np.float32) for dims in ((m, k), (k, n))]
-        yield f"{batch} x ({m} x {k}) @ ({k} x {n})", (jnp.matmul, tuple(factors))
+        sides = np.geomspace(16, 2000 / batch**0.5, 1000, dtype=int)
+        shapes.append((batch, *rng.choice(sides, 3).tolist()))
+    measured = {each: bench.gemm_seconds("f32", *each) for each in shapes * ROUNDS}
+    for sizes, seconds in measured.items():
+        yield Point("{0} of {1}x{3} @ {3}x{2}".format(*sizes), table.seconds(*sizes), seconds)
 
 
-def _point(name: str, program: Program) -> Point:
-    explain = functools.partial(jax_kiln.explain, jax.jit(program[0]), *jax.device_put(program[1]))
-    reports = [explain() for _ in range(ROUNDS)]
-    if not reports[0].is_calibrated:
-        raise SystemExit("Run `kiln calibrate` first.")
-    # No model can know how often a loop of unknown length goes round, so it is told.
-    predicted = sum(each.predicted_seconds for each in reports[0].kernels)
-    return Point(name, predicted, min(each.measured_seconds for each in reports))
+def _workloads() -> Iterator[Point]:
+    """`explain` runs each first, since no model can know how often a `while` loop goes round."""
+    programs = (workload.build() for workload in WORKLOADS)
+    calls = [functools.partial(jax.jit(f), *jax.device_put(args)) for f, args in programs]
+    for workload, call, seconds in zip(WORKLOADS, calls, best_of_rounds(calls), strict=True):
+        predicted = jax_kiln.explain(call.func, *call.args).predicted_seconds
+        yield Point(workload.name, predicted, seconds)
 
 
 def _plot(groups: dict[str, list[Point]], path: Path) -> None:
@@ -67,10 +74,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="where to draw the points")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "kiln")
-    groups = {
-        "matrix products": [_point(*each) for each in _products()],
-        "workloads": [_point(each.name, each.build()) for each in WORKLOADS],
-    }
+    groups = {"matrix products": list(_products()), "workloads": list(_workloads())}
     print("| Programs | Median error | The worst, as predicted / measured |\n| --- | ---: | --- |")
     for label, points in groups.items():
         worst = sorted(points, key=lambda x: -abs(np.log(x.predicted / x.measured)))[:4]

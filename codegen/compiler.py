@@ -76,7 +76,8 @@ def generate(
         efforts |= enumerate(cpu_backend.generate(executable, program, kernels, target, dump))
     else:
         gpu_backend.generate(executable, program, kernels, target, dump)
-    timer = Timer(target, profile, lambda fusion: efforts.get(kernels.number(fusion)))
+    footprint = executable.arena_bytes + sum(x.nbytes for side in signature(module) for x in side)
+    timer = Timer(target, profile, lambda fusion: efforts.get(kernels.number(fusion)), footprint)
     executable.estimated_seconds = timer.total(module.entry) if is_bounded(module) else math.inf
     return Compilation(executable, module, kernels, program, timer)
 

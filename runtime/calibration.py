@@ -11,6 +11,7 @@ from jax_kiln.codegen.compiler import Compilation, build
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import F32
+from jax_kiln.hlo.fingerprint import fingerprint
 from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.hlo.ops.contraction import DotNumbers
 from jax_kiln.hlo.shape import Shape
@@ -20,10 +21,14 @@ from jax_kiln.runtime.timing import best_seconds
 from jax_kiln.support import machine
 from jax_kiln.support.options import Options
 
-_PATIENCE_SECONDS = 0.03
+_ROUNDS = 3  # A busy spell of the machine would spoil all of one round's runs of a program.
+_PATIENCE_SECONDS = 0.01
 _SHORTEST_RUN = 1e-3  # Shorter work is repeated within the program, so that calling it is nothing.
-_SIDES = (8, 48, 256, 1024)
-_MOST_PRODUCTS = 1 << 30
+_GEMMS = (  # A type, a batch, and the sides of the matrices.
+    ("f32", 1, (8, 20, 64, 256, 1024)),
+    ("f32", 24, (12, 48, 192)),
+    ("f64", 1, (12, 64, 512)),
+)
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
 
 Body = Callable[..., Instruction]
@@ -35,6 +40,8 @@ class Bench:
     def __init__(self) -> None:
         self.options = Options(calibration="none", num_threads=Options.read().num_threads)
         self.target = find_target("native", self.options)
+        self._compiled: dict[str, Compilation] = {}
+        self._best: dict[int, float] = {}
 
     def compile(
         self, body: Body, shapes: Sequence[Shape], trips: int, devices: int = 1
@@ -49,14 +56,17 @@ class Bench:
         arrays = [b.parameter(shape) for shape in shapes[:-1]]
         result = b.repeat(trips, [*arrays, b.zeros(shapes[-1])], step)[-1]
         module = Module("bench", b.finish("bench", result), replicas=devices)
-        return build(module, self.target, self.options)
+        if (key := fingerprint(module)) not in self._compiled:
+            self._compiled[key] = build(module, self.target, self.options)
+        return self._compiled[key]
 
     def seconds(self, body: Body, shapes: Sequence[Shape], guess: float, devices: int = 1) -> float:
+        """The best of all the times that it has been asked."""
         trips = max(math.ceil(_SHORTEST_RUN / guess), 2 if guess > 5e-3 else 8)
-        return (
-            best_seconds(self.compile(body, shapes, trips, devices).executable, _PATIENCE_SECONDS)
-            / trips
-        )
+        compiled = self.compile(body, shapes, trips, devices)
+        seconds = best_seconds(compiled.executable, _PATIENCE_SECONDS) / trips
+        self._best[id(compiled)] = min(seconds, self._best.get(id(compiled), math.inf))
+        return self._best[id(compiled)]
 
     def gemm_seconds(self, dtype_name: str, batch: int, m: int, n: int, k: int) -> float:
         dtype, numbers = dtypes.BY_NAME[dtype_name], DotNumbers((2,), (1,), (0,), (0,))
@@ -79,7 +89,7 @@ def _overheads(bench: Bench, out: Message) -> None:
 
 def _arithmetic(bench: Bench, out: Message) -> None:
     def functions(b: Builder, x: Instruction, _: Instruction) -> Instruction:
-        return b.apply("multiply", b.apply("tanh", x), b.apply("exponential", x))
+        return b.apply("multiply", b.apply("add", x, x), b.apply("exponential", x))
 
     sizes, times, efforts = (1 << 16, 1 << 18), [], []
     for size in sizes:
@@ -139,10 +149,11 @@ def _steps(threads: int) -> list[Callable[[Bench, Message], None]]:
     levels = [(l1 * threads, l1 // 2), (l2 * threads, l2 * threads // 2)]
     levels += [(size, size * 3 // 4) for size in (l3 // 8, l3 // 2, l3) if size > l2 * threads]
     levels.append((0, min(max(4 * l3, 64 << 20), 256 << 20)))
-    cubes = list(itertools.product(_SIDES, repeat=3))
-    gemms = [("f32", (1, *cube)) for cube in cubes]
-    gemms += [("f32", (24, *cube)) for cube in cubes if 24 * math.prod(cube) <= _MOST_PRODUCTS // 2]
-    gemms += [("f64", (1, *cube)) for cube in cubes if math.prod(cube) < _MOST_PRODUCTS]
+    gemms = [
+        (dtype, (batch, *sizes))
+        for dtype, batch, sides in _GEMMS
+        for sizes in itertools.product(sides, repeat=3)
+    ]
     transfers = itertools.product(_COLLECTIVES, (2, 4, 8), (1 << 10, 1 << 17, 1 << 22))
     return [
         _overheads,
@@ -156,9 +167,10 @@ def _steps(threads: int) -> list[Callable[[Bench, Message], None]]:
 
 def calibrate(report: Callable[[int, int], None] = lambda done, total: None) -> Message:
     bench = Bench()
-    out = protos.Calibration(format_version=CALIBRATION_VERSION, threads=bench.target.threads)
-    steps = _steps(out.threads)
-    for done, step in enumerate(steps, start=1):
-        step(bench, out)
-        report(done, len(steps))
+    steps = _steps(bench.target.threads)
+    for rounds_done in range(_ROUNDS):
+        out = protos.Calibration(format_version=CALIBRATION_VERSION, threads=bench.target.threads)
+        for done, step in enumerate(steps, start=rounds_done * len(steps) + 1):
+            step(bench, out)
+            report(done, _ROUNDS * len(steps))
     return out

@@ -19,9 +19,10 @@ def compute_seconds(target: Target, operations: float) -> float:
     return operations / target.operations_per_second
 
 
-def memory_seconds(target: Target, nbytes: float) -> float:
-    """The time to stream `nbytes` through the smallest level that holds them."""
-    return nbytes / next(rate for size, rate in target.bandwidths if nbytes <= size)
+def memory_seconds(target: Target, nbytes: float, footprint: float | None = None) -> float:
+    """The time to stream `nbytes` through the smallest level that holds them, or `footprint`."""
+    held = nbytes if footprint is None else footprint
+    return nbytes / next(rate for size, rate in target.bandwidths if held <= size)
 
 
 def work_seconds(target: Target, x: Instruction) -> float:

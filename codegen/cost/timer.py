@@ -30,7 +30,7 @@ class Effort(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """A kernel takes its overhead, and the longer of the other two."""
+    """A kernel takes its overhead, and the other two, which mostly overlap."""
 
     overhead: float
     compute: float
@@ -38,7 +38,7 @@ class Limits(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return self.overhead + max(self.compute, self.memory)
+        return self.overhead + math.hypot(self.compute, self.memory)
 
 
 def timing_key(x: Instruction) -> str:
@@ -59,9 +59,12 @@ class Timer:
         target: Target,
         profile: Mapping[str, float] | None = None,
         efforts: Callable[[Instruction], Effort | None] = lambda fusion: None,
+        footprint: int = 0,
     ) -> None:
-        """`profile` has measured times by `timing_key`."""
+        """`profile` has measured times by `timing_key`, and `footprint` is all the
+        program's bytes."""
         self.target, self.profile, self.efforts = target, profile, efforts
+        self.footprint = footprint
         self._totals: dict[Computation, float] = {}
 
     def total(self, computation: Computation) -> float:
@@ -78,12 +81,16 @@ class Timer:
         is_shared = effort.tasks > 1 if effort else compute > 4 * target.fork_seconds
         threads = min(target.threads, effort.tasks if effort else math.inf) if is_shared else 1
         if target.measured.gemms and any(map(target.is_tiled, members)):
-            return Limits(0, compute / target.threads, self._streaming(fusion, threads))
+            return Limits(0, compute / target.threads, 0)  # The table's times include the rest.
         overhead = target.launch_seconds + target.fork_seconds * (threads > 1)
         return Limits(overhead, compute / threads, self._streaming(fusion, threads))
 
     def _streaming(self, fusion: Instruction, threads: float) -> float:
-        return memory_seconds(self.target, count_fusion(fusion).bytes_accessed / threads)
+        """What it reads was last used at some point between its own start and the program's."""
+        nbytes = count_fusion(fusion).bytes_accessed
+        own = min(nbytes, sum(x.shape.nbytes for x in (fusion, *fusion.operands)))
+        footprint = math.sqrt(own * max(own, self.footprint))
+        return memory_seconds(self.target, nbytes / threads, footprint / threads)
 
     def _hosts(self, x: Instruction) -> int:
         groups: Sequence[Sequence[int]] = x.attrs.get("groups") or x.attrs.get("pairs") or [[0]]

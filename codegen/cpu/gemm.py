@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax_kiln.codegen.cpu.gemm_schedule import GemmSchedule, schedule_gemm
 from jax_kiln.codegen.cpu.llvm import scalar_type
 from jax_kiln.codegen.cpu.memory import Lanes
-from jax_kiln.codegen.cpu.microkernel import Microkernel
+from jax_kiln.codegen.cpu.microkernel import Ahead, Microkernel
 from jax_kiln.codegen.cpu.nests import NestEmitter
 from jax_kiln.codegen.cpu.scratch import Scratch
 from jax_kiln.codegen.kernel.axes import simplify_axes
@@ -27,6 +27,8 @@ from jax_kiln.codegen.kernel.ir import (
 from jax_kiln.codegen.kernel.products import Product
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.hlo.scalar import Index, Value
+
+_OWN_CACHE_BYTES = 400 << 10
 
 
 class _Matrix(NamedTuple):
@@ -54,6 +56,7 @@ class _Gemm:
             s.m.positions | s.panels.positions | s.k.positions | {s.product.n[-1]: column}
         )
         a, b = substitute([s.product.a, s.product.b], self.positions)
+        self.unpacked_b = b
         self.a, self.b, self.c = self._left(a), self._right(b), self._result(nest)
 
     def _packed(self, value: Value, grid: Index, offset: Value) -> _Matrix:
@@ -130,6 +133,18 @@ class _Gemm:
             self.e.buffer(matrix.buffer), scalar_type(self.dtype), self.e.value(corner).base
         )
 
+    def _next_panel(self, tiles: int) -> Ahead:
+        """Its rows lie far apart, so the processor would not fetch them by itself."""
+        s, b = self.s, self.unpacked_b
+        if not (self.b.filling and self._is_in_memory(b)) or tiles < 4:
+            return Ahead()
+        down = s.k.uniform_stride(b.args[0])
+        is_cached = (b.args[0].high - b.args[0].low) * self.dtype.itemsize < _OWN_CACHE_BYTES
+        if is_cached or stride(b.args[0], s.lane) != 1 or not down:
+            return Ahead()
+        start = self._pointer(_Matrix(b.attr.buffer, b.args[0] + 2 * self.width - 1))
+        return Ahead(start, down, -(-s.k.size // tiles))
+
     def _multiply_panel(self) -> None:
         e, s = self.e, self.s
         a_down, a_across = s.m.uniform_stride(self.a.offset), s.k.uniform_stride(self.a.offset)
@@ -138,17 +153,15 @@ class _Gemm:
         earlier_blocks = e.value(sum(s.k.outer, self.builder.index(0))).base
         adds = e.f.emit(f"icmp ne i64 {earlier_blocks}, 0")
         tiles, rest = divmod(s.m.size, s.rows)
+        strides = a_down or 0, a_across or 0, b_down or 0
         for first, rows, count in ((0, s.rows, tiles), (tiles * s.rows, rest, 1)):
             if rows:
+                ahead = Ahead() if first else self._next_panel(tiles)
                 kernel = Microkernel(
-                    self.dtype, s.lanes, rows, s.vectors, a_down or 0, a_across or 0, b_down or 0
+                    self.dtype, s.lanes, rows, s.vectors, *strides, ahead.lines > 0
                 )
-                pointers = (
-                    self._pointer(self.a, first),
-                    self._pointer(self.b),
-                    self._pointer(self.c, first),
-                )
-                kernel.call(e.f, *pointers, c_down or 0, depth, count, adds)
+                a, b, c = map(self._pointer, (self.a, self.b, self.c), (first, 0, first))
+                kernel.call(e.f, (a, b, c), c_down or 0, depth, count, adds, ahead)
 
     def emit(self) -> int:
         e, s = self.e, self.s

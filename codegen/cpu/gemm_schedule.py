@@ -14,9 +14,9 @@ from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.hlo.scalar import Index, Value
 
 _ROWS_PER_BLOCK = 192
-_COLUMNS_PER_BLOCK = 256
+_COLUMNS_PER_BLOCK = 512
 _WANTED_TASKS = 8
-_DEPTH = 384
+_DEEPEST_BLOCK = 384
 
 
 class Blocks(NamedTuple):
@@ -158,7 +158,9 @@ def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedu
             break
     rows = -(-m.size // -(-m.size // rows))
     # A panel of `b` stays in the first-level cache while the rows of `a` stream past it.
-    depth = min(max(target.l1_bytes * 2 // 3 // (lanes * vectors * dtype.itemsize), 128), _DEPTH)
+    depth = min(
+        max(target.l1_bytes * 2 // 3 // (lanes * vectors * dtype.itemsize), 128), _DEEPEST_BLOCK
+    )
     return GemmSchedule(
         p, lanes, rows, vectors, m, panels, cut(p.k, zero, depth), panel, lane, column, wanted >= 2
     )

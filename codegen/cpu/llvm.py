@@ -150,6 +150,10 @@ class Function:
             return pointer
         return self.pure(f"getelementptr {scalar}, ptr {pointer}, i64 {count}")
 
+    def prefetch(self, pointer: str) -> None:
+        """It may point anywhere: a prefetch never faults."""
+        self.intrinsic("void", "prefetch", ["ptr"], f"ptr {pointer}", "i32 0", "i32 2", "i32 1")
+
     def smaller(self, x: str | int, y: str | int) -> str:
         return self.intrinsic("i64", "smin", ["i64"], f"i64 {x}", f"i64 {y}")
 

@@ -1,10 +1,19 @@
 """The innermost loops of a matrix product: a tile of the result, held in registers."""
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.cpu.llvm import Function, scalar_type, vector
 from jax_kiln.hlo.dtypes import DType
+
+
+class Ahead(NamedTuple):
+    """Cache lines that will be needed next, to be fetched a few with each tile."""
+
+    start: str = "null"
+    stride: int = 0
+    lines: int = 0
 
 
 class Microkernel(NamedTuple):
@@ -15,19 +24,28 @@ class Microkernel(NamedTuple):
     a_row_stride: int
     a_depth_stride: int
     b_depth_stride: int
+    looks_ahead: bool
 
     def call(
-        self, f: Function, a: str, b: str, c: str, c_stride: int, depth: str, tiles: int, adds: str
+        self,
+        f: Function,
+        matrices: Sequence[str],
+        c_stride: int,
+        depth: str,
+        tiles: int,
+        adds: str,
+        ahead: Ahead,
     ) -> None:
-        """Computes `tiles` tiles, one below the other, and stores them at `c` or `adds`
-        them to it."""
+        """Computes `tiles` tiles of a @ b, one below the other, and stores or `adds` them to c."""
+        args = dict(zip(("ptr %a", "ptr %b", "ptr %c"), matrices, strict=True))
+        args |= {"i64 %c_stride": str(c_stride), "i64 %depth": depth, "i64 %tiles": str(tiles)}
+        args |= {"i1 %adds": adds}
+        if self.looks_ahead:
+            names = "ptr %ahead", "i64 %ahead_stride", "i64 %lines"
+            args |= zip(names, map(str, ahead), strict=True)
         name = "product_" + "_".join(map(str, self)).replace("-", "m")
-        parameters = "ptr %a, ptr %b, ptr %c, i64 %c_stride, i64 %depth, i64 %tiles, i1 %adds"
-        helper = f.unit.helper(name, "void", parameters, self._write)
-        f.do(
-            f"call void {helper}(ptr {a}, ptr {b}, ptr {c}, i64 {c_stride}, i64 {depth}, "
-            f"i64 {tiles}, i1 {adds})"
-        )
+        helper = f.unit.helper(name, "void", ", ".join(args), self._write)
+        f.do(f"call void {helper}({', '.join(f'{x.split()[0]} {args[x]}' for x in args)})")
 
     def _write(self, f: Function) -> None:
         """Each machine vector is a value of its own: LLVM would pad three of them to four."""
@@ -44,6 +62,15 @@ class Microkernel(NamedTuple):
         with f.loop(0, "%tiles") as tile:
             first_row = f.emit(f"mul i64 {tile.counter}, {self.rows}")
             a = moved("%a", first_row, self.a_row_stride)
+            rows = [moved("%c", first_row, "%c_stride")]
+            for _ in range(1, self.rows):
+                rows.append(f.advance(rows[-1], scalar, "%c_stride"))
+            if self.looks_ahead:
+                for start in rows:
+                    f.prefetch(f.advance(start, scalar, self.vectors * self.lanes - 1))
+                lines = moved("%ahead", f.emit(f"mul i64 {tile.counter}, %lines"), "%ahead_stride")
+                with f.loop(0, "%lines") as line:
+                    f.prefetch(moved(lines, line.counter, "%ahead_stride"))
             with f.loop(0, "%depth", carried=[(type_name, "zeroinitializer")] * len(cells)) as k:
                 a_column = moved(a, k.counter, self.a_depth_stride)
                 b_row = moved("%b", k.counter, self.b_depth_stride)
@@ -54,9 +81,6 @@ class Microkernel(NamedTuple):
                     )
                     spread = f.splat(factor, scalar, self.lanes)
                     k.following[cell] = f.multiply_add(type_name, spread, b[n], k.carried[cell])
-            rows = [moved("%c", first_row, "%c_stride")]
-            for _ in range(1, self.rows):
-                rows.append(f.advance(rows[-1], scalar, "%c_stride"))
             targets = [f.advance(rows[row], scalar, n * self.lanes) for row, n in cells]
             add = "fadd" if self.dtype.is_float else "add"
 

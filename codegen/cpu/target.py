@@ -47,7 +47,10 @@ class CpuTarget(Target):
     def contraction_chunk(self, sizes: MatrixSizes, is_tiled: bool, is_contiguous: bool) -> int:
         if is_tiled:  # It sums in blocks anyway; only too few tiles for the threads is a problem.
             return 16384 if sizes.batch * sizes.m * sizes.n <= 128 * 128 else sizes.k
-        return 8192 if is_contiguous else 1024
+        if is_contiguous:
+            return 8192
+        # Down the columns of a large matrix, the processor keeps up with only so many rows.
+        return 64 if min(sizes.m, sizes.n) == 1 and sizes.m * sizes.n * sizes.k >= 1 << 19 else 1024
 
     def scan_chunk(self, length: int, rows: int, is_contiguous: bool) -> int:
         return length if length <= 16384 else 4096

@@ -13,7 +13,7 @@ _BAR_WIDTH = 40
 def _show(done: int, total: int) -> None:
     filled = _BAR_WIDTH * done // total
     if sys.stderr.isatty() or filled > _BAR_WIDTH * (done - 1) // total:
-        bar = f"\r[{'#' * filled:{_BAR_WIDTH}}] {done}/{total}"
+        bar = f"\r[{'#' * filled:{_BAR_WIDTH}}] {done / total:.0%}"
         print(bar, end="\n" * (done == total), file=sys.stderr, flush=True)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.compiler import Compilation
 from jax_kiln.codegen.cost.counts import count_step
-from jax_kiln.codegen.cost.model import work_seconds
+from jax_kiln.codegen.cost.model import memory_seconds, work_seconds
 from jax_kiln.codegen.cpu import kernels as cpu_kernels
 from jax_kiln.codegen.cpu import machine_code
 from jax_kiln.codegen.cpu.llvm import Unit
@@ -85,7 +85,9 @@ class _Analysis:
         if x.opcode == "fusion":
             limits = timer.limits(x)
             bound = max(limits._fields, key=limits._asdict().__getitem__)
-            ceiling = max(counts.flops / self.peak_flops, limits.memory)
+            threads = self.target.threads
+            streaming = memory_seconds(self.target, counts.bytes_accessed / threads)
+            ceiling = max(counts.flops / self.peak_flops, streaming)
             if not any(map(self.target.is_tiled, members)):
                 ceiling = max(limits.compute, limits.memory)
             share = min(runs * ceiling / measured, 1) if measured else None

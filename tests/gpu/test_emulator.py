@@ -10,7 +10,7 @@ from tests.gpu.emulator.state import UNWRITTEN, WRITTEN, GlobalMemory
 START, WORDS = 4096, 64
 
 
-def run(body, blocks=1):
+def run(body, blocks=1, functions=""):
     """Memory has 64 words that count up, then 64 unwritten ones for %r9 to be stored in."""
     ptx = f""".visible .entry test(.param .u64 .ptr test_param_0) {{
         ld.param.b64 %rd1, [test_param_0];
@@ -21,7 +21,7 @@ def run(body, blocks=1):
         {body}
         st.global.b32 [%rd2+256], %r9;
         ret;
-    }}"""
+    }} {functions}"""
     data = np.arange(3 * WORDS, dtype=np.int32)
     states = np.repeat(np.uint8([WRITTEN, UNWRITTEN, 0]), 4 * WORDS)
     launch(ptx, [START], blocks, 32, 128, GlobalMemory(START, data.view(np.uint8), states))
@@ -94,3 +94,18 @@ def test_arithmetic_corners(instruction, expected):
 def test_faults(instruction, complaint):
     with pytest.raises(Fault, match=complaint):
         run(instruction)
+
+
+def test_a_function_has_registers_of_its_own():
+    assert run(
+        """st.param.b32 [param0], %r1;
+        call.uni (retval0), twice, (param0);
+        ld.param.b32 %r4, [retval0];
+        add.s32 %r9, %r4, %r1;""",
+        functions=""".func (.param .b32 func_retval0) twice(.param .b32 twice_param_0) {
+            ld.param.b32 %r1, [twice_param_0];
+            add.s32 %r1, %r1, %r1;
+            st.param.b32 [func_retval0], %r1;
+            ret;
+        }""",
+    ) == [3 * n for n in range(32)]

@@ -75,7 +75,14 @@ def _plain(function):
 
 
 def _rounded(function):
-    return lambda i, *args: function(*map(_exact, args)).astype(args[0].dtype)
+    def compute(i, *args):
+        exact = function(*map(_exact, args))
+        nearest = exact.astype(args[0].dtype)
+        if "rz" not in i.modifiers:
+            return nearest
+        return np.where(abs(nearest) > abs(exact), np.nextafter(nearest, nearest * 0), nearest)
+
+    return compute
 
 
 _OPERATIONS = {
@@ -112,7 +119,7 @@ def _operand_type(i, number, dtype):
 
 def compute(s, i):
     *modifiers, type_name = i.modifiers
-    if not _KNOWN_MODIFIERS.issuperset(modifiers):
+    if set(modifiers) - _KNOWN_MODIFIERS - ({"rz"} if i.opcode == "fma" else set()):
         raise Fault("unknown modifier")
     target, *sources = i.operands
     if type_name.endswith("x2"):

@@ -15,13 +15,14 @@ def _listed(operand):
 
 
 def _space(i):
-    return i.modifiers[0].partition("::")[0]
+    """Only local memory is ever reached through a generic address."""
+    return "local" if i.modifiers[0] in TYPES else i.modifiers[0].partition("::")[0]
 
 
 def load(s, i):
     targets, dtype = _listed(i.operands[0]), TYPES[i.modifiers[-1]]
     if _space(i) == "param":
-        s.write(targets[0], np.full(s.count, s.parameters[i.operands[1].strip("[]")], U64))
+        s.write(targets[0], s.registers[i.operands[1].strip("[]")])
         return
     rows = np.zeros((s.count, len(targets) * dtype.itemsize), np.uint8)
     rows[s.active] = s.load(_space(i), s.address(i.operands[1])[s.active], rows.shape[1], s.active)
@@ -31,6 +32,9 @@ def load(s, i):
 
 def store(s, i):
     columns = [s.read(x, TYPES[i.modifiers[-1]]) for x in _listed(i.operands[1])]
+    if _space(i) == "param":
+        s.write(i.operands[0].strip("[]"), *columns)
+        return
     rows = np.stack(columns, -1).view(np.uint8)
     s.store(_space(i), s.address(i.operands[0])[s.active], rows[s.active], s.active)
 

@@ -15,9 +15,17 @@ _THREADS_IN_STEP = 4096
 _shuffler = np.random.default_rng(int(os.environ.get("EMULATOR_SEED", "0")))
 
 
-def _run(kernel, state):
+def _call(kernel, state, results, name, arguments):
+    callee, registers, active = kernel.functions[name], state.registers, state.active
+    state.registers = dict(zip(callee.parameters, map(registers.get, arguments), strict=True))
+    _run(kernel, callee, state)
+    returned, state.registers, state.active = state.registers["func_retval0"], registers, active
+    state.write(*results, returned)
+
+
+def _run(kernel, function, state):
     """`waiting` has, for each place in the code, the threads that will go on from there."""
-    code, waiting = kernel.instructions, {0: state.active}
+    code, waiting = function.instructions, {0: state.active}
 
     def send(threads, place):
         if threads.any():
@@ -30,15 +38,17 @@ def _run(kernel, state):
         if i.opcode in ("bra", "brx", "ret"):
             send(threads & ~state.active, place + 1)
             if i.opcode == "bra":
-                send(state.active, kernel.labels[i.operands[0]])
-            for n, label in enumerate(kernel.labels[i.operands[1]] if i.opcode == "brx" else ()):
+                send(state.active, function.labels[i.operands[0]])
+            for n, label in enumerate(function.labels[i.operands[1]] if i.opcode == "brx" else ()):
                 is_chosen = state.read(i.operands[0], TYPES["u32"]) == n
-                send(state.active & is_chosen, kernel.labels[label])
+                send(state.active & is_chosen, function.labels[label])
             continue
         try:
-            if i.opcode not in HANDLERS:
+            if i.opcode not in HANDLERS and i.opcode != "call":
                 raise Fault("unknown instruction")
-            if state.active.any():
+            if state.active.any() and i.opcode == "call":
+                _call(kernel, state, *i.operands)
+            elif state.active.any():
                 HANDLERS[i.opcode](state, i)
         except (Fault, KeyError) as error:
             raise Fault(f"{error}: {i.text}") from None
@@ -49,22 +59,13 @@ def launch(ptx, parameters, blocks, threads, shared_bytes, memory):
     kernel = parse(ptx)
     order = _shuffler.permutation(blocks)
     together = max(_THREADS_IN_STEP // threads, 1)
-    together = min(
-        together, -(-blocks // 2)
-    )  # Always some before others, so that order can matter.
+    # Always some before others, so that order can matter.
+    together = min(together, -(-blocks // 2))
     with np.errstate(all="ignore"):
         for start in range(0, blocks, together):
-            _run(
-                kernel,
-                State(
-                    kernel,
-                    parameters,
-                    order[start : start + together],
-                    threads,
-                    shared_bytes,
-                    memory,
-                ),
-            )
+            chosen = order[start : start + together]
+            state = State(kernel, parameters, chosen, threads, shared_bytes, memory)
+            _run(kernel, kernel.entry, state)
 
 
 def _array_at(address, count, c_type=ctypes.c_uint8):

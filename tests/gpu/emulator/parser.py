@@ -1,4 +1,4 @@
-"""Reads the one kernel in a PTX module."""
+"""Reads the one kernel in a PTX module, and the functions that it calls."""
 
 import functools
 import re
@@ -18,18 +18,27 @@ class Instruction(NamedTuple):
     """Each is a word, an address in brackets, or a list of words."""
 
 
-class Kernel(NamedTuple):
+class Function(NamedTuple):
     parameters: list
     instructions: list
     labels: dict
     """A place in the code, or for a jump table a list of labels."""
+
+
+class Kernel(NamedTuple):
+    entry: Function
+    functions: dict
     tables: dict
     """The bytes of each constant array."""
+    local_starts: dict
+    """Where each function's part of a thread's local memory is."""
     local_bytes: int
 
 
 def _operand(text):
-    return re.findall(r"[^\s,{}]+", text) if text.startswith("{") else text.replace(" ", "")
+    return (
+        re.findall(r"[^\s,{}()]+", text) if text.startswith(("{", "(")) else text.replace(" ", "")
+    )
 
 
 def _table(kind, numbers):
@@ -38,12 +47,7 @@ def _table(kind, numbers):
     )
 
 
-@functools.lru_cache(maxsize=256)
-def parse(ptx):
-    ptx = re.sub(r"//.*|^\s*\.(loc|file|pragma)\b.*", "", ptx.partition(".section")[0], flags=re.M)
-    arrays = re.findall(r"\.global .*\.b(\d+) (\w+)\[\d+\] = \{(.*?)\}", ptx)
-    header, _, body = ptx.partition(".entry")[2].partition("{")
-    local_bytes = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", body)))
+def _function(header, body):
     instructions, labels = [], {}
     for statement in body.split(";"):
         while match := re.match(r"[\s{}]*([$\w]+):(?!:)", statement):
@@ -54,7 +58,22 @@ def parse(ptx):
         if text and not text.startswith("."):
             guard, name, rest = re.fullmatch(r"(?:@(\S+) )?([\w.:]+)\s*(.*)", text).groups()
             opcode, *modifiers = name.split(".")
-            operands = [_operand(x) for x in re.findall(r"\{.*?\}|\[.*?\]|[^\s,]+", rest)]
+            operands = [_operand(x) for x in re.findall(r"\{.*?\}|\(.*?\)|\[.*?\]|[^\s,]+", rest)]
             instructions.append(Instruction(text, guard, opcode, modifiers, operands))
-    tables = {name: _table(kind, numbers) for kind, name, numbers in arrays}
-    return Kernel(re.findall(r"\w+_param_\d+", header), instructions, labels, tables, local_bytes)
+    return Function(re.findall(r"\w+_param_\d+", header), instructions, labels)
+
+
+@functools.lru_cache(maxsize=256)
+def parse(ptx):
+    ptx = re.sub(r"//.*|^\s*\.(loc|file|pragma)\b.*", "", ptx.partition(".section")[0], flags=re.M)
+    arrays = re.findall(r"\.global .*\.b(\d+) (\w+)\[\d+\] = \{(.*?)\}", ptx)
+    tables, functions = {name: _table(kind, numbers) for kind, name, numbers in arrays}, {}
+    for piece in re.split(r"(?=\.(?:entry|func)\s)", ptx)[1:]:
+        header, _, body = piece.partition("{")
+        if ";" not in header:  # Or else it is only declared here.
+            name = "" if header.startswith(".entry") else re.findall(r"(\w+)\s*\(", header)[-1]
+            functions[name] = _function(header, body)
+    starts, size = {}, 0
+    for name, nbytes in re.findall(r"(__local_depot\d+)\[(\d+)\]", ptx):
+        starts[name], size = size, size + -(-int(nbytes) // 16) * 16
+    return Kernel(functions.pop(""), functions, tables, starts, size)

@@ -34,14 +34,15 @@ class State:
         self.thread = np.arange(self.count)
         self.lane = self.thread % 32
         self.active = np.ones(self.count, bool)
-        self.parameters = dict(zip(kernel.parameters, parameters, strict=True))
         special = {
             "%tid.x": self.thread % threads,
             "%laneid": self.lane,
             "%ctaid.x": np.repeat(blocks, threads),
         }
+        for name, value in zip(kernel.entry.parameters, parameters, strict=True):
+            special[name] = np.full(self.count, value, np.uint64)
         self.registers = {name: x.astype(np.uint64) for name, x in special.items()}
-        self.symbols, tables = {}, b""
+        self.symbols, tables = dict(kernel.local_starts), b""
         for name, data in kernel.tables.items():
             self.symbols[name] = _TABLES + len(tables)
             tables = tables + data + bytes(-len(data) % 16)
@@ -68,7 +69,7 @@ class State:
             return int(number != 0) if dtype.kind == "b" else number % 2**64
         if re.fullmatch(r"%(n?(tid|ctaid)\.[xyz]|warpid|clock\w*)", word):
             raise Fault(f"the special register {word} is not emulated")
-        return self.symbols.get(word, 0)  # Shared and local memory start at 0, and so do registers.
+        return self.symbols.get(word, 0)  # Shared memory starts at 0, and so do registers.
 
     def read(self, word, dtype):
         if word[0] == "!":
