@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 NATIVE := $(wildcard runtime/native/* pjrt_c_api_shim/native/*)
 PACKAGES := codegen hlo pjrt_c_api_shim protos runtime support
 
-.PHONY: setup demo test lint bench conformance fuzz gpu-check protos clean
+.PHONY: setup demo test lint bench conformance fuzz soak gpu-check protos clean
 
 setup: $(READY)
 
@@ -33,8 +33,15 @@ lint: $(READY)
 	MYPYPATH=build/typing $(BIN)/mypy -p jax_kiln
 	MYPYPATH=build/typing $(BIN)/mypy benchmarks examples tools
 
+# The manual's figures. Each is also a module that runs alone, and some take --help.
 bench: $(READY)
-	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[bench]" $(PINS)
+	$(BIN)/python -m benchmarks.compare --chart build/speed.svg
+	$(BIN)/python -m benchmarks.compare --growth 10
+	$(BIN)/python -m benchmarks.compare --rival one-thread
+	for each in gemm gpt2 waiting sharded fusion overlap; do $(BIN)/python -m benchmarks.$$each || exit; done
+	$(BIN)/kiln calibrate -o build/calibration.txtpb
+	KILN_CALIBRATION=build/calibration.txtpb $(BIN)/python -m benchmarks.predictions --plot build/predictions.svg
 
 conformance: $(READY)
 	@test -n "$(JAX)" || { echo "Name a checkout of JAX: make conformance JAX=PATH" >&2; exit 2; }
@@ -42,8 +49,11 @@ conformance: $(READY)
 	$(BIN)/python tools/conformance/run.py "$(JAX)" $(FILES)
 
 fuzz: $(READY)
-	$(BIN)/python -m tests.fuzzing.fuzz --first $$(date +%s) --seconds 400
+	$(BIN)/python -m tests.fuzzing.fuzz --first $$(date +%s) --seconds 400 --guarded
 	$(BIN)/python -m tests.fuzzing.fuzz --first $$(date +%s) --seconds 200 --sharded
+
+soak: $(READY)
+	$(BIN)/python -m tests.fuzzing.soak
 
 gpu-check: $(READY)
 	KILN_TEST_PLATFORM=kiln_cuda KILN_TEST_ALL_WORKLOADS=1 $(BIN)/python -m pytest -q -n 8

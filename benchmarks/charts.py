@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 def save(figure: Figure, path: Path) -> None:
     """With its words as text, and the same bytes for the same picture."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kiln"}):
         figure.savefig(path, bbox_inches="tight", metadata={"Date": None, "Creator": None})
 

@@ -43,7 +43,12 @@ def _launch(megabits: int) -> None:
         "$0" -m benchmarks.overlap --process 0 --label "$1 Mbit/s"
         wait"""
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "kiln", "KILN_NUM_THREADS": "1", "MPIR_CVAR_NOLOCAL": "1"}
+    environment |= {
+        "JAX_PLATFORMS": "kiln",
+        "KILN_NUM_THREADS": "1",
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "MPIR_CVAR_NOLOCAL": "1",
+    }
     environment["KILN_NETWORK_SPEED"] = str(megabits * 1e6 / 8 / 2)  # Both directions share it.
     command = ["unshare", "--map-root-user", "--net", "sh", "-ec", script, sys.executable]
     subprocess.run([*command, str(megabits)], env=environment, check=True)

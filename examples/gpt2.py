@@ -1,6 +1,6 @@
 """Continues a text with GPT-2's real weights. The whole decoding loop is one compiled program.
 
-    pip install huggingface_hub safetensors tokenizers
+    pip install huggingface_hub safetensors "tokenizers>=1"
     JAX_PLATFORMS=kiln python examples/gpt2.py "The history of the steam engine begins with"
 
 The default model is Hugging Face's distilgpt2 (Apache 2.0), a download of 350 MB.
@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--tokens", type=int, default=32)
     options = parser.parse_args()
-    tokenizer = Tokenizer.from_file(str(fetch(options.model, "tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(fetch(options.model, "tokenizer.json"))).compile()
     (weights, config), prompt = load(options.model), tokenizer.encode(options.prompt).ids
     if not (prompt and 0 < options.tokens <= config["n_positions"] - len(prompt)):
         parser.error(f"it needs a prompt, and at most {config['n_positions']} tokens in all")

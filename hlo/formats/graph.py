@@ -11,6 +11,7 @@ from jax_kiln.hlo.ir import Computation, Instruction, Module
 MOST_NODES = 400
 
 _WIDTH, _HEIGHT, _ACROSS, _DOWN = 168, 40, 184, 68
+_BOW = 170
 _LONGEST_LABEL = 24
 
 STYLE = """
@@ -85,11 +86,13 @@ def to_svg(computation: Computation, describe: Callable[[Instruction], Node | No
         for user, (x2, y2) in places.items():
             for x1, y1 in (places[each] for each in inputs[user]):
                 y1, bend = y1 + _HEIGHT, (_DOWN - _HEIGHT) * 0.8
-                yield f"M{x1:.0f} {y1:.0f}C{x1:.0f} {y1 + bend:.0f} "
-                yield f"{x2:.0f} {y2 - bend:.0f} {x2:.0f} {y2:.0f}"
+                # A long edge bows out, or else it would hide behind the nodes between its ends.
+                bow = _BOW * (y2 - y1 > _DOWN)
+                yield f"M{x1:.0f} {y1:.0f}C{x1 + bow:.0f} {y1 + bend:.0f} "
+                yield f"{x2 + bow:.0f} {y2 - bend:.0f} {x2:.0f} {y2:.0f}"
 
     boxes = "".join(_box(nodes[x], *place) for x, place in places.items())
-    size = f'width="{width}" height="{len(rows) * _DOWN - 20}"'
+    size = f'width="{width + _BOW // 2}" height="{len(rows) * _DOWN - 20}"'
     return f'<div class="graph"><svg {size}><path d="{"".join(edges())}"/>{boxes}</svg></div>'
 
 

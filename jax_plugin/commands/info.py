@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import platform
+import sysconfig
 from argparse import Namespace
+from pathlib import Path
 
 import jax
 
@@ -41,6 +43,7 @@ def main(arguments: Namespace) -> None:
         "python": platform.python_version(),
         **{name: _version(name) for name in ("jax", "jaxlib", "llvmlite", "triton", "mpich")},
         "PJRT library": _native.__file__,
+        "libpython": Path(*map(sysconfig.get_config_var, ("LIBDIR", "LDLIBRARY"))),
         "CPU": f"{cpu.processor}, {32 * cpu.lanes}-bit vectors, {threads} threads",
         "CPU devices": len(devices),
         "GPUs": _gpus(),

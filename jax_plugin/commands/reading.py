@@ -99,6 +99,8 @@ def _proto(file: BinaryIO, head: bytes) -> Contents:
 def _contents(file: BinaryIO) -> Contents:
     head = file.read(_HEAD_BYTES)
     file.seek(0)
+    if not head:
+        raise InvalidArgument("The file is empty.")
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
         return _contents(io.BytesIO(_whole(file).decode("utf-16", "replace").encode()))
     text = re.sub(r"\A(?:\s|//.*|/\*[^*]*\*/)*", "", head.decode("utf-8-sig", "replace"))

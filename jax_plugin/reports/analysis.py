@@ -60,6 +60,7 @@ class _Analysis:
         written: dict[Instruction, Message] = {}
         to_proto(compiled.module, written)
         self.names: dict[Instruction, str] = {x: proto.name for x, proto in written.items()}
+        self.names |= {x: f"argument {n}" for n, x in enumerate(compiled.module.entry.parameters)}
         self.bindings = collections.defaultdict(list)
         for binding, (x, _) in compiled.module.steps.items():
             self.bindings[x].append(binding)

@@ -55,7 +55,8 @@ def roofline(report: Report) -> str:
     roof = f"M{_LEFT} {up(columns[0] * bandwidth):.1f}L{across(ridge):.1f} {up(peak):.1f}H{_RIGHT}"
     marks = [
         f'<path class="roof" d="{roof}"/>',
-        f'<text x="{_RIGHT}" y="{up(peak) - 6:.1f}" text-anchor="end">{rate(peak, "FLOP")}</text>',
+        f'<text x="{across(ridge) - 10:.1f}" y="{up(peak) - 2:.1f}" text-anchor="end">'
+        f"{rate(peak, 'FLOP')}</text>",
     ]
     for kernel, (x, y) in zip(kernels, points, strict=True):
         marks.append(

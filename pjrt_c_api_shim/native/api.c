@@ -15,6 +15,17 @@ PJRT_PARTITIONER_SLOTS(STUB)
 PJRT_MEMORY_DESCRIPTIONS_SLOTS(STUB)
 PJRT_TRANSFERS_SLOTS(STUB)
 
+kiln_error *pjrt_check(const char *name, const void *args, size_t size) {
+  const struct { size_t struct_size; void *extension_start, *subject; } *a = args;
+  /* A caller's size leaves out the padding after its last field. */
+  if (!a || a->struct_size + sizeof(void *) <= size)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The struct_size for PJRT_%s is too small.", name);
+  if (size < sizeof *a || a->subject) return NULL;
+  const char *verb = strrchr(name, '_') ?: name;
+  bool needs_none = !strcmp(verb, "_Destroy") || !strcmp(verb, "_Create") || !strncmp(name, "Plugin_", 7);
+  return needs_none ? NULL : kiln_error_new(KILN_INVALID_ARGUMENT, "PJRT_%s was given a null pointer.", name);
+}
+
 typedef kiln_error *slot(void *);
 #define ADDRESS(name) pjrt_##name,
 #define ONE_MORE(name) +1

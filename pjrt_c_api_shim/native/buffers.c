@@ -7,6 +7,7 @@
 #define BUFFER kiln_buffer *buffer
 
 enum { TILED = 0, MOST_DIMENSIONS = 256 };
+#define MOST_ELEMENTS 0x1p56
 
 /* By PJRT's type number. A type narrower than a byte takes a whole one, as it does in NumPy. */
 static const int8_t itemsizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 8, 16, 1,
@@ -48,8 +49,12 @@ static kiln_error *make_shape(int32_t type, pjrt_list dims, const memory_layout 
   if (dims.count > MOST_DIMENSIONS)
     return kiln_error_new(KILN_UNIMPLEMENTED, "An array has at most %d dimensions.", MOST_DIMENSIONS);
   *shape = (kiln_shape){type, itemsizes[type], dims.count, dims.items, NULL};
-  for (size_t n = 0; n < shape->rank; n++)
+  if (dims.count && !dims.items) return kiln_error_new(KILN_INVALID_ARGUMENT, "The dimensions are missing.");
+  double elements = 1;
+  for (size_t n = 0; n < shape->rank; elements *= (double)shape->dims[n++])
     if (shape->dims[n] < 0) return kiln_error_new(KILN_INVALID_ARGUMENT, "A dimension is negative.");
+  if (elements > MOST_ELEMENTS)
+    return kiln_error_new(KILN_RESOURCE_EXHAUSTED, "Out of memory: no machine can hold %g elements.", elements);
   return set_layout(shape, layout);
 }
 
@@ -69,6 +74,7 @@ ENTRY(Client_BufferFromHostBuffer, kiln_client *client; const void *data; int32_
   RETURN_IF_ERROR(choose_memory(a->device, &memory));
   if (a->strides.count && a->strides.count != shape.rank)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "There must be one stride for each dimension.");
+  if (!a->data && kiln_shape_nbytes(&shape)) return kiln_error_new(KILN_INVALID_ARGUMENT, "The data is missing.");
   int64_t row_major[shape.rank + 1];
   kiln_shape_strides(&(kiln_shape){shape.type, shape.itemsize, shape.rank, shape.dims, NULL}, row_major);
   a->done_with_host_buffer = kiln_event_done();
@@ -87,7 +93,7 @@ ENTRY(Client_CreateUninitializedBuffer, kiln_client *client; pjrt_list dims; int
   return NULL;
 }
 
-ENTRY(Client_CreateViewOfDeviceBuffer, kiln_client *client; void *data; pjrt_list dims; int32_t type;
+GROWN_ENTRY(Client_CreateViewOfDeviceBuffer, sizeof(void *), kiln_client *client; void *data; pjrt_list dims; int32_t type;
       memory_layout *layout; kiln_device *device; void (*give_back)(void *, void *); void *argument;
       intptr_t stream; BUFFER; kiln_memory *memory;) {
   kiln_shape shape;

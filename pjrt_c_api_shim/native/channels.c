@@ -57,6 +57,7 @@ ENTRY(CopyToDeviceStream_AddChunk, stream *stream; chunk *chunk; kiln_event *don
 }
 
 ENTRY(CopyToDeviceStream_Destroy, stream *stream;) {
+  if (!a->stream) return NULL;
   stream *s = a->stream;
   if (s->filled < s->total)
     kiln_event_set(s->done, kiln_error_new(KILN_CANCELLED, "A recv got only %lld of its %lld bytes.",

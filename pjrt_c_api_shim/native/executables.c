@@ -32,6 +32,12 @@ ENTRY(LoadedExecutable_Execute, EXECUTABLE; execute_options *options; kiln_buffe
   if (a->device && (!count || !kiln_device_is_local(a->device) || a->device->gpu != program->devices[0]->gpu))
     return kiln_error_new(KILN_INVALID_ARGUMENT, "The program was loaded for %s.", program->devices[0]->name);
 
+  if (count && (!a->results || (a->argument_count && !a->arguments)))
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The lists of arguments or results are missing.");
+  for (size_t n = 0; n < count * a->argument_count; n++)
+    if (!a->arguments[n / a->argument_count][n % a->argument_count])
+      return kiln_error_new(KILN_INVALID_ARGUMENT, "Argument %zu is missing.", n % a->argument_count);
+
   execute_options options = {0};
   if (a->options && HAS(a->options, kept_count)) options = *a->options;
   size_t channel_count = options.send_count + options.recv_count;

@@ -6,13 +6,20 @@
 
 #include "shared.h"
 
+/* Refuses arguments that are shorter than `size`, or that lack the object they are about. */
+kiln_error *pjrt_check(const char *name, const void *args, size_t size);
+
 /* Declares the arguments of PJRT_<name> and begins its body, which sees them as `a`. A pointer
-   followed by its length is declared as one pjrt_text. */
-#define ENTRY(name, ...)                                                               \
+   followed by its length is declared as one pjrt_text. Older callers lack the last `newer` bytes. */
+#define GROWN_ENTRY(name, newer, ...)                                                    \
   typedef struct { size_t struct_size; void *extension_start; __VA_ARGS__ } name##_args; \
-  static kiln_error *name##_body(name##_args *a __attribute__((unused)));              \
-  kiln_error *pjrt_##name(void *args) { return name##_body(args); }                    \
+  static kiln_error *name##_body(name##_args *a __attribute__((unused)));                \
+  kiln_error *pjrt_##name(void *args) {                                                  \
+    return pjrt_check(#name, args, sizeof(name##_args) - (newer)) ?: name##_body(args);  \
+  }                                                                                      \
   static kiln_error *name##_body(name##_args *a __attribute__((unused)))
+
+#define ENTRY(name, ...) GROWN_ENTRY(name, 0, __VA_ARGS__)
 
 /* An entry point that writes one answer and cannot fail. */
 #define GETTER(name, subject, type, answer) \

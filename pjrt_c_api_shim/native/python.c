@@ -33,9 +33,18 @@ static void ask_about_interrupts(void) {
     STORE(is_asking, 0);
 }
 
+/* For a client that is not a Python program. */
+static void start_python(void) {
+  if (Py_IsInitialized()) return;
+  Py_InitializeEx(0);
+  PyEval_SaveThread();
+}
+
 /* Importing the module attaches the functions above. It loads the compiler, so it waits until now. */
 static kiln_error *import_entry_points(void) {
-  if (!Py_IsInitialized()) return kiln_error_new(KILN_FAILED_PRECONDITION, "kiln's compiler needs a running Python.");
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, start_python);
+  if (!Py_IsInitialized()) return kiln_error_new(KILN_FAILED_PRECONDITION, "Python has shut down.");
   RETURN_IF_ERROR(kiln_check_not_forked());
   PyGILState_STATE gil = PyGILState_Ensure();
   if (!kiln_ask_about_interrupts) kiln_ask_about_interrupts = ask_about_interrupts;
@@ -60,7 +69,7 @@ static kiln_error *import_entry_points(void) {
 
 /* jaxlib may call from a thread that flushes subnormals, which would change constants. */
 #define IN_PYTHON(name, function)                 \
-  kiln_error *pjrt_##name(void *args) {           \
+  kiln_error *name(void *args) {                  \
     uint64_t float_mode = kiln_keep_subnormals(); \
     kiln_error *error = import_entry_points();    \
     if (!error) error = function(args);           \
@@ -68,11 +77,15 @@ static kiln_error *import_entry_points(void) {
     return error;                                 \
   }
 
-IN_PYTHON(Client_Compile, python_compile)
-IN_PYTHON(Compile, python_compile_for_topology)
-IN_PYTHON(Client_Load, python_load)
-IN_PYTHON(write_profile, python_write_profile)
-IN_PYTHON(join_processes, python_join_processes)
-IN_PYTHON(Executable_DeserializeAndLoad, python_deserialize)
-IN_PYTHON(Executable_Serialize, python_serialize)
-IN_PYTHON(Executable_OptimizedProgram, python_optimized_program)
+#define ENTRY_IN_PYTHON(name, function, size) \
+  static IN_PYTHON(run_##name, function)      \
+  kiln_error *pjrt_##name(void *args) { return pjrt_check(#name, args, size) ?: run_##name(args); }
+
+IN_PYTHON(pjrt_write_profile, python_write_profile)
+IN_PYTHON(pjrt_join_processes, python_join_processes)
+ENTRY_IN_PYTHON(Client_Compile, python_compile, sizeof(pjrt_compile_args))
+ENTRY_IN_PYTHON(Compile, python_compile_for_topology, sizeof(pjrt_topology_compile_args))
+ENTRY_IN_PYTHON(Client_Load, python_load, sizeof(pjrt_load_args))
+ENTRY_IN_PYTHON(Executable_DeserializeAndLoad, python_deserialize, offsetof(pjrt_deserialize_args, options))
+ENTRY_IN_PYTHON(Executable_Serialize, python_serialize, sizeof(pjrt_serialize_args))
+ENTRY_IN_PYTHON(Executable_OptimizedProgram, python_optimized_program, sizeof(pjrt_optimized_program_args))

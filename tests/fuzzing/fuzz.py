@@ -9,6 +9,7 @@ import itertools
 import time
 import traceback
 
+from jax_kiln._native import lib
 from jax_kiln.hlo.formats.text import to_text
 from tests.fuzzing.generator import random_module
 from tests.fuzzing.shardings import MESHES, shard_randomly
@@ -40,11 +41,13 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--sharded", action="store_true", help="spread over random meshes")
+    parser.add_argument("--guarded", action="store_true", help="put a forbidden page by each array")
     options = parser.parse_args()
     faulthandler.enable()
     sharded = options.sharded
     deadline, failed = time.monotonic() + options.seconds, 0
     for seed in itertools.count(options.first):
+        lib.kiln_guard_arrays(options.guarded * (-1) ** seed)
         if failure(seed, STEPS, sharded):
             failed += 1
             steps, report = next(

@@ -44,6 +44,19 @@ def test_code_limited_to_avx2_agrees_too():
     assert output_of(code, KILN_CPU="avx2", KILN_TEST_PLATFORM=None) == "agreed"
 
 
+@pytest.mark.parametrize("side", [1, -1], ids=["after", "before"])
+def test_no_access_strays_into_a_forbidden_page(side):
+    code = f"""
+from jax_kiln._native import lib
+from tests.fuzzing import fuzz
+lib.kiln_guard_arrays({side})
+for seed in range(5000, 5080):
+    fuzz.check(seed + 100 * {side})
+print("agreed")
+"""
+    assert output_of(code, KILN_TEST_PLATFORM=None) == "agreed"
+
+
 @pytest.mark.parametrize("seed", range(3000, 3015 if ON_GPU else 3200))
 def test_random_shardings_give_the_result_of_one_device(seed):
     fuzz.check(seed, sharded=True)

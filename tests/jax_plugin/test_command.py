@@ -63,6 +63,13 @@ def test_jaxlib_reads_what_kiln_writes_and_kiln_what_jaxlib_writes(kiln):
     assert_runs_as_the_model(kiln, "theirs.gz")
 
 
+def test_xlas_own_dumps_run(kiln):
+    options = {"xla_dump_to": "xla", "xla_dump_hlo_as_text": True, "xla_dump_hlo_as_proto": True}
+    jax.jit(model, compiler_options=options)(jax.device_put(X, jax.devices("cpu")[0]))
+    for suffix in ("txt", "hlo.pb"):
+        assert_runs_as_the_model(kiln, *Path("xla").glob(f"*before_optimizations.{suffix}"))
+
+
 def test_an_executable_is_stored_inspected_and_run(kiln):
     kiln("compile model.mlir -o model.kiln")
     assert "an executable" in (facts := kiln("inspect model.kiln")) and "temp size" in facts
@@ -148,7 +155,7 @@ def test_lapack_runs_but_cannot_be_in_a_library(kiln):
 @pytest.mark.parametrize(
     "data, complaint",
     [
-        (b"", "not a program"),
+        (b"", "is empty"),
         (b"\x89PNG\r\n", "not a program"),
         (b"func.func cut short", "not valid StableHLO"),
         (b"ML\xefR\x0d", "not valid StableHLO"),

@@ -4,20 +4,26 @@ import ctypes
 import re
 from pathlib import Path
 
+import numpy as np
+import pytest
+from pypjrt._abi import pjrt_0_114 as official
+
 from jax_kiln import _native
 
 HEADER = (Path(__file__).parents[2] / "pjrt_c_api_shim/native/slots.h").read_text()
 SLOTS = re.findall(r"X\((\w+)\)", HEADER.partition("#define PJRT_LAYOUTS_SLOTS")[0])
 WORDS_BEFORE_SLOTS = 5
-UNIMPLEMENTED = 12
+INVALID_ARGUMENT, EXHAUSTED, UNIMPLEMENTED = 3, 8, 12
+F32, S32 = 11, 4
 
 library = ctypes.CDLL(_native.__file__)
 library.GetPjrtApi.restype = ctypes.POINTER(ctypes.c_size_t)
 table = library.GetPjrtApi()
 
 
-def call(name, *fields):
-    args = (ctypes.c_size_t * 16)(16 * 8, 0, *fields)
+def call(name, *fields, size=None):
+    size = getattr(official, f"PJRT_{name}_Args_STRUCT_SIZE") if size is None else size
+    args = (ctypes.c_size_t * 64)(size, 0, *fields)
     function = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)(
         table[WORDS_BEFORE_SLOTS + SLOTS.index(name)]
     )
@@ -51,3 +57,62 @@ def test_an_event_calls_back_when_it_is_set():
     call("Event_Set", event)
     assert (seen, call("Event_IsReady", event)[1][1]) == ([(0, 42)], 1)
     call("Event_Destroy", event)
+
+
+def refusal(name, *fields, size=None):
+    error, _ = call(name, *fields, size=size)
+    if not error:
+        return None, ""
+    (_, code, *_), (_, text, length, *_) = (
+        call(x, error)[1] for x in ("Error_GetCode", "Error_Message")
+    )
+    found = code, ctypes.string_at(text, length).decode()
+    call("Error_Destroy", error)
+    return found
+
+
+@pytest.mark.parametrize("name", [x for x in SLOTS if not x.startswith("Error_")])
+def test_an_entry_takes_the_official_size_and_refuses_a_shorter_one_and_null(name):
+    assert (
+        SLOTS.index(name) + WORDS_BEFORE_SLOTS
+        == getattr(official.PJRT_Api, f"PJRT_{name}").offset // 8
+    )
+    assert refusal(name, size=8)[0] in (INVALID_ARGUMENT, UNIMPLEMENTED)
+    code, message = refusal(name)
+    assert "struct_size" not in message
+    assert code in (INVALID_ARGUMENT, UNIMPLEMENTED) or re.search("Destroy|Create|Plugin", name)
+
+
+def address(array):
+    return array.ctypes.data
+
+
+@pytest.fixture(scope="module")
+def upload():
+    """Gives the arguments of PJRT_Client_BufferFromHostBuffer."""
+    client = call("Client_Create")[1][6]
+    device = ctypes.c_size_t.from_address(call("Client_Devices", client)[1][1]).value
+    return lambda data, dims: (client, data, F32, address(dims), len(dims), 0, 0, 0, device)
+
+
+def test_a_bad_array_is_refused(upload):
+    data = address(ones := np.ones(4, np.float32))
+    for pointer, dims, code in [
+        (0, [4], INVALID_ARGUMENT),
+        (data, [-len(ones)], INVALID_ARGUMENT),
+        (data, [2**32, 2**32], EXHAUSTED),
+    ]:
+        dims = np.int64(dims)
+        assert refusal("Client_BufferFromHostBuffer", *upload(pointer, dims))[0] == code
+
+
+def test_a_buffer_is_bitcast_to_any_shape_of_its_size(upload):
+    ones, dims, square = np.ones(4, np.float32), np.int64([4]), np.int64([2, 2])
+    buffer = call("Client_BufferFromHostBuffer", *upload(address(ones), dims))[1][12]
+    assert refusal("Buffer_Bitcast", buffer, S32, address(square), 1)[0] == INVALID_ARGUMENT
+    cast, bits = (
+        call("Buffer_Bitcast", buffer, S32, address(square), 2)[1][5],
+        np.zeros(4, np.int32),
+    )
+    call("Event_Await", call("Buffer_ToHostBuffer", cast, 0, address(bits), 16)[1][4])
+    assert bits.tolist() == [0x3F800000] * 4

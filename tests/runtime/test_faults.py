@@ -1,0 +1,110 @@
+"""Things that happen to a process. Each case has its own, so that a hang or crash fails only it."""
+
+import pytest
+
+from tests.helpers import ON_GPU, output_of
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="the emulator runs in Python's own threads")
+
+PRELUDE = """
+import os, signal, threading, jax, jax.numpy as jnp
+from jax import lax
+
+def press_ctrl_c_soon():
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+def carries_on():
+    return jax.jit(lambda x: x * 7)(jnp.arange(3)).tolist() == [0, 7, 14]
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+"""
+
+
+def test_ctrl_c_stops_an_endless_loop_again_and_again():
+    code = """
+endless = jax.jit(lambda x: lax.while_loop(lambda x: x[0] < 2, jnp.cos, x))
+endless = endless.lower(jnp.ones(9)).compile()
+for _ in range(2):
+    try:
+        press_ctrl_c_soon()
+        endless(jnp.ones(9)).block_until_ready()
+    except KeyboardInterrupt:
+        print(carries_on())
+"""
+    assert output_of(PRELUDE + code).split() == ["True", "True"]
+
+
+def test_ctrl_c_stops_a_long_compile():
+    code = """
+from jax_kiln.codegen.cpu import backend
+emitted, emit = [], backend.emit_kernel
+def emit_and_interrupt(*args):
+    emitted.append(args)
+    if len(emitted) == 3:
+        signal.raise_signal(signal.SIGINT)
+    return emit(*args)
+backend.emit_kernel = emit_and_interrupt
+try:
+    sums = jax.jit(lambda x: [x[:n].sum() for n in range(2, 100)])
+    sums.lower(jax.ShapeDtypeStruct([100], "f")).compile()
+except KeyboardInterrupt:
+    print(len(emitted), carries_on())
+"""
+    assert output_of(PRELUDE + code) == "3 True"
+
+
+def test_a_handler_of_the_users_own_cancels_nothing():
+    code = """
+carries_on()
+presses = []
+signal.signal(signal.SIGINT, lambda *_: presses.append(1))
+def step(n):
+    jax.experimental.io_callback(lambda: threading.Event().wait(0.1) or None, None)
+    return n + 1
+count = jax.jit(lambda n: lax.while_loop(lambda n: n < 15, step, n)).lower(0).compile()
+press_ctrl_c_soon()
+print(int(count(0)), presses)
+"""
+    assert output_of(PRELUDE + code) == "15 [1]"
+
+
+def test_a_forked_child_gets_a_clear_error_and_the_parent_carries_on():
+    code = """
+double = jax.jit(lambda x: x * 2)
+x = double(jnp.ones(1 << 20)).block_until_ready()
+if os.fork() == 0:
+    try:
+        double(x).block_until_ready()
+    except Exception as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+print(carries_on())
+"""
+    child, parent = output_of(PRELUDE + code).splitlines()
+    assert "fork" in child and parent == "True"
+
+
+def test_running_out_of_memory_names_the_size_and_the_largest_buffers():
+    code = """
+kept = jnp.zeros((1000, 3000)).block_until_ready()
+try:
+    jnp.zeros((1 << 24, 1 << 24)).block_until_ready()
+except jax.errors.JaxRuntimeError as error:
+    print(error, carries_on())
+"""
+    printed = output_of(PRELUDE + code)
+    assert printed.startswith("RESOURCE_EXHAUSTED") and printed.endswith("True")
+    assert str(4 << 48) in printed and "12000000 bytes (1000 x 3000)" in printed
+
+
+def test_an_untested_jax_gets_one_warning():
+    code = """
+import warnings, jax
+jax.__version_info__ = 99, 0, 0
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    jax.numpy.ones(2) + 1
+print(sum("kiln is tested with" in str(each.message) for each in caught))
+"""
+    assert output_of(code) == "1"
