@@ -4,13 +4,13 @@ import collections
 
 from jax_kiln import protos
 from jax_kiln.codegen.cost.timer import timing_key
+from jax_kiln.codegen.memories import host_arrays
 from jax_kiln.hlo.fingerprint import fingerprint
-from jax_kiln.hlo.formats.proto_fields import read_shape
+from jax_kiln.hlo.formats.proto_fields import HOST_MEMORY_SPACE, leaves_of, read_shape
 from jax_kiln.hlo.formats.proto_writer import to_proto
 from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.protos import Binding, Message
 
-_HOST_COLOR = 5  # XLA's number for host memory.
 _BULKY = (
     "source",
     "objects",
@@ -76,7 +76,7 @@ def _describe_buffers(
         allocate(Binding.RESULT, n, read_shape(x.shape).nbytes, maybe_live_out=True)
     allocate(Binding.CONSTANTS, 0, len(executable.constants), is_constant=True)
     allocate(Binding.ARENA, 0, executable.arena_bytes)
-    allocate(Binding.HOST_ARENA, 0, executable.host_arena_bytes, color=_HOST_COLOR)
+    allocate(Binding.HOST_ARENA, 0, executable.host_arena_bytes, color=HOST_MEMORY_SPACE)
     given = {(x, 0): (Binding.PARAMETER, n, 0) for n, x in enumerate(module.entry.parameters)}
     for number, ((x, leaf), (space, which, offset)) in enumerate((given | module.places).items()):
         size, allocation = x.shape.leaves()[leaf].nbytes, allocations[space, which]
@@ -91,7 +91,14 @@ def _describe_buffers(
 def describe_module(executable: Message, module: Module) -> None:
     """Fills in all that is only for people and tools to read."""
     written: dict[Instruction, Message] = {}
-    executable.optimized.CopyFrom(to_proto(module, written))
+    proto = to_proto(module, written)
+    for array in host_arrays(module):  # A start's shape begins with its operand's.
+        shapes, count = (
+            leaves_of(written[array.instruction].shape),
+            len(array.instruction.shape.leaves()),
+        )
+        shapes[array.leaf - count].layout.memory_space = HOST_MEMORY_SPACE
+    executable.optimized.CopyFrom(proto)
     executable.fingerprint = fingerprint(module)
     parts = collections.Counter[Instruction]()
     for x, calls in module.steps.values():

@@ -19,6 +19,8 @@ from jax_kiln.support.errors import InvalidArgument, Unimplemented
 OWN_OP_PREFIX = "kiln."
 """An op that XLA lacks is stored as a custom call with this prefix, so that XLA's tools read it."""
 
+HOST_MEMORY_SPACE = 5
+
 
 def read_shape(proto: Message) -> Shape:
     if proto.element_type not in dtypes.BY_XLA_NUMBER:
@@ -43,6 +45,12 @@ def write_shape(shape: Shape, proto: Message) -> None:
         proto.is_dynamic_dimension.extend([False] * shape.rank)
         proto.layout.SetInParent()
         proto.layout.minor_to_major.extend(shape.minor_to_major)
+
+
+def leaves_of(shape: Message) -> list[Message]:
+    if shape.element_type != dtypes.TUPLE.xla_number:
+        return [shape]
+    return [leaf for element in shape.tuple_shapes for leaf in leaves_of(element)]
 
 
 def read_literal(proto: Message) -> Literal:

@@ -1,6 +1,7 @@
 """Reads an HloModuleProto."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -8,7 +9,13 @@ from google.protobuf.message import DecodeError
 from jax_kiln import protos
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import PRED, S32, TOKEN, U32
-from jax_kiln.hlo.formats.proto_fields import FIELDS, OWN_OP_PREFIX, read_shape
+from jax_kiln.hlo.formats.proto_fields import (
+    FIELDS,
+    HOST_MEMORY_SPACE,
+    OWN_OP_PREFIX,
+    leaves_of,
+    read_shape,
+)
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source, post_order
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import STARTS
@@ -49,7 +56,14 @@ def from_proto(proto: Message) -> Module:
     results = read_shape(signature.result).leaves()
     module.parameter_layouts = {n: s.layout for n, s in enumerate(parameters) if s.layout}
     module.result_layouts = {n: s.layout for n, s in enumerate(results) if s.layout}
+    module.parameter_memories = _host_memories(signature.parameters)
+    module.result_memories = _host_memories(leaves_of(signature.result))
     return module
+
+
+def _host_memories(shapes: Iterable[Message]) -> dict[int, str]:
+    spaces = enumerate(each.layout.memory_space for each in shapes)
+    return {number: "pinned_host" for number, space in spaces if space == HOST_MEMORY_SPACE}
 
 
 def _source(metadata: Message, frames: Message) -> Source:

@@ -7,7 +7,14 @@ import re
 from jax_kiln import protos
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.formats.op_sharding import TUPLE, write_sharding
-from jax_kiln.hlo.formats.proto_fields import FIELDS, OWN_OP_PREFIX, OWN_OPS, write_shape
+from jax_kiln.hlo.formats.proto_fields import (
+    FIELDS,
+    HOST_MEMORY_SPACE,
+    OWN_OP_PREFIX,
+    OWN_OPS,
+    leaves_of,
+    write_shape,
+)
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
 from jax_kiln.hlo.ops.collectives import COLLECTIVES, DONES, STARTS, transfer_kind
 from jax_kiln.hlo.shape import tuple_shape
@@ -159,6 +166,16 @@ def to_proto(module: Module, written: dict[Instruction, Message] | None = None) 
         _write_schedule(proto)
     proto.entry_computation_name, proto.entry_computation_id = entry.name, entry.id
     proto.host_program_shape.CopyFrom(entry.program_shape)
+    signature = proto.host_program_shape
+    sides = (
+        [leaf for each in signature.parameters for leaf in leaves_of(each)],
+        leaves_of(signature.result),
+    )
+    for shapes, kinds in zip(
+        sides, (module.parameter_memories, module.result_memories), strict=True
+    ):
+        for number in (number for number, kind in kinds.items() if kind != "device"):
+            shapes[number].layout.memory_space = HOST_MEMORY_SPACE
     for result, number in sorted(module.aliases.items()):
         index = [result] if module.entry.root.shape.is_tuple else []
         entries = proto.input_output_alias.entries

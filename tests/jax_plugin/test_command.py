@@ -186,3 +186,9 @@ def test_a_damaged_proto_is_compiled_or_refused_but_never_a_traceback(kiln):
         Path("bad.pb").write_bytes(mutated(rng, data))
         statuses.append(command.main(["compile", "bad.pb", "-o", "bad.kiln"]))
     assert set(statuses) == {0, 1}
+
+
+def test_a_stored_snapshot_and_literal_still_open(kiln):
+    stored = Path(__file__).parents[1] / "runtime/stored"
+    assert "results agree" in kiln(f"run {stored}/square.snapshot --check recorded")
+    assert "{1.0, 4.0, 9.0}" in kiln(f"run {stored}/square.snapshot {stored}/numbers.pb")

@@ -223,6 +223,7 @@ def test_offloaded_residuals_move_from_the_device_to_the_host_figures():
     before, after, residuals = kept.memory_analysis(), offloaded.memory_analysis(), 8 * 32 * 64 * 4
     assert before.host_temp_size_in_bytes == 0 and after.host_temp_size_in_bytes >= residuals
     assert after.temp_size_in_bytes < before.temp_size_in_bytes - residuals / 2
+    assert ":S(5)}" in offloaded.as_text() and ":S(5)}" not in kept.as_text()
     assert_allclose(offloaded(*args), kept(*args), rtol=1e-5, atol=1e-5)
 
 

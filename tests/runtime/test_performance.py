@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from jax_kiln.runtime.executables import Executable
 from jax_kiln.support.errors import FailedPrecondition, InvalidArgument
 from jax_kiln.support.options import Options
 
+STORED = Path(__file__).parent / "stored"
 PRODUCT = b"""HloModule m
 ENTRY e {
   x = f32[300,300] parameter(0)
@@ -91,3 +93,14 @@ def test_autotuning_times_once_and_ignores_a_damaged_entry(tmp_path, monkeypatch
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert compiled().objects == tuned and len(trials) == 2 * count
+
+
+def test_stored_tables_of_every_version_still_open():
+    for version in range(1, performance.CALIBRATION_VERSION + 1):
+        options = Options(calibration=f"{STORED}/calibration-{version}.txtpb")
+        target = performance.find_target("native", options)
+        assert (target.fork_seconds, target.bandwidths[0]) == (2e-6, (32768, 1e11))
+        assert transfer_seconds(target, "all-reduce", 1024, 4) == pytest.approx(1e-5)
+    for version in range(1, performance.PROFILE_VERSION + 1):
+        options = Options(profile=f"{STORED}/profile-{version}.txtpb")
+        assert performance.read_profile(options) == {"0123456789abcdef": 0.5}
