@@ -9,6 +9,10 @@ from jax_kiln.support.errors import InvalidArgument
 def verify(module: Module) -> None:
     for computation in module.computations():
         _verify_computation(computation)
+    verify_aliases(module)
+
+
+def verify_aliases(module: Module) -> None:
     results, parameters = module.entry.root.shape.leaves(), module.entry.parameters
     for result, number in module.aliases.items():
         exists = 0 <= result < len(results) and 0 <= number < len(parameters)

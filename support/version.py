@@ -20,9 +20,13 @@ def _folder(package: str) -> Path | None:
 def compiler_digest() -> str:
     """Changes whenever the same program might compile differently, on the same options."""
     digest = hashlib.sha256(machine.processor_identity().encode())
-    for folder in filter(None, map(_folder, ("jax_kiln.hlo", "jax_kiln.codegen"))):
-        for path in sorted(folder.rglob("*.py")):
-            digest.update(path.read_bytes())
+    for package in filter(None, map(_folder, ("jax_kiln.hlo", "jax_kiln.codegen"))):
+        # This runs whenever JAX starts, and pathlib would take several times as long.
+        for parent, folders, names in os.walk(package):
+            folders[:] = sorted(set(folders) - {"__pycache__"})
+            for name in sorted(each for each in names if each.endswith(".py")):
+                with open(f"{parent}/{name}", "rb", buffering=0) as file:
+                    digest.update(file.read())
     for folder in filter(None, map(_folder, ("llvmlite", "triton"))):
         installed = (
             name for name in os.listdir(folder.parent) if name.startswith(f"{folder.name}-")

@@ -121,13 +121,12 @@ class _Gemm:
         mask = rows & panels & b.within(past_start, s.lane.extent)
         return None if mask.op == "constant" else mask
 
-    def _pointer(self, matrix: _Matrix, row: int = 0) -> str:
-        """To the first element of a block that is still to be multiplied, `row` rows down."""
+    def _pointer(self, matrix: _Matrix) -> str:
+        """To the first element of a block that is still to be multiplied."""
         s, zero = self.s, self.builder.index(0)
         (corner,) = substitute(
             [matrix.offset], dict.fromkeys((*s.m.inner, *s.k.inner, s.lane), zero)
         )
-        corner += row * (s.m.uniform_stride(matrix.offset) or 0)
         corner += s.k.overlap * (s.k.uniform_stride(matrix.offset) or 0)
         return self.e.f.advance(
             self.e.buffer(matrix.buffer), scalar_type(self.dtype), self.e.value(corner).base
@@ -154,14 +153,25 @@ class _Gemm:
         adds = e.f.emit(f"icmp ne i64 {earlier_blocks}, 0")
         tiles, rest = divmod(s.m.size, s.rows)
         strides = a_down or 0, a_across or 0, b_down or 0
-        for first, rows, count in ((0, s.rows, tiles), (tiles * s.rows, rest, 1)):
+        # Where nothing is added to, the last tile can overlap, which needs no second microkernel.
+        last = s.rows if rest and not s.k.outer else rest
+        starts = [self._pointer(each) for each in (self.a, self.b, self.c)]
+        ahead = self._next_panel(tiles)
+        for first, rows, count in ((0, s.rows, tiles), (s.m.size - last, last, 1)):
             if rows:
-                ahead = Ahead() if first else self._next_panel(tiles)
                 kernel = Microkernel(
-                    self.dtype, s.lanes, rows, s.vectors, *strides, ahead.lines > 0
+                    self.dtype,
+                    s.lanes,
+                    rows,
+                    s.vectors,
+                    *strides,
+                    ahead.lines > 0 and rows == s.rows,
                 )
-                a, b, c = map(self._pointer, (self.a, self.b, self.c), (first, 0, first))
-                kernel.call(e.f, (a, b, c), c_down or 0, depth, count, adds, ahead)
+                lower = [
+                    e.f.advance(x, scalar_type(self.dtype), first * (down or 0))
+                    for x, down in zip(starts, (a_down, 0, c_down), strict=True)
+                ]
+                kernel.call(e.f, lower, c_down or 0, depth, count, adds, ahead)
 
     def emit(self) -> int:
         e, s = self.e, self.s

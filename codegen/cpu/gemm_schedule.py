@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
 from jax_kiln.codegen.cpu.schedule import SECONDS_PER_TASK
 from jax_kiln.codegen.cpu.target import CpuTarget
-from jax_kiln.codegen.kernel.ir import Nest, reachable, stride, volume
+from jax_kiln.codegen.kernel.ir import Nest, mask_of, reachable, stride, volume
 from jax_kiln.codegen.kernel.products import Product
 from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.codegen.kernel.substitution import builder_of
@@ -34,17 +34,16 @@ class Blocks(NamedTuple):
         return volume(self.inner)
 
     def flat(self) -> Value:
-        position = self.overlap.like(0)
-        for axis in self.inner:
-            position = position * axis.extent + axis
-        return position
+        parts = ((axis, volume(self.inner[n + 1 :])) for n, axis in enumerate(self.inner))
+        return builder_of(self.overlap).combine(*parts)
 
     def uniform_stride(self, offset: Value) -> int | None:
         """The step of `offset` from each element of a box to the next, if it is always the same."""
         step = stride(offset, self.inner[-1]) if self.inner else 0
         if step is None:
             return None
-        return step if not (offset - self.flat() * step).free & self.flat().free else None
+        rest = builder_of(offset).combine((offset, 1), (self.flat(), -step))
+        return None if rest.free & mask_of(self.inner) else step
 
 
 def cut(axes: Index, zero: Value, limit: int) -> Blocks:

@@ -97,7 +97,10 @@ class Function:
         lines = (
             line if line[-1] == ":" else "  " + line for line in self._slots + self.entry.lines
         )
-        return "\n".join([f"define dso_local {self.header} nounwind {{", "entry:", *lines, "}"])
+        body = "\n".join(lines)
+        # Straight scalar code gains nothing from LLVM's slower way of choosing instructions.
+        haste = "" if "<" in body or " = phi " in body else " noinline optnone"
+        return f"define dso_local {self.header} nounwind{haste} {{\nentry:\n{body}\n}}"
 
     def do(self, instruction: str) -> None:
         self.scope.lines.append(instruction)

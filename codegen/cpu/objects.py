@@ -15,7 +15,7 @@ from jax_kiln.support import workers
 
 # LLVM takes about 1 ms for 20 lines, as much again for each function, and 1.5 ms for each object.
 _LINES_FOR_A_FUNCTION = 20
-_FEWEST_LINES, _MOST_LINES = 120, 500
+_FEWEST_LINES, _MOST_LINES = 100, 400
 _MOST_REMEMBERED = 512
 
 _remembered: dict[bytes, bytes] = {}
@@ -45,11 +45,14 @@ class Objects:
         """Objects get smaller towards the end, so that all the workers finish together."""
         wanted, part, lines = min(_FEWEST_LINES + 20 * kernels_to_come, _MOST_LINES), [], 0
         for function in self._pending():
-            part.append(function)
-            lines += len(function.entry.lines) + _LINES_FOR_A_FUNCTION
-            if lines >= wanted:
+            size = len(function.entry.lines) + _LINES_FOR_A_FUNCTION
+            if lines + size >= 1.5 * wanted and lines >= wanted / 2:
                 self._compile(part)
                 part, lines = [], 0
+            part.append(function)
+            lines += size
+        if lines >= wanted:
+            self._compile(part)
 
     def finish(self) -> None:
         self._compile(self._pending(), is_last=True)

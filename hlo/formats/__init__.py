@@ -7,7 +7,7 @@ import numpy as np
 from jax_kiln.hlo.formats import proto_reader, stablehlo, text
 from jax_kiln.hlo.formats.stablehlo_operation import Devices
 from jax_kiln.hlo.ir import Module
-from jax_kiln.hlo.verifier import verify
+from jax_kiln.hlo.verifier import verify, verify_aliases
 from jax_kiln.support.errors import InvalidArgument
 
 LARGEST_PROGRAM = 2 << 30
@@ -41,7 +41,8 @@ def read_module(code: bytes, form: str, devices: Devices | None = None) -> Modul
         module = _read(code, form, devices)
         if devices:
             module.replicas, module.partitions = devices
-        verify(module)
+        # MLIR has verified its operations, and each instruction's shape came from its rule.
+        verify_aliases(module) if form == "mlir" else verify(module)
     except RecursionError:
         raise InvalidArgument("The program's calls or tuples nest too deeply.") from None
     return module

@@ -52,6 +52,11 @@ def _field(i, x, start, length):
     )
 
 
+def _insert(i, field, base, start, length):
+    mask = ((1 << length.astype(U64)) - 1 << start.astype(U64)).astype(base.dtype)
+    return base & ~mask | field << start.astype(base.dtype) & mask
+
+
 def _permute(i, x, y, selector):
     both, result = x.astype(U64) | y.astype(U64) << 32, np.zeros_like(x)
     for n in range(4):
@@ -98,7 +103,7 @@ _OPERATIONS = {
     "mad": lambda i, x, y, z: _multiply(i, x, y) + z,
     "shl": _shift(operator.lshift), "shr": _shift(operator.rshift),
     "min": _extreme, "max": _extreme, "mul": _multiply, "div": _divide,
-    "bfe": _field, "prmt": _permute, "shf": _funnel_shift,
+    "bfe": _field, "bfi": _insert, "prmt": _permute, "shf": _funnel_shift,
 }  # fmt: skip
 _KNOWN_MODIFIERS = set("rn lo hi wide NaN relu l r wrap clamp approx full ftz".split())
 
