@@ -12,13 +12,16 @@ static kiln_error *python_deserialize(pjrt_deserialize_args *);
 static kiln_error *python_serialize(pjrt_serialize_args *);
 static kiln_error *python_optimized_program(pjrt_optimized_program_args *);
 
+/* PyImport_ImportModule would ask the running frame for `__import__`, which a namedtuple's lacks. */
+static PyObject *import(const char *name) { return PyImport_ImportModuleLevel(name, NULL, NULL, NULL, 0); }
+
 static int32_t is_asking;
 
 /* Python calls this on the main thread, between two of its instructions. */
 static int listen_if_default(void *unused) {
   (void)unused;
   STORE(is_asking, 0);
-  PyObject *module = PyImport_ImportModule("_signal");
+  PyObject *module = import("_signal");
   PyObject *handler = module ? PyObject_CallMethod(module, "getsignal", "i", SIGINT) : NULL;
   PyObject *usual = handler ? PyObject_GetAttrString(module, "default_int_handler") : NULL;
   if (usual && handler == usual) kiln_listen_for_interrupts();
@@ -49,7 +52,7 @@ static kiln_error *import_entry_points(void) {
   PyGILState_STATE gil = PyGILState_Ensure();
   if (!kiln_ask_about_interrupts) kiln_ask_about_interrupts = ask_about_interrupts;
   kiln_error *error = NULL;
-  PyObject *module = PyImport_ImportModule("jax_kiln.pjrt_c_api_shim.entry_points");
+  PyObject *module = import("jax_kiln.pjrt_c_api_shim.entry_points");
   if (!module) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);

@@ -15,6 +15,7 @@ enum {
   SMALLEST_KEPT = 16 << 10,
   SMALLEST_GPU_BLOCK = 512,
   MOST_SPARE_HOST_BYTES = 1 << 30,
+  SPARE_TIMES_PEAK = 4,
   MOST_NAMED_DIMS = 8,
   MOST_NAMED_BLOCKS = 3,
 };
@@ -96,8 +97,15 @@ static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes) {
   return block;
 }
 
+/* Enough for several programs to take turns, but in proportion to what they use. */
+static size_t most_spare_bytes(kiln_memory *memory) {
+  if (memory->device->gpu) return kiln_memory_is_on_gpu(memory) ? SIZE_MAX : MOST_SPARE_HOST_BYTES;
+  size_t generous = SPARE_TIMES_PEAK * ((size_t)LOAD(memory->peak_bytes_in_use) + SMALLEST_KEPT);
+  return generous < MOST_SPARE_HOST_BYTES ? generous : MOST_SPARE_HOST_BYTES;
+}
+
 static void return_block(kiln_memory *memory, kiln_block *block) {
-  size_t limit = kiln_memory_is_on_gpu(memory) ? SIZE_MAX : MOST_SPARE_HOST_BYTES;
+  size_t limit = most_spare_bytes(memory);
   bool is_kept = block->size <= limit;
   pthread_mutex_lock(&memory->lock);
   if ((*block->link = block->next)) block->next->link = block->link;

@@ -7,7 +7,7 @@ from tests.helpers import ON_GPU, output_of
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the emulator runs in Python's own threads")
 
 PRELUDE = """
-import os, signal, threading, jax, jax.numpy as jnp
+import collections, os, signal, threading, jax, jax.numpy as jnp
 from jax import lax
 
 def press_ctrl_c_soon():
@@ -108,3 +108,14 @@ with warnings.catch_warnings(record=True) as caught:
 print(sum("kiln is tested with" in str(each.message) for each in caught))
 """
     assert output_of(code) == "1"
+
+
+def test_asking_about_the_handler_disturbs_no_code_that_happens_to_be_running():
+    code = """
+signal.signal(signal.SIGINT, lambda *_: None)  # So that every run asks again.
+Pair = collections.namedtuple("Pair", "x y")  # Its constructor runs without builtins.
+count = jax.jit(lambda x: Pair(x, lax.while_loop(lambda n: n < 9, lambda n: n + 1, x)))
+assert [int(count(n).y) for n in range(5)] == [9] * 5
+print(carries_on())
+"""
+    assert output_of(PRELUDE + code) == "True"
