@@ -1,6 +1,7 @@
 """From a module to an executable."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 
@@ -63,19 +64,20 @@ def generate(
     tuner: Tuner | None = None,
 ) -> Compilation:
     """The code for a module that has been through the passes."""
-    program = build_host_program(module, kernels)
     if tuner:
-        kernels.variants = {n: tuner(fusion, target) for n, fusion in enumerate(kernels.fusions)}
+        kernels.variant_of = functools.cache(lambda fusion: tuner(fusion, target))
     executable = protos.Executable(name=module.name, abi_version=ABI_VERSION)
+    efforts: dict[int, Effort] = {}
+    if isinstance(target, CpuTarget):
+        program, listed = cpu_backend.generate(executable, module, kernels, target, dump)
+        efforts |= enumerate(listed)
+    else:
+        program = build_host_program(module, kernels)
+        gpu_backend.generate(executable, program, kernels, target, dump)
     _describe_signature(executable, module)
     _describe_memory(executable, program)
     names = "flops", "transcendentals", "bytes accessed"
     executable.costs.update(zip(names, count_module(module), strict=True))
-    efforts: dict[int, Effort] = {}
-    if isinstance(target, CpuTarget):
-        efforts |= enumerate(cpu_backend.generate(executable, program, kernels, target, dump))
-    else:
-        gpu_backend.generate(executable, program, kernels, target, dump)
     footprint = executable.arena_bytes + sum(x.nbytes for side in signature(module) for x in side)
     timer = Timer(target, profile, lambda fusion: efforts.get(kernels.number(fusion)), footprint)
     executable.estimated_seconds = timer.total(module.entry) if is_bounded(module) else math.inf

@@ -9,36 +9,55 @@ from jax_kiln.codegen.cpu.llvm import Unit
 from jax_kiln.codegen.cpu.objects import compiled_into
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.dump import Dump
-from jax_kiln.codegen.host_program import HostProgram
+from jax_kiln.codegen.host_program import HostProgram, build_host_program
 from jax_kiln.codegen.kernel.table import KernelTable
+from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.protos import Message
+
+
+def _launched(module: Module) -> list[Instruction]:
+    steps = [(each, x) for each in module.host_computations() for x in each.instructions]
+    never_tested = {x.called[0] for _, x in steps if "trips" in x.attrs}
+    fusions = (x for each, x in steps if x.opcode == "fusion" and each not in never_tested)
+    return [x for x in fusions if x.shape.nbytes]
 
 
 def emit_unit(
     unit: Unit,
-    program: HostProgram,
+    module: Module,
     kernels: KernelTable,
     target: CpuTarget,
-    after_each: Callable[[int], None] = lambda kernels_to_come: None,
-) -> list[list[Entry]]:
-    entries = []
-    for n, kernel in enumerate(kernels.kernels):
-        name = f"k{n}_{kernels.name(n)}"
-        entries.append(emit_kernel(unit, name, kernel, kernels.target_of(n, target)))
-        after_each(len(kernels.kernels) - len(entries))
+    after_each: Callable[[int], None] = lambda fusions_to_come: None,
+) -> tuple[HostProgram, list[list[Entry]]]:
+    """Each kernel is written as soon as it is lowered, so that LLVM can begin on it."""
+    entries: list[list[Entry]] = []
+
+    def catch_up(fusions_to_come: int) -> None:
+        for n, kernel in enumerate(kernels.kernels[len(entries) :], start=len(entries)):
+            name = f"k{n}_{kernels.name(n)}"
+            entries.append(emit_kernel(unit, name, kernel, kernels.target_of(n, target)))
+            after_each(fusions_to_come)
+
+    fusions = _launched(module)
+    for done, fusion in enumerate(fusions, start=1):
+        kernels.number(fusion)
+        catch_up(len(fusions) - done)
+    after_each(0)
+    program = build_host_program(module, kernels)
+    catch_up(0)  # Collectives bring kernels of their own.
     host.emit_host_program(unit, program.steps, host.Cpu(entries))
-    return entries
+    return program, entries
 
 
 def generate(
-    executable: Message, program: HostProgram, kernels: KernelTable, target: CpuTarget, dump: Dump
-) -> list[Effort]:
+    executable: Message, module: Module, kernels: KernelTable, target: CpuTarget, dump: Dump
+) -> tuple[HostProgram, list[Effort]]:
     with compiled_into(executable, target, dump) as objects:
-        entries = emit_unit(objects.unit, program, kernels, target, objects.cut)
+        program, entries = emit_unit(objects.unit, module, kernels, target, objects.cut)
     executable.scratch_bytes_per_thread = max(
         (e.scratch_bytes for each in entries for e in each), default=0
     )
-    return [
+    return program, [
         Effort(sum(e.instructions for e in each), max([1, *(e.tasks for e in each)]))
         for each in entries
     ]

@@ -136,7 +136,7 @@ def to_library(compiled: Compilation, target: CpuTarget, name: str) -> Library:
     """The module must not have had donated parameters."""
     _check(compiled, name)
     proto, unit = compiled.executable, Unit()
-    emit_unit(unit, compiled.program, compiled.kernels, target)
+    emit_unit(unit, compiled.module, compiled.kernels, target)
     workspace_bytes = _add_entry(unit, proto, target)
     data = "".join(f"\\{byte:02X}" for byte in proto.constants)
     constants = (

@@ -1,6 +1,7 @@
 """Compiles a unit's functions in several objects, side by side, while more are being written."""
 
 import contextlib
+import gc
 import hashlib
 import itertools
 from collections.abc import Iterator
@@ -41,9 +42,10 @@ class Objects:
     def _pending(self) -> list[Function]:
         return list(itertools.islice(self.unit.functions.values(), self._done, None))
 
-    def cut(self, kernels_to_come: int) -> None:
+    def cut(self, fusions_to_come: int) -> None:
         """Objects get smaller towards the end, so that all the workers finish together."""
-        wanted, part, lines = min(_FEWEST_LINES + 20 * kernels_to_come, _MOST_LINES), [], 0
+        wanted = min(_FEWEST_LINES + 20 * fusions_to_come, _MOST_LINES)
+        part, lines = list[Function](), 0
         for function in self._pending():
             size = len(function.entry.lines) + _LINES_FOR_A_FUNCTION
             if lines + size >= 1.5 * wanted and lines >= wanted / 2:
@@ -70,6 +72,8 @@ def compiled_into(executable: Message, target: CpuTarget, dump: Dump) -> Iterato
     executable.triple, executable.cpu_features[:] = target.triple, target.features
     if len(_remembered) > _MOST_REMEMBERED:
         _remembered.clear()
+    if any(isinstance(code, Future) and not code.done() for code in objects.codes.values()):
+        gc.collect(0)  # It is due after all that compiling made, and now this thread is idle.
     for digest, code in objects.codes.items():
         code = _remembered[digest] = code if isinstance(code, bytes) else code.result()
         executable.objects.append(code)

@@ -1,6 +1,7 @@
 """A module's distinct kernels. Equal fusions are lowered, and so compiled, once."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jax_kiln.codegen.kernel.ir import Kernel, Nest, mask_of, reachable
@@ -18,8 +19,8 @@ class KernelTable:
         self.kernels: list[Kernel] = []
         self.fusions: list[Instruction] = []
         """For each kernel, the first fusion that needed it."""
-        self.variants: dict[int, int] = {}
-        """For kernels that were autotuned, the schedule that won."""
+        self.variant_of: Callable[[Instruction], int] = lambda fusion: 0
+        """Which schedule a fusion gets. Autotuning replaces this."""
         self._by_structure: dict[tuple[Any, ...], int] = {}
         self._by_fusion: dict[Instruction, int] = {}
         self._shareable: dict[int, set[tuple[int, int]]] = {}
@@ -40,7 +41,7 @@ class KernelTable:
         return self.fusions[number].name.replace("-", "_")
 
     def target_of(self, number: int, target: AnyTarget) -> AnyTarget:
-        variant = self.variants.get(number)
+        variant = self.variant_of(self.fusions[number])
         return dataclasses.replace(target, variant=variant) if variant else target
 
     def may_share(self, fusion: Instruction, operand: int, result: int) -> bool:
