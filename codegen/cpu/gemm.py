@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax_kiln.codegen.cpu.gemm_schedule import GemmSchedule, schedule_gemm
 from jax_kiln.codegen.cpu.llvm import scalar_type
 from jax_kiln.codegen.cpu.memory import Lanes
-from jax_kiln.codegen.cpu.microkernel import Ahead, Microkernel
+from jax_kiln.codegen.cpu.microkernel import Ahead, Microkernel, Strides
 from jax_kiln.codegen.cpu.nests import NestEmitter
 from jax_kiln.codegen.cpu.scratch import Scratch
 from jax_kiln.codegen.kernel.axes import simplify_axes
@@ -152,7 +152,7 @@ class _Gemm:
         earlier_blocks = e.value(sum(s.k.outer, self.builder.index(0))).base
         adds = e.f.emit(f"icmp ne i64 {earlier_blocks}, 0")
         tiles, rest = divmod(s.m.size, s.rows)
-        strides = a_down or 0, a_across or 0, b_down or 0
+        strides = Strides(a_down or 0, a_across or 0, b_down or 0, c_down or 0)
         # Where nothing is added to, the last tile can overlap, which needs no second microkernel.
         last = s.rows if rest and not s.k.outer else rest
         starts = [self._pointer(each) for each in (self.a, self.b, self.c)]
@@ -164,14 +164,14 @@ class _Gemm:
                     s.lanes,
                     rows,
                     s.vectors,
-                    *strides,
+                    strides,
                     ahead.lines > 0 and rows == s.rows,
                 )
                 lower = [
                     e.f.advance(x, scalar_type(self.dtype), first * (down or 0))
                     for x, down in zip(starts, (a_down, 0, c_down), strict=True)
                 ]
-                kernel.call(e.f, lower, c_down or 0, depth, count, adds, ahead)
+                kernel.call(e.f, lower, depth, count, adds, ahead)
 
     def emit(self) -> int:
         e, s = self.e, self.s

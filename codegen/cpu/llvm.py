@@ -46,6 +46,7 @@ class Unit:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
         self.functions: dict[str, Function] = {}
+        self.helpers: set[Function] = set()
 
     def function(self, name: str, returns: str, parameters: str) -> "Function":
         self.functions[name] = Function(self, f"{returns} @{name}({parameters})")
@@ -57,6 +58,7 @@ class Unit:
         """Writes a function the first time that `name` is asked for."""
         if name not in self.functions:
             body(self.function(name, returns, parameters))
+            self.helpers.add(self.functions[name])
         return f"@{name}"
 
     def text(self, defined: Collection["Function"]) -> str:

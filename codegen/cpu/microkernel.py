@@ -7,6 +7,8 @@ from typing import NamedTuple
 from jax_kiln.codegen.cpu.llvm import Function, scalar_type, vector
 from jax_kiln.hlo.dtypes import DType
 
+_MOST_ROWS_IN_REGISTERS = 6
+
 
 class Ahead(NamedTuple):
     """Cache lines that will be needed next, to be fetched a few with each tile."""
@@ -16,21 +18,25 @@ class Ahead(NamedTuple):
     lines: int = 0
 
 
+class Strides(NamedTuple):
+    a_row: int | str
+    a_depth: int | str
+    b_depth: int | str
+    c_row: int | str
+
+
 class Microkernel(NamedTuple):
     dtype: DType
     lanes: int
     rows: int
     vectors: int
-    a_row_stride: int
-    a_depth_stride: int
-    b_depth_stride: int
+    strides: Strides
     looks_ahead: bool
 
     def call(
         self,
         f: Function,
         matrices: Sequence[str],
-        c_stride: int,
         depth: str,
         tiles: int,
         adds: str,
@@ -38,14 +44,23 @@ class Microkernel(NamedTuple):
     ) -> None:
         """Computes `tiles` tiles of a @ b, one below the other, and stores or `adds` them to c."""
         args = dict(zip(("ptr %a", "ptr %b", "ptr %c"), matrices, strict=True))
-        args |= {"i64 %c_stride": str(c_stride), "i64 %depth": depth, "i64 %tiles": str(tiles)}
-        args |= {"i1 %adds": adds}
+        args |= {"i64 %depth": depth, "i64 %tiles": str(tiles), "i1 %adds": adds}
+        passed = {name: x for name, x in self.strides._asdict().items() if self._is_passed(name)}
+        args |= {f"i64 %{name}": str(x) for name, x in passed.items()}
+        general = self._replace(strides=self.strides._replace(**{x: f"%{x}" for x in passed}))
         if self.looks_ahead:
             names = "ptr %ahead", "i64 %ahead_stride", "i64 %lines"
             args |= zip(names, map(str, ahead), strict=True)
-        name = "product_" + "_".join(map(str, self)).replace("-", "m")
-        helper = f.unit.helper(name, "void", ", ".join(args), self._write)
+        parts = self.dtype, self.lanes, self.rows, self.vectors, *general.strides, self.looks_ahead
+        name = "product_" + "_".join(map(str, parts)).replace("-", "m").replace("%", "")
+        helper = f.unit.helper(name, "void", ", ".join(args), general._write)
         f.do(f"call void {helper}({', '.join(f'{x.split()[0]} {args[x]}' for x in args)})")
+
+    def _is_passed(self, stride: str) -> bool:
+        """As an argument, so that products share the code. Many rows would run out of registers."""
+        if stride == "a_row" and self.rows > _MOST_ROWS_IN_REGISTERS:
+            return False
+        return bool(getattr(self.strides, stride) != 1)
 
     def _write(self, f: Function) -> None:
         """Each machine vector is a value of its own: LLVM would pad three of them to four."""
@@ -56,15 +71,19 @@ class Microkernel(NamedTuple):
         def moved(pointer: str, count: str, step: int | str) -> str:
             return f.advance(pointer, scalar, f.emit(f"mul i64 {count}, {step}"))
 
+        def rows_of(matrix: str, first: str, step: int | str) -> list[str]:
+            starts = [moved(matrix, first, step)]
+            for _ in range(1, self.rows):
+                starts.append(f.advance(starts[-1], scalar, step))
+            return starts
+
         def load(pointer: str) -> str:
             return f.emit(f"load {type_name}, ptr {pointer}, align {align}")
 
         with f.loop(0, "%tiles") as tile:
             first_row = f.emit(f"mul i64 {tile.counter}, {self.rows}")
-            a = moved("%a", first_row, self.a_row_stride)
-            rows = [moved("%c", first_row, "%c_stride")]
-            for _ in range(1, self.rows):
-                rows.append(f.advance(rows[-1], scalar, "%c_stride"))
+            a_rows = rows_of("%a", first_row, self.strides.a_row)
+            rows = rows_of("%c", first_row, self.strides.c_row)
             if self.looks_ahead:
                 for start in rows:
                     f.prefetch(f.advance(start, scalar, self.vectors * self.lanes - 1))
@@ -72,13 +91,12 @@ class Microkernel(NamedTuple):
                 with f.loop(0, "%lines") as line:
                     f.prefetch(moved(lines, line.counter, "%ahead_stride"))
             with f.loop(0, "%depth", carried=[(type_name, "zeroinitializer")] * len(cells)) as k:
-                a_column = moved(a, k.counter, self.a_depth_stride)
-                b_row = moved("%b", k.counter, self.b_depth_stride)
+                column = f.emit(f"mul i64 {k.counter}, {self.strides.a_depth}")
+                b_row = moved("%b", k.counter, self.strides.b_depth)
                 b = [load(f.advance(b_row, scalar, n * self.lanes)) for n in range(self.vectors)]
                 for cell, (row, n) in enumerate(cells):
-                    factor = f.pure(
-                        f"load {scalar}, ptr {f.advance(a_column, scalar, row * self.a_row_stride)}"
-                    )
+                    start = f.advance(a_rows[row], scalar, column)
+                    factor = f.pure(f"load {scalar}, ptr {start}")
                     spread = f.splat(factor, scalar, self.lanes)
                     k.following[cell] = f.multiply_add(type_name, spread, b[n], k.carried[cell])
             targets = [f.advance(rows[row], scalar, n * self.lanes) for row, n in cells]

@@ -16,7 +16,7 @@ from jax_kiln.support import workers
 
 # LLVM takes about 1 ms for 20 lines, as much again for each function, and 1.5 ms for each object.
 _LINES_FOR_A_FUNCTION = 20
-_FEWEST_LINES, _MOST_LINES = 100, 400
+_FEWEST_LINES, _MOST_LINES = 100, 320
 _MOST_REMEMBERED = 512
 
 _remembered: dict[bytes, bytes] = {}
@@ -30,31 +30,31 @@ class Objects:
         self.unit, self._calls = Unit(), calls
         self.processor = machine_code.Processor(target.triple, target.processor, target.features)
         self.codes: dict[bytes, bytes | Future[bytes]] = {}
-        self._done = 0
+        self._seen, self._waiting = 0, list[Function]()
 
     def _compile(self, functions: list[Function], is_last: bool = False) -> None:
         args = self.unit.text(functions), self.processor
         digest = hashlib.sha256(repr(args).encode()).digest()
         start = machine_code.object_code if is_last else self._calls.offer
         self.codes[digest] = _remembered.get(digest) or start(*args)
-        self._done += len(functions)
 
     def _pending(self) -> list[Function]:
-        return list(itertools.islice(self.unit.functions.values(), self._done, None))
+        """Helpers get objects of their own, which other programs can then reuse."""
+        for function in itertools.islice(self.unit.functions.values(), self._seen, None):
+            self._seen += 1
+            if function in self.unit.helpers:
+                self._compile([function])
+            else:
+                self._waiting.append(function)
+        return self._waiting
 
     def cut(self, fusions_to_come: int) -> None:
         """Objects get smaller towards the end, so that all the workers finish together."""
         wanted = min(_FEWEST_LINES + 20 * fusions_to_come, _MOST_LINES)
-        part, lines = list[Function](), 0
-        for function in self._pending():
-            size = len(function.entry.lines) + _LINES_FOR_A_FUNCTION
-            if lines + size >= 1.5 * wanted and lines >= wanted / 2:
-                self._compile(part)
-                part, lines = [], 0
-            part.append(function)
-            lines += size
+        lines = sum(len(each.entry.lines) + _LINES_FOR_A_FUNCTION for each in self._pending())
         if lines >= wanted:
-            self._compile(part)
+            self._compile(self._waiting)
+            self._waiting = []
 
     def finish(self) -> None:
         self._compile(self._pending(), is_last=True)

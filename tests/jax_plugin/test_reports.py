@@ -74,11 +74,11 @@ def test_a_trace_has_each_kernel_and_the_module(trace):
     planes = {plane.name: plane for plane in space.planes}
     device = next(plane for name, plane in planes.items() if name.startswith("/device:"))
     events = [device.event_metadata[x.metadata_id].name for y in device.lines for x in y.events]
-    stored = next(
+    (stored,) = (  # XLA's modules are there too, if any are loaded.
         x.stats[0].bytes_value
         for plane in space.planes
         for x in plane.event_metadata.values()
-        if plane.name == "/host:metadata" and x.name.startswith("jit_model")
+        if plane.name == "/host:metadata" and x.name in events
     )
     computations = protos.HloProto.FromString(stored).hlo_module.computations
     fusions = {x.name for each in computations for x in each.instructions if x.opcode == "fusion"}
