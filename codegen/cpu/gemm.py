@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.cpu.gemm_schedule import GemmSchedule, schedule_gemm
 from jax_kiln.codegen.cpu.llvm import scalar_type
-from jax_kiln.codegen.cpu.memory import Lanes
 from jax_kiln.codegen.cpu.microkernel import Ahead, Microkernel, Strides
 from jax_kiln.codegen.cpu.nests import NestEmitter
 from jax_kiln.codegen.cpu.scratch import Scratch
@@ -40,7 +39,7 @@ class _Matrix(NamedTuple):
     filling: Nest | None = None
 
 
-def _padded(length: int, itemsize: int) -> int:
+def padded_row(length: int, itemsize: int) -> int:
     """An odd number of cache lines, so that rows fall into different cache sets."""
     line = 64 // itemsize
     return (-(-length // line) | 1) * line
@@ -79,10 +78,10 @@ class _Gemm:
         if s.m.inner and any(stride(offset, s.m.inner[-1]) == 1 for offset in loads):
             if not any(stride(offset, s.k.inner[-1]) == 1 for offset in loads):
                 return self._packed(
-                    a, s.k.inner + s.m.inner, s.k.flat() * _padded(s.m.size, size) + s.m.flat()
+                    a, s.k.inner + s.m.inner, s.k.flat() * padded_row(s.m.size, size) + s.m.flat()
                 )
         return self._packed(
-            a, s.m.inner + s.k.inner, s.m.flat() * _padded(s.k.size, size) + s.k.flat()
+            a, s.m.inner + s.k.inner, s.m.flat() * padded_row(s.k.size, size) + s.k.flat()
         )
 
     def _right(self, b: Value) -> _Matrix:
@@ -102,7 +101,7 @@ class _Gemm:
             is_regular = stride(offset, s.lane) == 1 and s.m.uniform_stride(offset) is not None
             if is_regular and not (overlaps and s.k.outer):
                 return _Matrix(store.buffer, offset)
-        row = _padded(s.panels.size * self.width, self.dtype.itemsize)
+        row = padded_row(s.panels.size * self.width, self.dtype.itemsize)
         offset = s.m.flat() * row + s.panels.flat() * self.width + s.lane
         buffer = self.scratch.buffer(s.m.size * row * self.dtype.itemsize)
         total = self.builder.load(Access(buffer), self.dtype, offset)
@@ -178,11 +177,7 @@ class _Gemm:
         blocks = (*s.product.batch, *s.m.outer, *s.panels.outer)
         with contextlib.ExitStack() as block:
             if s.is_parallel:
-                block.enter_context(e.f.loop(0, 1))
-                for axis, digit in zip(
-                    blocks, e.digits("%task", [axis.extent for axis in blocks]), strict=True
-                ):
-                    e.bind(axis, Lanes(digit))
+                block.enter_context(e.task_of(blocks))
             for axis in () if s.is_parallel else blocks:
                 block.enter_context(e.axis_loop(axis))
             with contextlib.ExitStack() as loops:
@@ -197,6 +192,8 @@ class _Gemm:
         return volume(blocks) if s.is_parallel else 1
 
 
-def emit_gemm(e: NestEmitter, nest: Nest, product: Product, scratch: Scratch) -> int:
+def emit_gemm(
+    e: NestEmitter, nest: Nest, product: Product, scratch: Scratch, may_divide: bool = True
+) -> int:
     """Returns the number of tasks."""
-    return _Gemm(e, nest, schedule_gemm(nest, product, e.target), scratch).emit()
+    return _Gemm(e, nest, schedule_gemm(nest, product, e.target, may_divide), scratch).emit()

@@ -126,7 +126,9 @@ def _oriented(nest: Nest, product: Product, target: CpuTarget) -> Product:
     return min(candidates, key=cycles)
 
 
-def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedule:
+def schedule_gemm(
+    nest: Nest, product: Product, target: CpuTarget, may_divide: bool
+) -> GemmSchedule:
     p = _oriented(nest, product, target)
     b, dtype, last = builder_of(p.a), p.a.dtype, p.n[-1]
     zero, lanes = b.index(0), target.lanes_of(dtype)
@@ -140,7 +142,7 @@ def schedule_gemm(nest: Nest, product: Product, target: CpuTarget) -> GemmSchedu
     seconds += compute_seconds(target, volume(nest.grid) * sum(map(is_arithmetic, nest.values())))
     moved = sum(volume((*p.batch, *x, *y)) for x, y in ((p.m, p.k), (p.k, p.n), (p.m, p.n)))
     seconds += memory_seconds(target, moved * dtype.itemsize)
-    wanted = min(_WANTED_TASKS, seconds / (2 * SECONDS_PER_TASK))
+    wanted = min(_WANTED_TASKS, seconds / (2 * SECONDS_PER_TASK)) if may_divide else 1
     row_limit, panel_limit = _ROWS_PER_BLOCK, max(1, _COLUMNS_PER_BLOCK // width)
     if target.variant >= 2:
         row_limit, panel_limit = 2 * row_limit, 2 * panel_limit

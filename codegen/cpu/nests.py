@@ -88,6 +88,15 @@ class NestEmitter(ExpressionEmitter):
             rest = f.emit(f"udiv i64 {rest}, {count}")
         return [rest, *reversed(digits)][: len(counts)]
 
+    @contextlib.contextmanager
+    def task_of(self, axes: Index) -> Iterator[None]:
+        """Each task is one point of `axes`."""
+        with self.f.loop(0, 1):
+            digits = self.digits("%task", [axis.extent for axis in axes])
+            for axis, digit in zip(axes, digits, strict=True):
+                self.bind(axis, Lanes(digit))
+            yield
+
     def emit(self, nest: Nest | PlannedNest) -> None:
         plan = self.plan = nest if isinstance(nest, PlannedNest) else PlannedNest(nest, self.target)
         f, tasks, chosen = self.f, plan.tasks, plan.schedule.vector

@@ -18,7 +18,7 @@ _IMPORTS = (
 
 
 def _emit_nest(nest: Nest, target: GpuTarget, prefix: str) -> Body:
-    if attention := find_attention(nest):
+    if attention := find_attention(nest, nest.values()):
         return emit_attention(nest, attention, prefix)
     values = nest.values()
     if any(x.op == "dot" and x.attr.is_softmax for x in values):

@@ -1,5 +1,6 @@
 """Recognises a nest that weighs values by the softmax of scores which come from a product."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.kernel.ir import Nest, volume
@@ -25,8 +26,8 @@ class Attention(NamedTuple):
     features: Index
 
 
-def find_attention(nest: Nest) -> Attention | None:
-    results = [x for x in nest.values() if x.op == "result"]
+def find_attention(nest: Nest, computed: Sequence[Value]) -> Attention | None:
+    results = [x for x in computed if x.op == "result"]
     if [x.args[0].op for x in results] != ["dot", "dot"] or not results[1].args[0].attr.is_softmax:
         return None
     (first,), (second,) = (x.args for x in results)

@@ -1,4 +1,4 @@
-"""On a GPU, makes one kernel of `softmax(scores(q @ k)) @ v`, which never stores the scores.
+"""Makes one kernel of `softmax(scores(q @ k)) @ v`, which never stores the scores.
 
 It does so only where nothing else uses them, so not in a training step that keeps them.
 """
@@ -10,6 +10,7 @@ from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.passes.simplify import splat_source, splat_value
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.dtypes import F32
 from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
@@ -46,7 +47,13 @@ def _folded(x: Instruction, opcode: str, dim: int) -> Instruction | None:
 
 def _scores_of(weights: Instruction, dim: int) -> Instruction | None:
     """s, if `weights` is the softmax of s along `dim`."""
-    if (ratio := _unconverted(weights)).opcode != "divide":
+    ratio = _unconverted(weights)
+    if ratio.opcode == "reshape":  # `@` drops a batch of one.
+        (whole,), ending = ratio.operands, ratio.dims[dim:]
+        is_same_row = whole.dims[-len(ending) :] == ending
+        scores = _scores_of(whole, len(whole.dims) - len(ending)) if is_same_row else None
+        return scores and Builder(ratio.source).reshape(scores, ratio.dims)
+    if ratio.opcode != "divide":
         return None
     powers, total = ratio.operands
     if powers.opcode != "exponential" or _folded(total, "add", dim) is not powers:
@@ -91,6 +98,12 @@ def _is_cheap(x: Instruction, patience: int = 8) -> bool:
     return is_elementwise and all(_is_cheap(each, patience - 1) for each in x.operands)
 
 
+def _outgrows_the_cache(scores: Instruction, dim: int, target: Target) -> bool:
+    """With enough rows for threads to share."""
+    own_cache_bytes, _ = target.bandwidths[1]
+    return scores.shape.nbytes > own_cache_bytes and scores.shape.size >= 48 * scores.dims[dim]
+
+
 def _outlined(root: Instruction, members: set[Instruction]) -> Instruction:
     b, inside, operands = Builder(root.source), dict[Instruction, Instruction](), []
     for x in post_order([root], lambda x: x.operands if x in members or _is_cheap(x) else ()):
@@ -121,10 +134,15 @@ def _attention(last: Instruction, users: Users, target: Target) -> Instruction |
         if scores is None or not (found := _product_under(scores, target)):
             continue
         between = _between(weights, found[1])
+        is_rounded = any(x.dtype is not F32 for x in between)
+        if not target.is_gpu and (is_rounded or not _outgrows_the_cache(scores, inner[0], target)):
+            continue
         private = {
             x for x in between if x.shape.size == scores.shape.size and x.opcode != "broadcast"
         } | found[1]
-        if any(user not in between | private | {second} for x in private for user in users[x]):
+        if any(
+            user not in between | private | {second} for x in private for user in users.get(x, ())
+        ):
             continue
         root = second.clone([scores if n == side else x for n, x in enumerate(second.operands)])
         root.opcode, root.attrs["side"] = "softmax-dot", side
@@ -133,7 +151,7 @@ def _attention(last: Instruction, users: Users, target: Target) -> Instruction |
             members.add(root := move.clone([root]))
         fusion = _outlined(root, members)
         nests = lower(fusion, target).nests
-        if len(nests) == 1 and find_attention(nests[0]):
+        if len(nests) == 1 and find_attention(nests[0], nests[0].values()):
             return fusion
     return None
 
@@ -154,4 +172,4 @@ def _fuse(computation: Computation, target: Target) -> bool:
 
 
 def fuse_attention(module: Module, target: Target) -> bool:
-    return target.is_gpu and any([_fuse(each, target) for each in module.host_computations()])
+    return any([_fuse(each, target) for each in module.host_computations()])

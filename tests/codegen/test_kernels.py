@@ -165,7 +165,7 @@ def test_a_scan_over_a_reduction_that_is_the_same_along_the_scan():
     check_against_reference(parse(entry, MAX))
 
 
-@pytest.mark.parametrize("length, depth", [(77, 24), (130, 40)])
+@pytest.mark.parametrize("length, depth", [(77, 24), (130, 40), (521, 24)])
 def test_attention_with_rows_that_are_masked_at_first_or_wholly(length, depth):
     def attention(q, k, v, is_visible):
         scores = jnp.einsum("qhd,khd->hqk", q, k, precision="highest") / 8
@@ -177,4 +177,17 @@ def test_attention_with_rows_that_are_masked_at_first_or_wholly(length, depth):
     args = [*arrays, np.triu(np.ones((length, length), bool), 1)]
     module = read_module(jax.jit(attention).lower(*args).as_text().encode(), "mlir")
     check_against_reference(module, args, rtol=1e-5)
-    assert opcodes(module.entry) == ["fusion"] or not ON_GPU
+    assert opcodes(module.entry) == ["fusion"] or (length < 512 and not ON_GPU)
+
+
+@pytest.mark.parametrize("batch, queries, keys", [((1, 1), 999, 550), ((1, 3), 50, 3601)])
+def test_long_attention_stores_no_scores(batch, queries, keys):
+    def attention(q, k, v):
+        return jax.nn.softmax(q @ k.mT) @ v
+
+    rng = np.random.default_rng(0)
+    args = [rng.normal(size=(*batch, n, 20)).astype(np.float32) for n in (queries, keys, keys)]
+    with jax.default_matmul_precision("highest"):
+        module = read_module(jax.jit(attention).lower(*args).as_text().encode(), "mlir")
+    check_against_reference(module, args, rtol=1e-5)
+    assert opcodes(module.entry) == ["fusion"]

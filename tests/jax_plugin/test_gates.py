@@ -129,6 +129,23 @@ def test_dlpack_copies_nothing_in_either_direction():
     assert_array_equal(imported * 2, exported * 2)
 
 
+@pytest.mark.skipif(ON_GPU, reason="only host memory is shared")
+def test_dlpack_copies_misaligned_data_unless_it_may_not():
+    misaligned = np.arange(9, dtype=np.float32)[1:]
+    for copy in (None, True):
+        imported = jnp.from_dlpack(misaligned, copy=copy)
+        assert imported.device.platform == "kiln"
+        assert_array_equal(imported + 1, misaligned + 1)
+    with pytest.raises(ValueError, match="requires a copy"):
+        jnp.from_dlpack(misaligned, copy=False)
+
+
+def test_dlpack_leaves_xlas_arrays_with_xla():
+    cpu = jax.devices("cpu")[0]
+    x = jax.device_put(np.arange(64.0), cpu)
+    assert jnp.from_dlpack(x).device == jax.dlpack.from_dlpack(x, cpu, copy=False).device == cpu
+
+
 def test_the_compilation_cache_hits_in_another_process(tmp_path):
     code = """
 import jax, numpy as np
