@@ -16,7 +16,9 @@ from jax_kiln.runtime import checks, feeds
 from jax_kiln.runtime.native_calls import CData, error_for, new_error
 from jax_kiln.support.errors import Code, KilnError, NotFound
 
+_BUFFER_CALLBACK = "xla_buffer_python_cpu_callback"
 TARGETS = (
+    _BUFFER_CALLBACK,
     "xla_ffi_python_cpu_callback",
     "xla_ffi_partitioned_python_cpu_callback",
     *feeds.HANDLERS,
@@ -52,7 +54,8 @@ def bind(
     callback = _callbacks.get(int(attributes.get(KEY_ATTRIBUTE, -1)))
     if callback is None:
         raise NotFound("The program calls a Python function that does not exist in this process.")
-    return functools.partial(_call, callback, operands, results)
+    call = _lend if target == _BUFFER_CALLBACK else _call
+    return functools.partial(call, callback, operands, results)
 
 
 def _view(buffer: CData, shape: Shape) -> Any:
@@ -76,6 +79,15 @@ def _call(callback: Callback, operands: list[Shape], results: list[Shape], frame
     for n, (shape, answer) in enumerate(zip(results, answers, strict=True)):
         if shape.nbytes:
             _view(frame.results.buffers[n], shape)[...] = answer
+
+
+def _lend(callback: Callback, operands: list[Shape], results: list[Shape], frame: CData) -> None:
+    """The function writes the results itself, and may not keep the memory."""
+    inputs = _operands(frame, operands)
+    for view in inputs:
+        view.flags.writeable = False
+    outputs = (_view(frame.results.buffers[n], shape) for n, shape in enumerate(results))
+    callback(frame.context.device, *inputs, *outputs)
 
 
 @ffi.def_extern(onerror=error_for)  # type: ignore[untyped-decorator]

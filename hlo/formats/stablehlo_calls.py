@@ -52,6 +52,8 @@ def _custom_call(b: Builder, op: Operation) -> Instruction | list[Instruction]:
             return [b.make("copy-to-memory", [x], memory=memory) for x in op.operands]
     if target == "annotate_device_placement":
         return op.operands
+    if target == "control_dep":  # Advice on the order of work, which kiln's model decides.
+        return []
     if target == "AllocateBuffer":
         return [b.full(0, shape.dtype, shape.dims) for shape in op.shapes]
     if target == "LayoutConstraint":

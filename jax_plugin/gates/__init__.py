@@ -10,6 +10,7 @@ import logging
 from collections.abc import Sequence
 
 GATES = (
+    "buffer_callbacks",
     "compilation_cache",
     "complex_sqrt",
     "default_device",

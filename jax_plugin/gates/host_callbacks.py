@@ -28,6 +28,13 @@ class _KeyedCallbacks:
         return self._key + 1
 
 
+def as_for_cpu(ctx: Any) -> Any:
+    """A lowering context in which JAX writes a callback as it would for its `cpu` platform."""
+    module = ctx.module_context.replace(platforms=("cpu",), backend=xla_bridge.get_backend("cpu"))
+    module.host_callbacks = _KeyedCallbacks(ctx.module_context.host_callbacks)
+    return ctx.replace(module_context=module)
+
+
 def open_gate(platforms: Sequence[str]) -> None:
     original = callback.emit_python_callback
 
@@ -36,8 +43,6 @@ def open_gate(platforms: Sequence[str]) -> None:
         module = ctx.module_context
         if len(module.platforms) != 1 or module.platforms[0] not in platforms:
             return original(ctx, *args, **kwargs)
-        as_cpu = module.replace(platforms=("cpu",), backend=xla_bridge.get_backend("cpu"))
-        as_cpu.host_callbacks = _KeyedCallbacks(module.host_callbacks)
-        return original(ctx.replace(module_context=as_cpu), *args, **kwargs)
+        return original(as_for_cpu(ctx), *args, **kwargs)
 
     callback.emit_python_callback = public_mlir.emit_python_callback = emit_python_callback

@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 from jax._src.interpreters import mlir
 from jax.experimental import checkify
+from jax.experimental.buffer_callback import buffer_callback
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_kiln import gates
@@ -138,6 +139,25 @@ def test_dlpack_copies_misaligned_data_unless_it_may_not():
         assert_array_equal(imported + 1, misaligned + 1)
     with pytest.raises(ValueError, match="requires a copy"):
         jnp.from_dlpack(misaligned, copy=False)
+
+
+@pytest.mark.skipif(ON_GPU, reason="only host memory is lent")
+def test_a_buffer_callback_writes_its_results_in_place():
+    def fill(context, out, x, scale):
+        assert out.writeable and not x.writeable
+        np.asarray(out)[...] = np.asarray(x).T * scale
+
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    call = buffer_callback(fill, jax.ShapeDtypeStruct((3, 2), x.dtype))
+    assert_array_equal(jax.jit(lambda x: call(x + 1, scale=2.0) - 1)(x), 2 * x.T + 1)
+
+
+def test_advice_on_the_order_of_work_is_accepted():
+    def advised(x):
+        jax.ffi.ffi_call("control_dep", (), has_side_effect=True)(y := x + 1, z := x * 3)
+        return y + z
+
+    assert jax.jit(advised)(2.0) == 9
 
 
 def test_dlpack_leaves_xlas_arrays_with_xla():
