@@ -84,10 +84,6 @@ def generate(
     return Compilation(executable, module, kernels, program, timer)
 
 
-def compile_module(module: Module, target: AnyTarget, options: Options) -> Message:
-    return build(module, target, options).executable
-
-
 def _check_sizes(module: Module) -> None:
     for computation in module.computations():
         for each in computation.instructions:

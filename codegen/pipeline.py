@@ -17,6 +17,7 @@ from jax_kiln.codegen.passes.fuse_attention import fuse_attention
 from jax_kiln.codegen.passes.inline_calls import inline_calls
 from jax_kiln.codegen.passes.insert_copies import insert_copies
 from jax_kiln.codegen.passes.overlap_transfers import overlap_transfers
+from jax_kiln.codegen.passes.pack_invariants import pack_invariants
 from jax_kiln.codegen.passes.partition import partition
 from jax_kiln.codegen.passes.remove_barriers import remove_barriers
 from jax_kiln.codegen.passes.remove_empty_arrays import remove_empty_arrays
@@ -44,6 +45,7 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         remove_empty_arrays,
         simplify,
         partial(expand_ops, target=target),
+        partial(pack_invariants, target=target),
         simplify_loops,
         partial(fuse_attention, target=target),
         partial(split_reductions, target=target),

@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 
-from jax_kiln.codegen.compiler import compile_module
+from jax_kiln.codegen.compiler import build
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.gpu.target import gpu_target
 from jax_kiln.hlo.evaluator import evaluate, leaves
@@ -74,6 +74,10 @@ def assert_same(actual, expected, rtol=0.0):
             np.testing.assert_allclose(got, want, rtol=0, atol=rtol * scale)
         else:
             np.testing.assert_array_equal(got, want)
+
+
+def compile_module(module, target, options):
+    return build(module, target, options).executable
 
 
 def check_against_reference(module, args=None, rtol=0.0):

@@ -92,6 +92,14 @@ def _moving_cost(value: Value, axis: Value) -> float:
     return 0.1 + sum(0.1 if stride(x.args[0], axis) == 1 else 0.7 for x in loads)
 
 
+def _is_evenly_spaced(value: Value, axes: Index) -> bool:
+    """Whether `value` is in memory, where one stride leads through all of `axes`."""
+    if value.op != "load":
+        return False
+    steps = [stride(value.args[0], axis) or 0 for axis in axes]
+    return all(steps[n - 1] == steps[n] * axes[n].extent for n in range(1, len(axes)))
+
+
 def _tile_shape(target: CpuTarget, lanes: int, m: int, columns: int) -> tuple[float, int, int]:
     """(cycles for each row and step of k, rows, vectors) of the best tile that the
     registers hold."""
@@ -111,8 +119,9 @@ def _oriented(nest: Nest, product: Product, target: CpuTarget) -> Product:
     def cycles(p: Product) -> float:
         m, n, k, axis = volume(p.m), volume(p.n), volume(p.k), p.n[-1]
         multiplying = _tile_shape(target, lanes, m, axis.extent)[0] * m * k * n / axis.extent
-        packing = n * k * _moving_cost(p.b, axis) * -(-m // _ROWS_PER_BLOCK)
-        packing += m * k * (0 if p.a.op == "load" else 0.2) * -(-n // _COLUMNS_PER_BLOCK)
+        is_panel = axis.extent <= 4 * lanes and _is_evenly_spaced(p.b, (*p.k, axis))
+        packing = n * k * (0 if is_panel else _moving_cost(p.b, axis)) * -(-m // _ROWS_PER_BLOCK)
+        packing += m * k * (0 if _is_evenly_spaced(p.a, p.m) else 0.2) * -(-n // _COLUMNS_PER_BLOCK)
         storing = (
             m * n * sum(0.1 if stride(store.offset, axis) == 1 else 1 for store in nest.stores)
         )

@@ -33,7 +33,7 @@ def invariant_numbers(loop: Instruction) -> set[int]:
     return {n for n, x in enumerate(body.root.operands) if state_number(body, x) == n}
 
 
-def _trips(loop: Instruction) -> int | None:
+def trips_of(loop: Instruction) -> int | None:
     """The count of `for (i = start; i < limit; i += 1)`, when both ends are constants."""
     condition, body = loop.called
     test, state = condition.root, loop.operands[0].operands
@@ -95,7 +95,7 @@ def _copy_chain(b: Builder, x: Instruction, known: dict[Instruction, Instruction
 def _simplify(b: Builder, loop: Instruction) -> Instruction | None:
     if loop.opcode != "while":
         return None
-    (condition, body), trips = loop.called, _trips(loop)
+    (condition, body), trips = loop.called, trips_of(loop)
     if trips is not None and trips < 2:
         return b.inline(body, loop.operands) if trips else loop.operands[0]
 

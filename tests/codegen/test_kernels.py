@@ -7,11 +7,18 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jax_kiln.codegen.compiler import compile_module
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.hlo.formats import read_module
 from jax_kiln.support.options import Options
-from tests.helpers import MAX, ON_GPU, check_against_reference, opcodes, output_of, parse
+from tests.helpers import (
+    MAX,
+    ON_GPU,
+    check_against_reference,
+    compile_module,
+    opcodes,
+    output_of,
+    parse,
+)
 
 
 def whole(*shape, seed=0, dtype=np.float32):

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import pytest
 import triton
 
-from jax_kiln.codegen.compiler import compile_module
 from jax_kiln.codegen.gpu.target import gpu_target
 from jax_kiln.hlo.formats import read_module
 from jax_kiln.support import workers
 from jax_kiln.support.options import Options
 from tests.fuzzing.generator import random_module
+from tests.helpers import compile_module
 
 
 def f32(*shape):

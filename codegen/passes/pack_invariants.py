@@ -1,0 +1,56 @@
+"""On a CPU, cuts a loop's invariant matrices into the panels that products read, before the loop.
+
+It leaves the packing in the body as a copy, which `simplify_loops` then hoists.
+"""
+
+from jax_kiln.codegen.cpu.target import CpuTarget
+from jax_kiln.codegen.passes.simplify_loops import invariant_numbers, state_number, trips_of
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.dtypes import F32, F64
+from jax_kiln.hlo.ir import Instruction, Module
+
+_FEWEST_TRIPS = 8
+_MOST_ROWS = 96  # With more on the other side, packing is a small part of the product.
+_MOST_BYTES = 16 << 20  # For each loop. A large model's weights must not be held twice.
+
+
+def _packed(b: Builder, matrix: Instruction, depth_dim: int, width: int) -> Instruction:
+    """The same matrix, read back from a copy that is stored as [panel, depth, width]."""
+    upright = b.transpose(matrix, (depth_dim, 1 - depth_dim))
+    depth, columns = upright.dims
+    panels = b.transpose(b.reshape(upright, (depth, columns // width, width)), (1, 0, 2))
+    again = b.reshape(b.transpose(b.make("copy", [panels]), (1, 0, 2)), upright.dims)
+    return b.transpose(again, (depth_dim, 1 - depth_dim))
+
+
+def _pack(loop: Instruction, target: CpuTarget) -> bool:
+    body, invariant, room = loop.called[1], invariant_numbers(loop), _MOST_BYTES
+
+    def pack(b: Builder, x: Instruction) -> Instruction | None:
+        nonlocal room
+        if x.opcode != "dot" or x.dtype not in (F32, F64) or not target.is_tiled(x):
+            return None
+        width = target.lanes_of(x.dtype) * target.registers // 8
+        for side, matrix in enumerate(x.operands):
+            source = matrix.operands[0] if matrix.opcode == "transpose" else matrix
+            batch, free, inner = x["numbers"].roles(side, matrix.shape.rank)
+            if state_number(body, source) not in invariant or batch or len(free) * len(inner) != 1:
+                continue
+            columns, nbytes = matrix.dims[free[0]], matrix.shape.nbytes
+            if columns % width == 0 and x.shape.size // columns <= _MOST_ROWS and nbytes <= room:
+                room -= nbytes
+                operands = list(x.operands)
+                operands[side] = _packed(b, matrix, inner[0], width)
+                return b.append(x.clone(operands))
+        return None
+
+    return rewrite(body, pack)
+
+
+def pack_invariants(module: Module, target: Target) -> bool:
+    if not isinstance(target, CpuTarget):
+        return False
+    instructions = (x for each in module.host_computations() for x in each.instructions)
+    loops = [x for x in instructions if x.opcode == "while"]
+    return any([_pack(x, target) for x in loops if trips_of(x) not in range(_FEWEST_TRIPS)])

@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_kiln.codegen.cpu.target import cpu_target
+from jax_kiln.hlo.formats import read_module
+from jax_kiln.support.options import Options
+from tests.helpers import check_against_reference, compile_module
+
+
+def recurrence(steps, rows, is_updated=False):
+    def step(_, state):
+        x, w = state
+        with jax.default_matmul_precision("highest"):
+            return jnp.tanh(jnp.tanh(x @ w) @ w.T), w * 0.5 if is_updated else w
+
+    rng = np.random.default_rng(0)
+    args = [rng.normal(0, 0.04, dims).astype(np.float32) for dims in ((rows, 64), (64, 128))]
+    lowered = jax.jit(lambda *state: jax.lax.fori_loop(0, steps, step, state)[0]).lower(*args)
+    return read_module(lowered.as_text().encode(), "mlir"), args
+
+
+def panels_in_state(module):
+    compile_module(module, cpu_target("avx2"), Options())
+    (loop,) = (x for x in module.entry.instructions if x.opcode == "while")
+    return sorted(x.dims for x in loop.shape.leaves() if x.rank == 3)
+
+
+def test_a_matrix_is_packed_before_the_loop_for_each_way_that_it_is_read():
+    assert panels_in_state(recurrence(9, 7)[0]) == [(4, 128, 16), (8, 64, 16)]
+    check_against_reference(*recurrence(9, 7), rtol=1e-5)
+
+
+@pytest.mark.parametrize("case", [(3, 7), (9, 200), (9, 7, True)])
+def test_not_for_few_steps_or_many_rows_or_a_matrix_that_changes(case):
+    assert panels_in_state(recurrence(*case)[0]) == []
