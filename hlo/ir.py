@@ -141,8 +141,7 @@ class Module:
     parameter_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
     result_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
     steps: dict[int, tuple[Instruction, int]] = dataclasses.field(default_factory=dict)
-    """Once it is compiled: by a step's first binding, its instruction and how many
-    calls it makes."""
+    """Once it is compiled: by a step's first binding, its instruction and number of calls."""
     places: dict[tuple[Instruction, int], tuple[int, int, int]] = dataclasses.field(
         default_factory=dict
     )

@@ -62,10 +62,8 @@ def _compile(client: CData, program: CData, options: bytes) -> CData:
     imagined = ffi.string(lib.kiln_client_target(client)).decode()
     first = next(iter(read_request(options).device_ids), 0)
     architecture = imagined or gpu_architecture(find_device(client, first))
-    code, form = (
-        bytes(ffi.buffer(program.code, program.code_size)),
-        bytes_of(program.format).decode(),
-    )
+    code = bytes(ffi.buffer(program.code, program.code_size))
+    form = bytes_of(program.format).decode()
     per_host = lib.kiln_client_devices_per_host(client)
     return _load(client, Executable.compile(code, form, options, architecture, per_host), options)
 

@@ -26,10 +26,8 @@ def memory_stats(executable: Message) -> Message:
     sizes = {f"{x}{y}": 0 for x in ("", "host_") for y in ("argument", "output", "alias")}
     for name, arrays in (("argument", executable.parameters), ("output", executable.results)):
         for array in arrays:
-            prefix, nbytes = (
-                "host_" * (array.memory_kind != "device"),
-                read_shape(array.shape).nbytes,
-            )
+            prefix = "host_" * (array.memory_kind != "device")
+            nbytes = read_shape(array.shape).nbytes
             sizes[prefix + name] += nbytes
             sizes[prefix + "alias"] += nbytes * array.HasField("donor")
     code = [*executable.objects, *(kernel.cubin for kernel in executable.gpu_kernels)]
@@ -93,10 +91,8 @@ def describe_module(executable: Message, module: Module) -> None:
     written: dict[Instruction, Message] = {}
     proto = to_proto(module, written)
     for array in host_arrays(module):  # A start's shape begins with its operand's.
-        shapes, count = (
-            leaves_of(written[array.instruction].shape),
-            len(array.instruction.shape.leaves()),
-        )
+        shapes = leaves_of(written[array.instruction].shape)
+        count = len(array.instruction.shape.leaves())
         shapes[array.leaf - count].layout.memory_space = HOST_MEMORY_SPACE
     executable.optimized.CopyFrom(proto)
     executable.fingerprint = fingerprint(module)

@@ -27,10 +27,8 @@ class _Plane:
     def add_stats(self, stats: Any, values: dict[str, Any]) -> None:
         for name, value in values.items():
             number = self._stats.setdefault(name, len(self._stats) + 1)
-            self.proto.stat_metadata[number].id, self.proto.stat_metadata[number].name = (
-                number,
-                name,
-            )
+            described = self.proto.stat_metadata[number]
+            described.id, described.name = number, name
             stats.add(metadata_id=number, **{_STAT_FIELDS[type(value)]: value})
 
     def add_event(self, line: str, name: str, span: Span, stats: dict[str, Any]) -> None:

@@ -46,9 +46,8 @@ def timing_key(x: Instruction) -> str:
     x = x.operands[0] if x.opcode in DONES else x
     attrs = {} if x.opcode == "fusion" else x.attrs
     described = transfer_kind(x) or x.opcode, [each.shape for each in x.operands], attrs
-    return hashlib.sha256(repr((described, list(map(describe, x.called)))).encode()).hexdigest()[
-        :16
-    ]
+    text = repr((described, list(map(describe, x.called))))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class Timer:
@@ -61,8 +60,7 @@ class Timer:
         efforts: Callable[[Instruction], Effort | None] = lambda fusion: None,
         footprint: int = 0,
     ) -> None:
-        """`profile` has measured times by `timing_key`, and `footprint` is all the
-        program's bytes."""
+        """`profile` has measured times by `timing_key`, and `footprint` is the program's bytes."""
         self.target, self.profile, self.efforts = target, profile, efforts
         self.footprint = footprint
         self._totals: dict[Computation, float] = {}

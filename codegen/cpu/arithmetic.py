@@ -88,8 +88,7 @@ def emit_primitive(f: Function, value: Value, args: Sequence[str], width: int) -
 
 
 def _against_constant(f: Function, value: Value, args: Sequence[str], width: int) -> str | None:
-    """IEEE's minimum and maximum take several instructions, but against a number one
-    compare does."""
+    """IEEE's minimum and maximum take several instructions; against a number, one compare."""
     constant = value.args[1]
     if constant.op != "constant" or constant.attr != constant.attr:
         return None

@@ -101,8 +101,7 @@ def _is_evenly_spaced(value: Value, axes: Index) -> bool:
 
 
 def _tile_shape(target: CpuTarget, lanes: int, m: int, columns: int) -> tuple[float, int, int]:
-    """(cycles for each row and step of k, rows, vectors) of the best tile that the
-    registers hold."""
+    """(cycles for each row and step of k, rows, vectors) of the best tile in registers."""
     shapes = []
     for vectors in (2, 4, 3, 1) if target.registers == 16 else (4, 3, 2, 1):
         tiles = -(-m // min((target.registers - vectors - 1) // vectors, 12))

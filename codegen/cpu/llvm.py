@@ -83,8 +83,7 @@ class Loop:
         self.counter = counter
         self.carried = carried
         self.following = list(carried)
-        """Set by the body: what the next iteration starts with, and so the result after
-        the last."""
+        """Set by the body: what the next iteration starts with, and so the final result."""
 
 
 class Function:
@@ -143,8 +142,7 @@ class Function:
     def masked(
         self, name: str, returns: str, overloads: Sequence[str], align: int, *args: str
     ) -> str:
-        """Older LLVM takes the alignment as an argument after the pointer; newer LLVM
-        upgrades that."""
+        """Older LLVM takes the alignment after the pointer, and newer LLVM upgrades that."""
         place = 2 if returns == "void" else 1
         return self.intrinsic(
             returns, f"masked.{name}", overloads, *args[:place], f"i32 {align}", *args[place:]

@@ -145,8 +145,7 @@ class _Planner:
         return cost
 
     def _vector(self, axis: Value | None, region: Region, most: int) -> Vector:
-        """Up to `most` machine vectors at once, which hides latency, if little of that
-        is wasted."""
+        """Up to `most` machine vectors at once, which hides latency, if few lanes are wasted."""
         if axis is None:
             return Vector()
         operations = sum(n for free, n in region.operations.items() if free & axis.free)
@@ -292,9 +291,8 @@ def divide_into_tasks(nest: Nest, regions: Regions, schedule: Schedule, order: I
     for axis in order if wanted >= 2 else ():
         if axis.free & whole:
             break
-        steps = axis.extent // schedule.vector.step(
-            axis
-        )  # A last, partial step stays with its neighbour.
+        # A last, partial step stays with its neighbour.
+        steps = axis.extent // schedule.vector.step(axis)
         chunk = -(-steps // wanted)
         counts.append(-(-steps // chunk))
         wanted //= counts[-1]

@@ -62,8 +62,7 @@ def _inverse(b: Builder, z: Planes, dim: int) -> Planes:
 
 
 def _bluestein(b: Builder, z: Planes, dim: int) -> Planes:
-    """A transform of any length is a convolution with a chirp, which can be padded to a
-    power of two."""
+    """A transform of any length is a convolution with a chirp, padded to a power of two."""
     length, dtype = z.real.dims[dim], z.real.dtype
     padded = 1 << (2 * length - 2).bit_length()
     chirp = np.exp(-1j * np.pi * (np.arange(length, dtype=np.int64) ** 2 % (2 * length)) / length)

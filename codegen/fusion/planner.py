@@ -322,8 +322,7 @@ class Planner:
                 group.reads.add(operand)
 
     def _protect_updated_operands(self, x: Instruction, group: Group) -> None:
-        """An update in place must not read what it overwrites, so such operands are
-        stored first."""
+        """An update in place must not read what it overwrites, so those are stored first."""
         count = OPS[x.opcode].updated_operands(x)
         updated = x.operands[:count]
         stored = [each for each in updated if each.opcode not in _GENERATED]

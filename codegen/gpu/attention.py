@@ -36,15 +36,11 @@ def emit_attention(nest: Nest, a: Attention, prefix: str) -> Body:
     axes = map(flattened, (a.rows, a.positions, a.positions, a.depth, a.depth, a.features))
     (m, rows), (n, across), (nv, down), (kq, q_depth), (kk, k_depth), (d, features) = axes
     b = builder_of(m)
-    product, total = (
-        b.node("formal", F32, (m, n), "product"),
-        b.node("formal", F32, (m, d), "total"),
-    )
+    product = b.node("formal", F32, (m, n), "product")
+    total = b.node("formal", F32, (m, d), "total")
     queries, keys = as_stored(a.queries, a.keys)
-    (queries,), (keys,) = (
-        substitute([queries], rows | q_depth),
-        substitute([keys], across | k_depth),
-    )
+    (queries,) = substitute([queries], rows | q_depth)
+    (keys,) = substitute([keys], across | k_depth)
     (scores,) = substitute([a.scores], rows | across | {a.product: product})
     (values,) = substitute(as_stored(a.values, a.values)[:1], down | features)
     stores = substitute_nest(nest, rows | features | {a.result: total}).stores
@@ -55,10 +51,8 @@ def emit_attention(nest: Nest, a: Attention, prefix: str) -> Body:
     depth, width = _size(kq), _size(d)
     precisions = _precision(a.product, queries, depth), _precision(a.result, values, _size(n))
     is_roomy = max(depth, width) * queries.dtype.itemsize <= 256 and queries.dtype.itemsize == 2
-    height, step = (
-        _size(m, 64 if is_roomy or max(depth, width) <= 64 else 32),
-        _size(n, 64 if is_roomy else 32),
-    )
+    height = _size(m, 64 if is_roomy or max(depth, width) <= 64 else 32)
+    step = _size(n, 64 if is_roomy else 32)
     e = TileEmitter(2, needs_wide_indices(everything), prefix)
     program = e.assign(f"program.to({e.index_type})")
     programs = e.spread_over_programs(program, (*a.batch, m), {m: Block(m, height, 0)})
@@ -81,10 +75,8 @@ def emit_attention(nest: Nest, a: Attention, prefix: str) -> Body:
         # Until a score is finite there is nothing to subtract, and -inf less -inf would be NaN.
         shift = e.assign(f"tl.where({new_top} == {_NOTHING}, 0.0, {new_top})")
         powers, fading = (_exp(e, e.assign(f"{x} - {shift}"), (m, n)) for x in (s, top))
-        v, p = (
-            factor(e, values, nv, [step, width]),
-            f"{powers}.to({primitives.type_name(values.dtype)})",
-        )
+        v = factor(e, values, nv, [step, width])
+        p = f"{powers}.to({primitives.type_name(values.dtype)})"
         e.scope.lines += [
             f"{weight} = {weight} * {fading} + tl.sum({powers}, 1, keep_dims=True)",
             f'{sums} = tl.dot({p}, {v}, {sums} * {fading}, input_precision="{precisions[1]}")',

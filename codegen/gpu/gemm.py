@@ -117,9 +117,8 @@ def emit_gemm(nest: Nest, p: Product, target: GpuTarget, prefix: str) -> Body:
     values = reachable([a, b, *(x for store in stores for x in store.inputs())])
 
     may_round = a.dtype is F32 and p.result.args[0].attr.tiled != "highest"
-    precision = (
-        "tf32" if may_round and ka.extent > SMALLEST_TILE else "ieee"
-    )  # One step gains nothing.
+    # A single step gains nothing from TF32.
+    precision = "tf32" if may_round and ka.extent > SMALLEST_TILE else "ieee"
     is_plain = sum(is_arithmetic(x) or x.op == "load" for x in values) <= 10
     tile = _choose_tile(p, a.dtype, a.dtype.itemsize == 2 or precision == "tf32", is_plain, target)
     e = TileEmitter(2, needs_wide_indices(values), prefix)

@@ -145,8 +145,7 @@ class NestEmitter(TileEmitter):
             self.scope.lines.append(f"{total} = {updated}")
 
     def _reduce(self, wanted: Value) -> list[str]:
-        """Each position in the tile keeps a total of its own, and they are combined
-        after the loop."""
+        """Each position in the tile keeps a total of its own, until the loop is over."""
         folds = self.regions.siblings[wanted]
         block = self.schedule.fold_blocks.get(folds[0])
         shape = self.shape(wanted.free, *([block] if block else []))

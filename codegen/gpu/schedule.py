@@ -18,8 +18,7 @@ _COALESCED = 32
 
 
 class Block(NamedTuple):
-    """An axis that a tile covers `size` steps of at once, along its dimension number
-    `dimension`."""
+    """An axis that a tile covers `size` steps of at once, along its own `dimension`."""
 
     axis: Value
     size: int

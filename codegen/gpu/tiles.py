@@ -24,9 +24,8 @@ def indented(lines: Sequence[str]) -> list[str]:
 def needs(value: Value) -> Sequence[Value]:
     if value.op in ("reduce", "dot"):
         return ()
-    return (
-        value.args[1:2] if value.op == "rarely" else value.args
-    )  # Threads skip slow paths themselves.
+    # Threads skip slow paths themselves.
+    return value.args[1:2] if value.op == "rarely" else value.args
 
 
 class TileEmitter:

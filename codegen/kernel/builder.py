@@ -212,8 +212,7 @@ class ValueBuilder(IndexBuilder):
         return Combiner(tuple(formals), tuple(function(formals)))
 
     def fold(self, op: str, args: Sequence[Value], fold: Fold) -> Value:
-        """A `reduce` or `dot`, which removes its axes, or a `scan` or `argsort`, which
-        keeps its one."""
+        """A `reduce` or `dot` removes its axes, and a `scan` or `argsort` keeps its one."""
         value = self.node(op, TUPLE, tuple(args), fold)
         if op in ("reduce", "dot"):
             value.free &= ~mask_of(fold.axes)

@@ -176,10 +176,8 @@ def _pad(
     for dim in shifted:
         if (split := choice.result.dims[dim]) != WHOLE:
             (low, _, gap), count = padding[dim], split.size_of_part(x.dims[dim])
-            limit, reach = (
-                padded_size(sizes[dim], Padding(0, 0, gap)),
-                Reach(split, -low, count, count),
-            )
+            limit = padded_size(sizes[dim], Padding(0, 0, gap))
+            reach = Reach(split, -low, count, count)
             shard = read_reach(b, dilated(b, shard, dim, gap, fill), have, dim, reach, limit, fill)
             have, padding[dim] = have.with_dim(dim, split), Padding()
     return b.spread(

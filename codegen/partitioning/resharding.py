@@ -61,10 +61,8 @@ class _Moves:
         terms, wanted = now.unreduced, self.goal.unreduced
         if now[1:] == self.goal[1:]:
             return
-        is_same_kind, changed = (
-            now.reduction == self.goal.reduction,
-            self.goal._replace(dims=now.dims),
-        )
+        is_same_kind = now.reduction == self.goal.reduction
+        changed = self.goal._replace(dims=now.dims)
         if terms == WHOLE or (is_same_kind and wanted.determines(terms)):
             if self._is_valid(changed):
                 yield Move("mask", changed)

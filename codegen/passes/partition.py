@@ -186,10 +186,8 @@ def _partition(b: ShardBuilder, x: Instruction, args: list[Tree], hint: Hint) ->
 
 
 def _run(b: ShardBuilder, computation: Computation, args: Sequence[Tree], of_root: Hint) -> Tree:
-    values, hints = (
-        dict(zip(computation.parameters, args, strict=True)),
-        _hints(computation, of_root),
-    )
+    values = dict(zip(computation.parameters, args, strict=True))
+    hints = _hints(computation, of_root)
     for each in computation.instructions:
         if each.opcode != "parameter":
             b.source = each.source

@@ -15,9 +15,7 @@ from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 
-_LARGEST_FOLDED = (
-    64  # Elements. Folding is NumPy's work, and compiled code is better at large arrays.
-)
+_LARGEST_FOLDED = 64  # Elements. Compiled code is better at large arrays than the evaluator.
 
 Rule = Callable[[Builder, Instruction], Instruction | None]
 _RULES: dict[str, list[Rule]] = {}

@@ -22,8 +22,7 @@ _per_thread = threading.local()
 
 
 def context() -> Any:
-    """Making a context takes milliseconds, but one never frees its constants; so reuse
-    it a while."""
+    """A context takes milliseconds to make but never frees its constants, so it is kept a while."""
     if getattr(_per_thread, "uses_left", 0) <= 0:
         registry = ir.DialectRegistry()
         _jax_mlir_ext.register_dialects(registry)

@@ -121,10 +121,8 @@ class _Analysis:
         if isinstance(target, GpuTarget):
             return gpu_kernels.emit_kernel(name, kernel, target)[0].source
         assert isinstance(target, CpuTarget)
-        unit, processor = (
-            Unit(),
-            machine_code.Processor(target.triple, target.processor, target.features),
-        )
+        unit = Unit()
+        processor = machine_code.Processor(target.triple, target.processor, target.features)
         cpu_kernels.emit_kernel(unit, name, kernel, target)
         return machine_code.assembly(unit.text(unit.functions.values()), processor)
 

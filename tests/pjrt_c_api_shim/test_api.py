@@ -110,9 +110,7 @@ def test_a_buffer_is_bitcast_to_any_shape_of_its_size(upload):
     ones, dims, square = np.ones(4, np.float32), np.int64([4]), np.int64([2, 2])
     buffer = call("Client_BufferFromHostBuffer", *upload(address(ones), dims))[1][12]
     assert refusal("Buffer_Bitcast", buffer, S32, address(square), 1)[0] == INVALID_ARGUMENT
-    cast, bits = (
-        call("Buffer_Bitcast", buffer, S32, address(square), 2)[1][5],
-        np.zeros(4, np.int32),
-    )
+    cast = call("Buffer_Bitcast", buffer, S32, address(square), 2)[1][5]
+    bits = np.zeros(4, np.int32)
     call("Event_Await", call("Buffer_ToHostBuffer", cast, 0, address(bits), 16)[1][4])
     assert bits.tolist() == [0x3F800000] * 4
