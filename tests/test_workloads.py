@@ -6,8 +6,12 @@ import pytest
 
 from benchmarks.compare import agree
 from benchmarks.workloads import WORKLOADS
+from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.hlo.formats import read_module
-from tests.helpers import PLATFORM, output_of, run_with_lanes
+from jax_kiln.support.options import Options
+from tests.helpers import PLATFORM, compile_module, output_of, run_with_lanes
+
+ELF_AARCH64 = 183
 
 
 def run_on(platform, function, args):
@@ -35,6 +39,14 @@ def test_schedules_for_512_bit_vectors_agree_too(workload):
     results = run_with_lanes(read_module(source.encode(), "mlir"), jax.tree.leaves(args), 16)
     for actual, expected in zip(results, run_on(PLATFORM, function, args), strict=True):
         assert agree(actual, expected, workload.rtol)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_workload_compiles_for_aarch64(workload):
+    function, args = workload.build()
+    module = read_module(jax.jit(function).lower(*args).as_text().encode(), "mlir")
+    objects = compile_module(module, cpu_target("aarch64"), Options()).objects
+    assert {int.from_bytes(code[18:20], "little") for code in objects} == {ELF_AARCH64}
 
 
 def test_the_demo_learns():
