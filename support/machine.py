@@ -24,16 +24,21 @@ def _quota(folder: Path) -> float:
     return math.inf
 
 
-def usable_cores(root: Path = Path("/")) -> int:
-    """The smaller of the affinity mask and the tightest quota on our cgroup or above it."""
-    cores: float = len(os.sched_getaffinity(0))
+@functools.cache
+def _tightest_quota(root: Path) -> float:
+    cores = math.inf
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "" or "cpu" in controllers.split(","):
             group = Path(path.lstrip("/"))
             mount = root / "sys/fs/cgroup" / controllers
             cores = min(cores, *(_quota(mount / each) for each in (group, *group.parents)))
-    return max(1, math.ceil(cores))
+    return cores
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The smaller of the affinity mask and the tightest quota on our cgroup or above it."""
+    return max(1, math.ceil(min(len(os.sched_getaffinity(0)), _tightest_quota(root))))
 
 
 @functools.cache
