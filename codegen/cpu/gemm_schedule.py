@@ -13,8 +13,8 @@ from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.hlo.scalar import Index, Value
 
-_ROWS_PER_BLOCK = 192
-_COLUMNS_PER_BLOCK = 512
+_ROWS_PER_BLOCK = 264
+_COLUMNS_PER_BLOCK = 1024
 _WANTED_TASKS = 8
 _DEEPEST_BLOCK = 384
 
@@ -150,7 +150,9 @@ def schedule_gemm(
     seconds += compute_seconds(target, volume(nest.grid) * sum(map(is_arithmetic, nest.values())))
     moved = sum(volume((*p.batch, *x, *y)) for x, y in ((p.m, p.k), (p.k, p.n), (p.m, p.n)))
     seconds += memory_seconds(target, moved * dtype.itemsize)
-    wanted = min(_WANTED_TASKS, seconds / (2 * SECONDS_PER_TASK)) if may_divide else 1
+    # Only the blocks of the depth decide the order of sums, so these may follow the threads.
+    enough = max(_WANTED_TASKS, 2 * target.threads)
+    wanted = min(enough, seconds / (2 * SECONDS_PER_TASK)) if may_divide else 1
     row_limit, panel_limit = _ROWS_PER_BLOCK, max(1, _COLUMNS_PER_BLOCK // width)
     if target.variant >= 2:
         row_limit, panel_limit = 2 * row_limit, 2 * panel_limit
