@@ -81,12 +81,13 @@ def _row(name: str, reports: dict[str, Report]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="JAX's source, at the installed version")
-    parser.add_argument("files", nargs="*", default=SETTINGS["files"], help="such as 'lax*'")
+    parser.add_argument("files", nargs="*", default=["*"], help="such as 'lax*'")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--out", type=Path, default=Path("build/conformance"))
     options = parser.parse_args()
     tests, out = options.checkout.resolve() / "tests", options.out.resolve()
-    files = sorted({path for each in options.files for path in tests.glob(f"{each}_test.py")})
+    found = {path for each in options.files for path in tests.glob(f"{each}_test.py")}
+    files = sorted(found - {tests / f"{each}_test.py" for each in SETTINGS["left_out"]})
     if not files:
         parser.error(f"{tests} has no such test files")
 
