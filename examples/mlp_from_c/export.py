@@ -38,6 +38,7 @@ def train() -> Layers:
 
 
 if __name__ == "__main__":
-    trained = jax.jit(train)()  # `mlp` closes over these, so they are constants of the library.
+    trained = jax.jit(train)()
     mlp = jax.jit(lambda points: jax.nn.sigmoid(logits(trained, points)))
-    print(mlp.lower(jnp.zeros((4, 2))).as_text())
+    # Exporting keeps the weights as constants. Newer JAX's `lower` would make them arguments.
+    print(jax.export.export(mlp)(jnp.zeros((4, 2))).mlir_module())

@@ -177,7 +177,7 @@ def test_a_program_for_an_imagined_topology_is_stored_and_runs_later(mesh):
 
 
 def test_an_automatic_layout_lets_a_transpose_read_in_order():
-    free = Format(Layout.AUTO, jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    free = Format(Layout.AUTO, jnp.zeros(()).sharding)
     shape, x = jax.ShapeDtypeStruct((64, 96), np.float32), numbers(64, 96)
     for function, expected in ((lambda x: x.T * 2, (1, 0)), (lambda x: x * 2, (0, 1))):
         compiled = jax.jit(function, in_shardings=free).lower(shape).compile()
