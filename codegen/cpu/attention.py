@@ -16,6 +16,7 @@ from jax_kiln.codegen.kernel.products import Product
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.hlo.dtypes import F32
 from jax_kiln.hlo.maths import exponential
+from jax_kiln.hlo.ops.movement import flatten_index
 from jax_kiln.hlo.scalar import Index, Value
 
 _SCORE_BYTES = 256 << 10
@@ -41,8 +42,8 @@ def emit_attention(e: NestEmitter, nest: Nest, a: Attention, scratch: Scratch) -
     """Returns the number of tasks."""
     b, blocks = builder_of(a.result), _query_blocks(a)
     rows, row_length = blocks.inner, padded_row(volume(a.positions), F32.itemsize)
-    columns = ((axis, volume(a.positions[n + 1 :])) for n, axis in enumerate(a.positions))
-    offset = b.combine((blocks.flat(), row_length), *columns)
+    column = flatten_index(b, a.positions, [axis.extent for axis in a.positions])
+    offset = blocks.flat() * row_length + column
     buffer = scratch.buffer(blocks.size * row_length * F32.itemsize)
     held = b.load(Access(buffer), F32, offset)  # First the product, and then the weight.
 

@@ -88,13 +88,17 @@ class NestEmitter(ExpressionEmitter):
             rest = f.emit(f"udiv i64 {rest}, {count}")
         return [rest, *reversed(digits)][: len(counts)]
 
+    def bind_point(self, axes: Sequence[Value], number: str) -> None:
+        """Binds `axes` to their point with that number, counted in row-major order."""
+        digits = self.digits(number, [axis.extent for axis in axes])
+        for axis, digit in zip(axes, digits, strict=True):
+            self.bind(axis, Lanes(digit))
+
     @contextlib.contextmanager
     def task_of(self, axes: Index) -> Iterator[None]:
         """Each task is one point of `axes`."""
         with self.f.loop(0, 1):
-            digits = self.digits("%task", [axis.extent for axis in axes])
-            for axis, digit in zip(axes, digits, strict=True):
-                self.bind(axis, Lanes(digit))
+            self.bind_point(axes, "%task")
             yield
 
     def emit(self, nest: Nest | PlannedNest) -> None:

@@ -150,10 +150,7 @@ def emit_sort(e: NestEmitter, nest: Nest, result: Value, scratch: Scratch) -> in
     per_task = max(-(-_ELEMENTS_PER_TASK // axis.extent), -(-count // MOST_TASKS))
     first = f.emit(f"mul i64 %task, {per_task}")
     with f.loop(first, f.smaller(f.emit(f"add i64 {first}, {per_task}"), count)) as row:
-        for each, digit in zip(
-            rows, e.digits(row.counter, [each.extent for each in rows]), strict=True
-        ):
-            e.bind(each, Lanes(digit))
+        e.bind_point(rows, row.counter)
         pointer, buffer = _sort_row(e, sort, scratch), scratch.buffer(0)
         e.buffers[buffer] = pointer
         permutation = builder_of(axis).load(Access(buffer), S32, axis)

@@ -140,9 +140,8 @@ def _attention(last: Instruction, users: Users, target: Target) -> Instruction |
         private = {
             x for x in between if x.shape.size == scores.shape.size and x.opcode != "broadcast"
         } | found[1]
-        if any(
-            user not in between | private | {second} for x in private for user in users.get(x, ())
-        ):
+        inside = between | private | {second}
+        if any(user not in inside for x in private for user in users.get(x, ())):
             continue
         root = second.clone([scores if n == side else x for n, x in enumerate(second.operands)])
         root.opcode, root.attrs["side"] = "softmax-dot", side
