@@ -54,6 +54,10 @@ class DType:
     def finfo(self) -> Any:
         return ml_dtypes.finfo(self.numpy)
 
+    @functools.cached_property
+    def has_infinity(self) -> bool:
+        return bool(np.isinf(np.array(np.inf).astype(self.numpy)))
+
     @property
     def lowest(self) -> int:
         return -(1 << (self.bits - 1)) if self.is_signed else 0

@@ -4,12 +4,15 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
 Evaluate = Callable[[Computation, Sequence[Any]], Any]
+Signature = tuple[list[DType], list[DType]]
+"""The types of a function's parameters, and of its results."""
 
 
 class Family(enum.Enum):
@@ -81,6 +84,15 @@ def require(condition: object, rule: str) -> None:
     """Checks one clause of a shape rule. The verifier adds which instruction broke it."""
     if not condition:
         raise InvalidArgument(rule)
+
+
+def require_callees(instruction: Instruction, *signatures: Signature) -> None:
+    """For an op that applies functions of scalars."""
+    require(len(instruction.called) == len(signatures), f"it calls {len(signatures)} computations")
+    for callee, wanted in zip(instruction.called, signatures, strict=True):
+        shapes = [x.shape for x in callee.parameters], callee.root.shape.leaves()
+        if shapes != tuple([Shape(dtype) for dtype in side] for side in wanted):
+            raise InvalidArgument(f"{callee.name} must take {wanted[0]} and return {wanted[1]}")
 
 
 def require_dimensions(dimensions: Sequence[int], rank: int) -> None:

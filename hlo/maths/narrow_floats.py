@@ -18,7 +18,6 @@ class _Codes(NamedTuple):
     overflow: int
     """What a value beyond `largest` becomes: infinity, else NaN, else `largest`."""
     nan: int
-    has_infinity: bool
     has_negative_zero: bool
 
 
@@ -26,7 +25,7 @@ class _Codes(NamedTuple):
 def _codes(dtype: DType) -> _Codes:
     edges = np.array([dtype.finfo.max, math.inf, math.nan, -0.0], np.float32).astype(dtype.numpy)
     largest, overflow, nan, negative_zero = edges.view(dtype.storage.numpy).tolist()
-    return _Codes(largest, overflow, nan, bool(np.isinf(edges[1])), negative_zero != 0)
+    return _Codes(largest, overflow, nan, negative_zero != 0)
 
 
 def decode(x: Value) -> Value:
@@ -44,7 +43,7 @@ def decode(x: Value) -> Value:
     subnormal = magnitude.to(F32) * 2.0 ** (info.minexp - info.nmant)
     size = (magnitude < (1 << info.nmant)).where(subnormal, normal)
     size = (magnitude > codes.largest).where(math.nan, size)
-    if codes.has_infinity:
+    if x.dtype.has_infinity:
         size = magnitude.eq(codes.overflow).where(math.inf, size)
     if not codes.has_negative_zero:
         size = code.eq(sign_bit).where(math.nan, size)

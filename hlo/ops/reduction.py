@@ -6,10 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from jax_kiln.hlo.dtypes import PRED, DType
+from jax_kiln.hlo.dtypes import F8E8M0FNU, PRED, DType
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import OPS, Evaluate, Family, Op, define, require, require_dimensions
+from jax_kiln.hlo.op import (
+    OPS,
+    Evaluate,
+    Family,
+    Op,
+    Signature,
+    define,
+    require,
+    require_callees,
+    require_dimensions,
+)
 from jax_kiln.hlo.ops.pointwise import narrow, widen
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Number, Value, Write
 from jax_kiln.hlo.shape import Shape, one_or_tuple
@@ -18,6 +28,8 @@ from jax_kiln.hlo.shape import Shape, one_or_tuple
 def monoid(reducer: Computation) -> str | None:
     """The opcode, if the reducer is one commutative, associative op on its two parameters."""
     root = reducer.root
+    if root.opcode == "add" and root.dtype is F8E8M0FNU:  # It has no zero.
+        return None
     if root.opcode in ("add", "multiply", "maximum", "minimum", "and", "or", "xor"):
         if len(reducer.parameters) == 2 and set(root.operands) == set(reducer.parameters):
             return root.opcode
@@ -30,6 +42,8 @@ def identity(opcode: str, dtype: DType) -> Number:
     if opcode in ("maximum", "minimum"):
         if dtype.is_integer:
             return dtype.lowest if opcode == "maximum" else dtype.highest
+        if not dtype.has_infinity:
+            return float(dtype.finfo.min if opcode == "maximum" else dtype.finfo.max)
         extreme = -math.inf if opcode == "maximum" else math.inf
         return complex(extreme, extreme) if dtype.is_complex else extreme
     if opcode == "add" and not dtype.is_integer:
@@ -42,15 +56,18 @@ def inputs_and_inits(instruction: Instruction) -> tuple[list[Instruction], list[
     return instruction.operands[:count], instruction.operands[count:]
 
 
+def reducer_of(inputs: Sequence[Instruction]) -> Signature:
+    types = [x.dtype for x in inputs]
+    return 2 * types, types
+
+
 def check_fold(instruction: Instruction) -> list[Instruction]:
     inputs, inits = inputs_and_inits(instruction)
     require(inputs and len(inputs) == len(inits), "it needs an initial value for each input")
     require(len({x.dims for x in inputs}) == 1, "inputs differ in shape")
     scalars = [Shape(x.dtype) for x in inputs]
     require([init.shape for init in inits] == scalars, "an initial value has the wrong shape")
-    (reducer,) = instruction.called
-    require([p.shape for p in reducer.parameters] == 2 * scalars, "the reducer's parameters differ")
-    require(reducer.root.shape.leaves() == scalars, "the reducer's results differ")
+    require_callees(instruction, reducer_of(inputs))
     return inputs
 
 
@@ -129,7 +146,9 @@ class Cumulative(Op):
     """kiln's own: an inclusive scan along `dimension`. The initial values must be identities."""
 
     def infer(self, instruction: Instruction) -> Shape:
-        return one_or_tuple([x.shape for x in check_fold(instruction)])
+        inputs = check_fold(instruction)
+        require_dimensions([instruction["dimension"]], inputs[0].shape.rank)
+        return one_or_tuple([x.shape for x in inputs])
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         count, dim = len(args) // 2, instruction["dimension"]

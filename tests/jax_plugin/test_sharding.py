@@ -234,3 +234,13 @@ from jax import lax
 f = jax.pmap(lambda x: lax.fori_loop(0, 20, lambda _, x: lax.pmax(x, "i") + x % 2, x), "i")
 print(int(np.asarray(f(np.arange(48))).max()))"""
     assert output_of(code, JAX_NUM_CPU_DEVICES="48", JAX_PLATFORMS="kiln") == "67"
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2fnuz"])
+def test_extremes_of_floats_that_have_no_infinity(mesh, name):
+    def extremes(x):
+        scattered = jnp.ones(3, x.dtype).at[np.arange(8) % 2].max(x)
+        return x.max(), x[:7].min(), scattered
+
+    x = put(np.array([1, 2, 4, 1, 2, 1, 1, 2], jnp.dtype(name)), mesh, BOTH)
+    assert [y.astype(float).tolist() for y in jax.jit(extremes)(x)] == [4, 1, [4, 2, 1]]
