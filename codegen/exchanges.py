@@ -5,17 +5,19 @@ folds in the order of the group.
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from jax_kiln import protos
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.ops.collectives import group_size, transfer_kind
+from jax_kiln.hlo.ops.collectives import group_size, groups_of, transfer_kind
 from jax_kiln.hlo.ops.reduction import monoid
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.hlo.sharding import Groups
 from jax_kiln.protos import Message
+from jax_kiln.support.errors import InvalidArgument
 
 SEND, GATHER, ALL_TO_ALL = protos.Exchange.SEND, protos.Exchange.GATHER, protos.Exchange.ALL_TO_ALL
 
@@ -26,6 +28,16 @@ _MOST_LENDERS = 16
 def _exchange(pattern: int, groups: Groups, part_bytes: int, **details: object) -> Message:
     listed = [{"replica_ids": group} for group in groups]
     return protos.Exchange(pattern=pattern, groups=listed, part_bytes=part_bytes, **details)
+
+
+def check_members(x: Instruction, device_count: int) -> None:
+    """The runtime trusts the numbers in an exchange."""
+    for device in itertools.chain(*groups_of(x)):
+        if not 0 <= device < device_count:
+            raise InvalidArgument(
+                f"The {transfer_kind(x)} from {x.source} names device {device}, "
+                f"but the program runs on {device_count}."
+            )
 
 
 def plain_exchange(x: Instruction, device_count: int) -> Message:

@@ -164,6 +164,7 @@ class _Writer:
         return Start(number, first), Wait(number, first)
 
     def _transfer(self, x: Instruction, source: Place, target: Place, staging: int) -> list[Step]:
+        exchanges.check_members(x, self.device_count)
         plan = exchanges.plan_reduction(x, self.kernels.target)
         if plan is None:
             return [*self._exchange(exchanges.plain_exchange(x, self.device_count), source, target)]

@@ -10,9 +10,17 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.support.errors import InvalidArgument
+
+MOST_DEVICES = 1 << 16
 
 Groups = tuple[tuple[int, ...], ...]
 """Sets of devices that communicate, each in the order of its members."""
+
+
+def check_device_count(count: int) -> None:
+    if not 1 <= count <= MOST_DEVICES:
+        raise InvalidArgument(f"A program is for 1 to {MOST_DEVICES} devices, not {count}.")
 
 
 class Split(NamedTuple):

@@ -14,6 +14,8 @@ def verify(module: Module) -> None:
 
 def verify_aliases(module: Module) -> None:
     results, parameters = module.entry.root.shape.leaves(), module.entry.parameters
+    for number in module.donors:
+        require(0 <= number < len(parameters), f"There is no parameter {number} to donate.")
     for result, number in module.aliases.items():
         exists = 0 <= result < len(results) and 0 <= number < len(parameters)
         require(exists, f"Result {result} cannot alias parameter {number}: one does not exist.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from jax_kiln.codegen.cost import custom
@@ -16,7 +16,7 @@ from jax_kiln.codegen.cost.model import (
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.fingerprint import describe
 from jax_kiln.hlo.ir import Computation, Instruction, Module
-from jax_kiln.hlo.ops.collectives import DONES, group_size, transfer_kind
+from jax_kiln.hlo.ops.collectives import DONES, group_size, groups_of, transfer_kind
 
 Seconds = Callable[[Instruction], float]
 
@@ -91,8 +91,8 @@ class Timer:
         return memory_seconds(self.target, nbytes / threads, footprint / threads)
 
     def _hosts(self, x: Instruction) -> int:
-        groups: Sequence[Sequence[int]] = x.attrs.get("groups") or x.attrs.get("pairs") or [[0]]
-        return max(len({n // self.target.devices_per_host for n in group}) for group in groups)
+        hosts = ({n // self.target.devices_per_host for n in group} for group in groups_of(x))
+        return max(map(len, hosts), default=1)
 
     def __call__(self, x: Instruction) -> float:
         target, kind = self.target, transfer_kind(x)

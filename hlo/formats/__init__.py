@@ -1,5 +1,6 @@
 """Reading and writing modules."""
 
+import math
 import re
 
 import numpy as np
@@ -24,15 +25,16 @@ def _check_nesting(code: bytes) -> None:
 
 
 def _read(code: bytes, form: str, devices: Devices | None) -> Module:
+    device_count = math.prod(devices or ())
     if form == "hlo":
-        return proto_reader.read(code)
+        return proto_reader.read(code, device_count)
     if form not in ("mlir", "hlo_text"):
         raise InvalidArgument(f"kiln reads mlir, hlo and hlo_text programs, not {form!r}.")
     if not code.startswith(b"ML\xefR"):
         _check_nesting(code)
     if form == "mlir":
         return stablehlo.read(code, devices)
-    return text.parse(code.decode("utf-8-sig", errors="replace"))
+    return text.parse(code.decode("utf-8-sig", errors="replace"), device_count)
 
 
 def read_module(code: bytes, form: str, devices: Devices | None = None) -> Module:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_kiln.hlo import dtypes
+from jax_kiln.hlo.formats.op_sharding import iota_devices
 from jax_kiln.hlo.literal import Literal
 from jax_kiln.hlo.ops.contraction import ConvolutionNumbers, DotNumbers
 from jax_kiln.hlo.ops.indexing import GatherNumbers
@@ -160,8 +161,14 @@ def _write_conjugate(conjugate: bool, proto: Message) -> None:
 
 
 def _read_groups(proto: Message) -> Groups:
+    """No groups at all stands for one group of every device."""
+    if proto.HasField("mesh_axes_replica_group_list"):
+        raise Unimplemented(f"kiln cannot read the groups of {proto.name}: they are mesh axes.")
+    if proto.HasField("iota_collective_device_list"):
+        iota = proto.iota_collective_device_list
+        return tuple(map(tuple, iota_devices(iota).reshape(iota.num_replica_groups, -1).tolist()))
     listed = proto.replica_groups or proto.collective_device_list.replica_groups
-    return tuple(tuple(group.replica_ids) for group in listed) or ((0,),)
+    return tuple(tuple(group.replica_ids) for group in listed)
 
 
 def _write_groups(groups: Groups, proto: Message) -> None:

@@ -18,20 +18,36 @@ from jax_kiln.hlo.formats.proto_fields import (
 )
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source, post_order
 from jax_kiln.hlo.ops import OPS
-from jax_kiln.hlo.ops.collectives import STARTS
+from jax_kiln.hlo.ops.collectives import COLLECTIVES, STARTS, groups_of
 from jax_kiln.hlo.ops.contraction import DotNumbers
 from jax_kiln.hlo.shape import Shape, tuple_shape
+from jax_kiln.hlo.sharding import check_device_count
 from jax_kiln.protos import Message
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
 _LOCAL_ID = 0xFFFF_FFFF  # Newer XLA keeps the computation's id in the upper half.
 
 
-def read(code: bytes) -> Module:
+def read(code: bytes, device_count: int = 1) -> Module:
     try:
-        return from_proto(protos.HloModuleProto.FromString(code))
+        module = from_proto(protos.HloModuleProto.FromString(code))
     except (DecodeError, LookupError, ValueError, TypeError, AttributeError) as error:
         raise InvalidArgument(f"The program is not a valid HloModuleProto: {error!r}") from None
+    _settle_devices(module, device_count)
+    return module
+
+
+def _settle_devices(module: Module, at_least: int) -> None:
+    """The proto does not say how many devices it is for, so its collectives have to."""
+    instructions = (x for each in module.computations() for x in each.instructions)
+    collectives = [x for x in instructions if x.opcode in COLLECTIVES]
+    if collectives:
+        named = (device for x in collectives for group in groups_of(x) for device in group)
+        module.replicas = max(at_least, 1 + max(named, default=0))
+        check_device_count(module.replicas)
+    for x in collectives:
+        if x.attrs.get("groups") == ():
+            x.attrs["groups"] = (tuple(range(module.replicas)),)
 
 
 def from_proto(proto: Message) -> Module:

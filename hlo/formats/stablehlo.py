@@ -9,6 +9,7 @@ from jax_kiln.hlo.formats import mlir, shardy, stablehlo_calls, stablehlo_device
 from jax_kiln.hlo.formats.stablehlo_operation import CONVERTERS, Devices, Operation
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
 from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.hlo.sharding import check_device_count
 from jax_kiln.support import interrupts
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
@@ -149,6 +150,8 @@ def read(code: bytes, devices: Devices | None = None, is_partitioned: bool = Fal
     attributes = parsed.operation.attributes
     counts = (attributes.get(f"mhlo.num_{kind}") for kind in Devices._fields)
     devices = devices or Devices(*(1 if count is None else count.value for count in counts))
+    for count in devices:
+        check_device_count(count)
     if min(devices) > 1:
         raise Unimplemented("kiln cannot compile a program that has replicas and partitions too.")
     is_annotated = devices.partitions > 1 and not is_partitioned

@@ -1,5 +1,8 @@
 """HLO text. jaxlib converts between it and the proto, which kiln reads and writes itself."""
 
+import math
+import re
+
 from jaxlib import _hlo, _jax
 
 from jax_kiln.hlo.formats import proto_reader, proto_writer
@@ -7,12 +10,15 @@ from jax_kiln.hlo.ir import Module
 from jax_kiln.support.errors import InvalidArgument
 
 
-def parse(text: str) -> Module:
+def parse(text: str, device_count: int = 1) -> Module:
     try:
         parsed = _hlo.hlo_module_from_text(text.replace("\r\n", "\n"))
     except _jax.JaxRuntimeError as error:
         raise InvalidArgument(f"The program is not valid HLO text: {error}") from None
-    return proto_reader.read(parsed.as_serialized_hlo_module_proto())
+    header = text.partition("HloModule")[2].partition("\n")[0]
+    counts = map(int, re.findall(r"\b(?:replica_count|num_partitions)=(\d+)", header))
+    device_count = max(device_count, math.prod(counts))
+    return proto_reader.read(parsed.as_serialized_hlo_module_proto(), device_count)
 
 
 def to_text(module: Module) -> str:

@@ -8,8 +8,19 @@ from typing import Any
 
 from jax_kiln.hlo.dtypes import U32
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import OPS, Evaluate, Family, Op, define, require, require_dimensions
+from jax_kiln.hlo.op import (
+    OPS,
+    Evaluate,
+    Family,
+    Op,
+    define,
+    require,
+    require_callees,
+    require_dimensions,
+)
+from jax_kiln.hlo.ops.reduction import reducer_of
 from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.sharding import Groups
 
 COLLECTIVES = (
     "all-gather",
@@ -31,6 +42,11 @@ def transfer_kind(instruction: Instruction) -> str | None:
     return opcode if opcode in TRANSFERS else STARTS.get(opcode)
 
 
+def groups_of(instruction: Instruction) -> Groups:
+    """A permute's pairs count as groups. Any other op has none."""
+    return instruction.attrs.get("groups") or instruction.attrs.get("pairs") or ()
+
+
 def group_size(instruction: Instruction) -> int:
     return len(instruction["groups"][0]) if "groups" in instruction.attrs else 2
 
@@ -50,6 +66,8 @@ class _InGroups(Op):
         require(members and len(set(members)) == len(members), "the groups overlap, or are empty")
         require(len(set(map(len, groups))) == 1, "the groups differ in size")
         require(instruction.operands[0].shape.is_array, "the operand is not an array")
+        if self.opcode in ("all-reduce", "reduce-scatter"):
+            require_callees(instruction, reducer_of(instruction.operands))
         return instruction.operands[0].shape.without_layout()
 
 

@@ -140,4 +140,9 @@ class CustomCall(Op):
 
     def infer(self, instruction: Instruction) -> Shape:
         require(not any(x.shape.is_tuple for x in instruction.operands), "an operand is a tuple")
+        results = dict(enumerate(leaf.nbytes for leaf in instruction.shape.leaves()))
+        operands = dict(enumerate(x.shape.nbytes for x in instruction.operands))
+        for result, operand in instruction["aliases"]:
+            fits = results.get(result, -1) == operands.get(operand)
+            require(fits, f"result {result} cannot overwrite operand {operand}")
         return instruction.shape

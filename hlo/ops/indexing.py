@@ -7,7 +7,16 @@ import numpy as np
 
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_dimensions
+from jax_kiln.hlo.op import (
+    Evaluate,
+    Family,
+    Op,
+    define,
+    require,
+    require_callees,
+    require_dimensions,
+)
+from jax_kiln.hlo.ops.reduction import reducer_of
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value, Write
 from jax_kiln.hlo.shape import Dims, Shape, one_or_tuple
 
@@ -241,6 +250,8 @@ class Scatter(Op):
         require(batch == numbers.batch_dims(indices.shape), "updates and indices do not match")
         window = zip(scatter_window(instruction), inputs[0].dims, strict=True)
         require(all(n <= max(m, 1) for n, m in window), "an update is larger than the input")
+        require([x.dtype for x in inputs] == [x.dtype for x in updates], "types differ")
+        require_callees(instruction, reducer_of(inputs))
         return one_or_tuple([x.shape for x in inputs])
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:

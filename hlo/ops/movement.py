@@ -223,6 +223,8 @@ class Pad(Op):
         x, fill = instruction.operands
         require(fill.shape == Shape(x.dtype), "the fill must be a scalar of the operand's type")
         require(len(instruction["padding"]) == x.shape.rank, "it needs padding for each dimension")
+        gaps = (each.interior_padding for each in instruction["padding"])
+        require(min(gaps, default=0) >= 0, "interior padding cannot be negative")
         dims = tuple(map(padded_size, x.dims, instruction["padding"]))
         require(all(size >= 0 for size in dims), "it crops more than there is")
         return Shape(x.dtype, dims)

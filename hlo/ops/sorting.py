@@ -9,7 +9,15 @@ import numpy as np
 from jax_kiln.hlo.dtypes import PRED, S32
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_dimensions
+from jax_kiln.hlo.op import (
+    Evaluate,
+    Family,
+    Op,
+    define,
+    require,
+    require_callees,
+    require_dimensions,
+)
 from jax_kiln.hlo.ops.elementwise import total_order_of
 from jax_kiln.hlo.ops.movement import replaced
 from jax_kiln.hlo.ops.reduction import one_or_many
@@ -20,10 +28,10 @@ from jax_kiln.hlo.shape import Shape, one_or_tuple, tuple_shape
 def _check_keys(instruction: Instruction, keys: Sequence[Instruction]) -> None:
     require(len({x.dims for x in keys}) == 1, "operands differ in shape")
     require_dimensions([instruction["dimension"]], keys[0].shape.rank)
-    for less in instruction.called:
-        pairs = [Shape(x.dtype) for x in keys for _ in "lr"]
-        require([p.shape for p in less.parameters] == pairs, "the comparator's parameters differ")
-        require(less.root.shape == Shape(PRED), "the comparator must return one pred")
+    if instruction.called or instruction.opcode == "sort":
+        require_callees(instruction, ([x.dtype for x in keys for _ in "lr"], [PRED]))
+    else:
+        require([x.dtype.kind for x in keys] == ["unsigned"], "it needs a comparator")
 
 
 def _order(instruction: Instruction, keys: Sequence[Array], evaluate: Evaluate) -> Array:

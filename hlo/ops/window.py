@@ -9,7 +9,7 @@ import numpy as np
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require
+from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_callees
 from jax_kiln.hlo.ops import reduction
 from jax_kiln.hlo.ops.movement import Padding, pad_array, padded_size, undilate
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value
@@ -84,6 +84,7 @@ class ReduceWindow(Op):
 
     def infer(self, instruction: Instruction) -> Shape:
         inputs = reduction.check_fold(instruction)
+        require(all(each.size for each in instruction["window"]), "the window is empty")
         dims = window_counts(instruction["window"], inputs[0].dims)
         return one_or_tuple([Shape(x.dtype, dims) for x in inputs])
 
@@ -121,6 +122,8 @@ class SelectAndScatter(Op):
     def infer(self, instruction: Instruction) -> Shape:
         x, source, init = instruction.operands
         require(window_counts(instruction["window"], x.dims) == source.dims, "wrong source shape")
+        require(init.shape == Shape(source.dtype), "the initial value has the wrong shape")
+        require_callees(instruction, ([x.dtype] * 2, [PRED]), reduction.reducer_of([source]))
         return Shape(init.dtype, x.dims)
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:

@@ -59,6 +59,9 @@ kiln_client *kiln_client_imagine(const char *name, const char *version, const ch
 
 kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **out) {
   RETURN_IF_ERROR(kiln_check_not_forked());
+  if (device_count > KILN_MOST_LOCAL_DEVICES)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "A process has at most %d devices, not %d.",
+                          KILN_MOST_LOCAL_DEVICES, device_count);
   bool is_gpu = device_count == 0;
   if (is_gpu) RETURN_IF_ERROR(kiln_cuda_device_count(&device_count));
   kiln_client *client = kiln_client_imagine(name, version, "", device_count);

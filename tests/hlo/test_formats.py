@@ -12,7 +12,7 @@ from jax_kiln import protos
 from jax_kiln.hlo.formats import proto_writer, read_module, text
 from jax_kiln.hlo.ir import Source
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
-from tests.helpers import parse, reference
+from tests.helpers import ADD, compile_and_run, parse, reference
 
 
 def stablehlo(body, signature="() -> ()"):
@@ -133,3 +133,75 @@ def test_field_numbers_are_xlas():
     for file in ("xla.proto", "xplane.proto"):
         for name, ours in protos.POOL.FindFileByName(file).message_types_by_name.items():
             check(ours, theirs[name])
+
+
+def all_reduce(groups, header=""):
+    line = f"ROOT y = f32[] all-reduce(x), replica_groups={groups}, to_apply=add"
+    return parse(f"x = f32[] parameter(0)\n{line}", ADD, header)
+
+
+@pytest.mark.parametrize(
+    "groups, header, expected",
+    [
+        ("{{0,1},{2,3}}", "", ((0, 1), (2, 3))),
+        ("[2,2]<=[2,2]T(1,0)", "", ((0, 2), (1, 3))),
+        ("{}", ", replica_count=4", ((0, 1, 2, 3),)),
+    ],
+)
+def test_hlo_runs_on_the_devices_that_its_collectives_name(groups, header, expected):
+    module = all_reduce(groups, header)
+    assert (module.device_count, module.entry.root["groups"]) == (4, expected)
+    assert compile_and_run(module, [np.array(3, np.float32)]) == [3 * len(expected[0])]
+
+
+def test_a_collective_among_devices_that_are_not_there_is_refused():
+    module = all_reduce("{{0,1},{2,3}}")
+    module.replicas = 2
+    with pytest.raises(InvalidArgument, match="names device 2, but the program runs on 2"):
+        compile_and_run(module, [])
+    with pytest.raises(InvalidArgument, match="1 to 65536 devices"):
+        all_reduce("{{0,999999999}}")
+    with pytest.raises(Unimplemented, match="mesh axes"):
+        all_reduce("mesh['a'=2,'b'=2] {'a'}")
+
+
+def _without_callees(proto):
+    del proto.computations[-1].instructions[-1].called_computation_ids[:]
+
+
+def _with_an_empty_window(proto):
+    proto.computations[-1].instructions[-1].window.dimensions[0].size = 0
+
+
+def _with_negative_gaps(proto):
+    proto.computations[-1].instructions[-1].padding_config.dimensions[0].interior_padding = -1
+
+
+SCATTER = """scatter(x, i, x), update_window_dims={}, inserted_window_dims={0},
+    scatter_dims_to_operand_dims={0}, index_vector_dim=1, to_apply=add"""
+WINDOW = "reduce-window(x, zero), window={size=1}, to_apply=add"
+
+
+@pytest.mark.parametrize(
+    "root, spoil, message",
+    [
+        (SCATTER, _without_callees, "it calls 1 computations"),
+        ("all-reduce(x), to_apply=add", _without_callees, "it calls 1 computations"),
+        ("pad(x, zero), padding=0_0", _with_negative_gaps, "cannot be negative"),
+        (WINDOW, _with_an_empty_window, "the window is empty"),
+        (WINDOW, lambda proto: proto.buffer_donor.entries.add(parameter_number=7), "parameter 7"),
+    ],
+)
+def test_a_proto_that_xlas_parser_would_not_have_written_is_refused(root, spoil, message):
+    lines = "x = f32[4] parameter(0)\n i = s32[4] parameter(1)\n zero = f32[] constant(0)"
+    proto = proto_writer.to_proto(parse(f"{lines}\n ROOT y = f32[4] {root}", ADD))
+    spoil(proto)
+    with pytest.raises(InvalidArgument, match=message):
+        read_module(proto.SerializeToString(), "hlo")
+
+
+def test_a_custom_call_cannot_write_a_result_over_a_smaller_operand():
+    with pytest.raises(InvalidArgument, match="result 0 cannot overwrite operand 0"):
+        parse("""x = f32[4] parameter(0)
+            ROOT y = f32[9] custom-call(x), custom_call_target="f",
+              output_to_operand_aliasing={{}: (0, {})}""")
