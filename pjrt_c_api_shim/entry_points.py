@@ -11,11 +11,7 @@ from jax_kiln.pjrt_c_api_shim import custom_partitioning
 from jax_kiln.pjrt_c_api_shim.description import describe, pjrt_type
 from jax_kiln.pjrt_c_api_shim.store import CallbackStore
 from jax_kiln.runtime import processes, profiler, xplane
-from jax_kiln.runtime.executables import (
-    Executable,
-    assigned_ids,
-    read_request,
-)
+from jax_kiln.runtime.executables import Executable, assigned_ids, read_request
 from jax_kiln.runtime.loader import (
     LoadedProgram,
     devices_of,
@@ -51,6 +47,12 @@ def _copy_of(data: bytes) -> CData:
     return lib.pjrt_copy_of((view, len(data)))
 
 
+def _required(pointer: CData, what: str) -> CData:
+    if pointer == ffi.NULL:
+        raise InvalidArgument(f"The {what} is missing.")
+    return pointer
+
+
 def _load(client: CData, executable: Executable, compile_options: bytes) -> CData:
     ids = assigned_ids(read_request(compile_options), executable.proto)
     loaded = LoadedProgram(executable.proto, [find_device(client, n) for n in ids], pjrt_type)
@@ -62,7 +64,8 @@ def _compile(client: CData, program: CData, options: bytes) -> CData:
     imagined = ffi.string(lib.kiln_client_target(client)).decode()
     first = next(iter(read_request(options).device_ids), 0)
     architecture = imagined or gpu_architecture(find_device(client, first))
-    code = bytes(ffi.buffer(program.code, program.code_size))
+    start = _required(_required(program, "program").code, "program's code")
+    code = bytes(ffi.buffer(start, program.code_size))
     form = bytes_of(program.format).decode()
     per_host = lib.kiln_client_devices_per_host(client)
     return _load(client, Executable.compile(code, form, options, architecture, per_host), options)
@@ -80,7 +83,7 @@ def python_compile_for_topology(args: CData) -> None:
 
 @entry_point
 def python_load(args: CData) -> None:
-    executable = executable_of(args.executable.program)
+    executable = executable_of(_required(args.executable, "executable").program)
     options = bytes_of(args.options) or executable.proto.compile_options
     args.loaded = _load(args.client, executable, options)
 
@@ -122,7 +125,7 @@ def python_optimized_program(args: CData) -> None:
         "num_partitions": partitions,
     }
     data = protos.HloModuleProtoWithConfig(hlo_module=module, config=config).SerializeToString()
-    program = args.program
+    program = _required(args.program, "program")
     if program.code != ffi.NULL:
         if program.code_size < len(data):
             raise InvalidArgument(

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any
 
 from jax_kiln._native import ffi, lib
-from jax_kiln.support.errors import Code, KilnError
+from jax_kiln.support.errors import Code, InvalidArgument, KilnError
 
 CData = Any
 
@@ -32,6 +32,8 @@ class Owner:
 
 
 def bytes_of(text: CData) -> bytes:
+    if text.size and text.data == ffi.NULL:
+        raise InvalidArgument(f"A null pointer was given for {text.size} bytes.")
     return bytes(ffi.buffer(text.data, text.size)) if text.size else b""
 
 

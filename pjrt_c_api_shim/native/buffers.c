@@ -32,6 +32,7 @@ static kiln_error *set_layout(kiln_shape *shape, const memory_layout *layout) {
   if (!layout) return NULL;
   if (layout->type != TILED || layout->details.tile_count)
     return kiln_error_new(KILN_UNIMPLEMENTED, "kiln's layouts only permute dimensions: no tiles or strides.");
+  REQUIRE(layout->details.numbers || !layout->details.count, "layout's list of dimensions");
   bool is_seen[MOST_DIMENSIONS] = {false}, is_permutation = layout->details.count == shape->rank;
   for (size_t n = 0; is_permutation && n < shape->rank; n++) {
     size_t dim = (size_t)layout->details.numbers[n];
@@ -43,13 +44,17 @@ static kiln_error *set_layout(kiln_shape *shape, const memory_layout *layout) {
   return NULL;
 }
 
+static kiln_error *check_rank(size_t rank) {
+  if (rank <= MOST_DIMENSIONS) return NULL;
+  return kiln_error_new(KILN_UNIMPLEMENTED, "An array has at most %d dimensions.", MOST_DIMENSIONS);
+}
+
 static kiln_error *make_shape(int32_t type, pjrt_list dims, const memory_layout *layout, kiln_shape *shape) {
   if (type < 1 || (size_t)type >= sizeof itemsizes)
     return kiln_error_new(KILN_UNIMPLEMENTED, "kiln has no element type with PJRT's number %d.", type);
-  if (dims.count > MOST_DIMENSIONS)
-    return kiln_error_new(KILN_UNIMPLEMENTED, "An array has at most %d dimensions.", MOST_DIMENSIONS);
+  RETURN_IF_ERROR(check_rank(dims.count));
   *shape = (kiln_shape){type, itemsizes[type], dims.count, dims.items, NULL};
-  if (dims.count && !dims.items) return kiln_error_new(KILN_INVALID_ARGUMENT, "The dimensions are missing.");
+  REQUIRE(dims.items || !dims.count, "list of dimensions");
   double elements = 1;
   for (size_t n = 0; n < shape->rank; elements *= (double)shape->dims[n++])
     if (shape->dims[n] < 0) return kiln_error_new(KILN_INVALID_ARGUMENT, "A dimension is negative.");
@@ -59,7 +64,7 @@ static kiln_error *make_shape(int32_t type, pjrt_list dims, const memory_layout 
 }
 
 static kiln_error *choose_memory(kiln_device *device, kiln_memory **memory) {
-  if (!*memory && !device) return kiln_error_new(KILN_INVALID_ARGUMENT, "A buffer needs a device or a memory.");
+  REQUIRE(*memory || device, "buffer's device or memory");
   if (!*memory) *memory = device->memories[KILN_DEVICE_MEMORY];
   if (kiln_device_is_local((*memory)->device)) return NULL;
   return kiln_error_new(KILN_INVALID_ARGUMENT, "%s is imagined, or in another process.", (*memory)->name);
@@ -74,7 +79,8 @@ ENTRY(Client_BufferFromHostBuffer, kiln_client *client; const void *data; int32_
   RETURN_IF_ERROR(choose_memory(a->device, &memory));
   if (a->strides.count && a->strides.count != shape.rank)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "There must be one stride for each dimension.");
-  if (!a->data && kiln_shape_nbytes(&shape)) return kiln_error_new(KILN_INVALID_ARGUMENT, "The data is missing.");
+  REQUIRE(a->strides.items || !a->strides.count, "list of strides");
+  REQUIRE(a->data || !kiln_shape_nbytes(&shape), "data");
   int64_t row_major[shape.rank + 1];
   kiln_shape_strides(&(kiln_shape){shape.type, shape.itemsize, shape.rank, shape.dims, NULL}, row_major);
   a->done_with_host_buffer = kiln_event_done();
@@ -100,6 +106,7 @@ GROWN_ENTRY(Client_CreateViewOfDeviceBuffer, sizeof(void *), kiln_client *client
   kiln_memory *memory = HAS(a, memory) ? a->memory : NULL;
   RETURN_IF_ERROR(make_shape(a->type, a->dims, a->layout, &shape));
   RETURN_IF_ERROR(choose_memory(a->device, &memory));
+  REQUIRE(a->data || !kiln_shape_nbytes(&shape), "data");
   if ((uintptr_t)a->data % 16) /* jaxlib looks for these words, and then copies. */
     return kiln_error_new(KILN_INVALID_ARGUMENT, "The data is not aligned to 16 bytes.");
   kiln_storage *storage = kiln_storage_borrow(memory, a->data, kiln_shape_nbytes(&shape), a->give_back, a->argument);
@@ -116,6 +123,7 @@ ENTRY(Buffer_Bitcast, BUFFER; int32_t type; pjrt_list dims; memory_layout *layou
 ENTRY(Transfers_Client_CrossHostSendBuffers, kiln_client *client; size_t count; kiln_buffer **buffers;
       const int32_t *receivers; const int64_t *keys; kiln_event **done;) {
   for (size_t n = 0; n < a->count; n++) {
+    REQUIRE(a->buffers && a->buffers[n] && a->receivers && a->done, "buffer, receiver or event");
     kiln_device *receiver;
     RETURN_IF_ERROR(pjrt_look_up(a->client, a->receivers[n], &receiver));
     RETURN_IF_ERROR(kiln_buffer_send(a->buffers[n], receiver, &a->done[n]));
@@ -127,11 +135,14 @@ ENTRY(Transfers_Client_CrossHostReceiveBuffers, kiln_client *client; size_t coun
       const int64_t **dims; const int32_t *types; memory_layout **layouts; kiln_device *device;
       const int32_t *senders; const int64_t *keys; kiln_buffer **buffers;) {
   for (size_t n = 0; n < a->count; n++) {
+    REQUIRE(a->ranks && a->dims && a->types && a->senders && a->buffers, "shape, sender or buffer");
     kiln_shape shape;
     kiln_device *sender;
+    kiln_memory *memory = NULL;
+    RETURN_IF_ERROR(choose_memory(a->device, &memory));
     RETURN_IF_ERROR(make_shape(a->types[n], (pjrt_list){a->dims[n], a->ranks[n]}, NULL, &shape));
     RETURN_IF_ERROR(pjrt_look_up(a->client, a->senders[n], &sender));
-    RETURN_IF_ERROR(kiln_buffer_receive(&shape, a->device->memories[KILN_DEVICE_MEMORY], sender, &a->buffers[n]));
+    RETURN_IF_ERROR(kiln_buffer_receive(&shape, memory, sender, &a->buffers[n]));
   }
   return NULL;
 }
@@ -209,7 +220,8 @@ ENTRY(Buffer_ToHostBuffer, BUFFER; memory_layout *layout; void *data; size_t siz
   return kiln_buffer_to_host(a->buffer, a->data, strides, &a->event);
 }
 
-pjrt_text *pjrt_layout_new(const int64_t *minor_to_major, size_t rank) {
+/* A layout is its text, such as {1,0}, and is freed with free(). */
+static pjrt_text *new_layout(const int64_t *minor_to_major, size_t rank) {
   size_t room = 24 * rank + 3, size = 1;
   pjrt_text *layout = kiln_record(sizeof *layout + room);
   char *text = strcpy((char *)(layout + 1), "{");
@@ -229,8 +241,18 @@ ENTRY(Layouts_MemoryLayout_Destroy, pjrt_text *layout;) {
 
 GETTER(Layouts_MemoryLayout_Serialize, pjrt_text *layout, pjrt_owned_text, pjrt_copy_of(*a->layout))
 GETTER(Layouts_Buffer_MemoryLayout, BUFFER, pjrt_text *,
-       pjrt_layout_new(a->buffer->shape.minor_to_major, a->buffer->shape.rank))
-GETTER(Layouts_Client_GetDefaultLayout, kiln_client *client; int32_t type; pjrt_list dims, pjrt_text *,
-       pjrt_layout_new(NULL, a->dims.count))
-GETTER(Layouts_Topology_GetDefaultLayout, kiln_client *topology; int32_t type; pjrt_list dims, pjrt_text *,
-       pjrt_layout_new(NULL, a->dims.count))
+       new_layout(a->buffer->shape.minor_to_major, a->buffer->shape.rank))
+
+static kiln_error *default_layout(size_t rank, pjrt_text **layout) {
+  RETURN_IF_ERROR(check_rank(rank));
+  *layout = new_layout(NULL, rank);
+  return NULL;
+}
+
+ENTRY(Layouts_Client_GetDefaultLayout, kiln_client *client; int32_t type; pjrt_list dims; pjrt_text *layout;) {
+  return default_layout(a->dims.count, &a->layout);
+}
+
+ENTRY(Layouts_Topology_GetDefaultLayout, kiln_client *topology; int32_t type; pjrt_list dims; pjrt_text *layout;) {
+  return default_layout(a->dims.count, &a->layout);
+}

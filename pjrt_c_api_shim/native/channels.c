@@ -45,6 +45,7 @@ kiln_channel pjrt_channel(pjrt_callback callback, bool is_send) {
 }
 
 ENTRY(CopyToDeviceStream_AddChunk, stream *stream; chunk *chunk; kiln_event *done;) {
+  REQUIRE(a->chunk && (a->chunk->data || !a->chunk->size), "chunk");
   stream *s = a->stream;
   size_t size = a->chunk->size, room = (size_t)(s->total - s->filled);
   if (size && size <= room) {

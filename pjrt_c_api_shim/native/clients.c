@@ -40,6 +40,7 @@ void pjrt_text_option(pjrt_list options, const char *name, char *text, size_t si
 }
 
 ENTRY(Client_Create, pjrt_list options; pjrt_store store; kiln_client *client;) {
+  REQUIRE(a->options.items || !a->options.count, "list of options");
   int64_t devices = pjrt_number_option(a->options, "num_devices", 1);
   if (devices < 1 || devices > KILN_MOST_LOCAL_DEVICES)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "kiln offers 1 to %d devices, not %lld.", KILN_MOST_LOCAL_DEVICES,
@@ -99,6 +100,9 @@ ENTRY(Client_LookupAddressableDevice, CLIENT; int32_t id; DEVICE;) {
 }
 
 ENTRY(Client_DefaultDeviceAssignment, CLIENT; int32_t replicas, partitions; size_t size; int32_t *ids;) {
+  REQUIRE(a->ids, "list to fill in");
+  if (a->replicas < 1 || a->partitions < 1)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "There must be at least one replica and one partition.");
   size_t wanted = (size_t)a->replicas * (size_t)a->partitions;
   if (wanted > a->size || wanted > a->client->device_count)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "There is no room for %zu devices.", wanted);

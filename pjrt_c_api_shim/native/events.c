@@ -32,6 +32,7 @@ ENTRY(Event_Error, kiln_event *event;) { return kiln_event_wait(a->event); }
 ENTRY(Event_Await, kiln_event *event;) { return kiln_event_wait(a->event); }
 
 ENTRY(Event_OnReady, kiln_event *event; kiln_callback *callback; void *argument;) {
+  REQUIRE(a->callback, "callback");
   kiln_event_on_ready(a->event, a->callback, a->argument);
   return NULL;
 }
@@ -44,6 +45,8 @@ ENTRY(Event_Create, kiln_event *event;) {
 ENTRY(Event_Set, kiln_event *event; int32_t code; pjrt_text message;) {
   if (kiln_event_is_ready(a->event)) return kiln_error_new(KILN_FAILED_PRECONDITION, "The event is already set.");
   kiln_error *error = a->code ? make_error(a->code, a->message.data, a->message.size) : NULL;
-  kiln_event_set(a->event, error);
+  kiln_event *event = kiln_event_retain(a->event); /* Whoever hears of it may destroy it. */
+  kiln_event_set(event, error);
+  kiln_event_release(event);
   return NULL;
 }

@@ -32,14 +32,16 @@ ENTRY(LoadedExecutable_Execute, EXECUTABLE; execute_options *options; kiln_buffe
   if (a->device && (!count || !kiln_device_is_local(a->device) || a->device->gpu != program->devices[0]->gpu))
     return kiln_error_new(KILN_INVALID_ARGUMENT, "The program was loaded for %s.", program->devices[0]->name);
 
-  if (count && (!a->results || (a->argument_count && !a->arguments)))
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "The lists of arguments or results are missing.");
-  for (size_t n = 0; n < count * a->argument_count; n++)
-    if (!a->arguments[n / a->argument_count][n % a->argument_count])
-      return kiln_error_new(KILN_INVALID_ARGUMENT, "Argument %zu is missing.", n % a->argument_count);
+  for (size_t n = 0; n < count; n++) {
+    REQUIRE(a->results && (a->results[n] || !program->result_count), "list of results");
+    REQUIRE(!a->argument_count || (a->arguments && a->arguments[n]), "list of arguments");
+    for (size_t i = 0; i < a->argument_count; i++) REQUIRE(a->arguments[n][i], "buffer of an argument");
+  }
 
   execute_options options = {0};
   if (a->options && HAS(a->options, kept_count)) options = *a->options;
+  REQUIRE((options.sends || !options.send_count) && (options.receives || !options.recv_count), "list of callbacks");
+  REQUIRE(options.kept || !options.kept_count, "list of arguments not to donate");
   size_t channel_count = options.send_count + options.recv_count;
   kiln_invocation calls[count + 1];
   kiln_channel channels[count + 1][channel_count + 1];

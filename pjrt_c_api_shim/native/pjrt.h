@@ -28,6 +28,10 @@ kiln_error *pjrt_check(const char *name, const void *args, size_t size);
     return NULL;                            \
   }
 
+/* For pointers other than the one that an entry point is about. */
+#define REQUIRE(pointer, what) \
+  if (!(pointer)) return kiln_error_new(KILN_INVALID_ARGUMENT, "The " what " is missing.")
+
 /* Whether the caller's version of the struct has this field. */
 #define HAS(args, field) ((size_t)((char *)(&(args)->field + 1) - (char *)(args)) <= (args)->struct_size)
 
@@ -55,6 +59,3 @@ typedef struct pjrt_callback {
 } pjrt_callback;
 
 kiln_channel pjrt_channel(pjrt_callback, bool is_send);
-
-/* A layout is its text, such as {1,0}, and is freed with free(). */
-pjrt_text *pjrt_layout_new(const int64_t *minor_to_major, size_t rank);

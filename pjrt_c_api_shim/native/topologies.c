@@ -17,6 +17,7 @@ static kiln_error *imagine(const char *name, const char *version, const char *ta
 
 /* Its name is what to compile for, such as avx512 or sm_90. */
 ENTRY(TopologyDescription_Create, pjrt_text name; pjrt_list options; TOPOLOGY;) {
+  REQUIRE(a->options.items || !a->options.count, "list of options");
   char target[32], version[256] = "kiln";
   snprintf(target, sizeof target, "%.*s", (int)a->name.size, a->name.size ? a->name.data : "");
   pjrt_text_option(a->options, "version", version, sizeof version);

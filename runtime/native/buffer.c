@@ -40,7 +40,7 @@ static bool has_strides(const kiln_shape *shape, const int64_t *byte_strides) {
 bool kiln_shapes_match(const kiln_shape *x, const kiln_shape *y) {
   if (kiln_shape_nbytes(x) == 0) return kiln_shape_nbytes(y) == 0; /* A token arrives as pred[0]. */
   size_t size = x->rank * sizeof(int64_t);
-  if (x->itemsize != y->itemsize || x->rank != y->rank || memcmp(x->dims, y->dims, size)) return false;
+  if (x->type != y->type || x->rank != y->rank || memcmp(x->dims, y->dims, size)) return false;
   if (memcmp(x->minor_to_major, y->minor_to_major, size) == 0) return true;
   int64_t strides[x->rank + 1];
   kiln_shape_strides(x, strides);

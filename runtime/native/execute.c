@@ -176,7 +176,7 @@ static kiln_error *take_arguments(execution *e, kiln_buffer *const *arguments) {
       return kiln_error_new(KILN_INVALID_ARGUMENT, "Argument %zu has been deleted or donated.", n);
     if (!kiln_shapes_match(&e->program->parameters[n], &buffer->shape))
       return kiln_error_new(KILN_INVALID_ARGUMENT,
-                            "Argument %zu does not have the shape and layout that the program takes.", n);
+                            "Argument %zu does not have the type, shape and layout that the program takes.", n);
     if (buffer->memory->device != e->device)
       return kiln_error_new(KILN_INVALID_ARGUMENT, "Argument %zu is on %s, but the program runs on %s.", n,
                             buffer->memory->device->name, e->device->name);

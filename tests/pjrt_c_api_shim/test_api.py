@@ -114,3 +114,21 @@ def test_a_buffer_is_bitcast_to_any_shape_of_its_size(upload):
     bits = np.zeros(4, np.int32)
     call("Event_Await", call("Buffer_ToHostBuffer", cast, 0, address(bits), 16)[1][4])
     assert bits.tolist() == [0x3F800000] * 4
+
+
+def test_a_null_pointer_beside_the_first_is_refused_too(upload):
+    dims = np.int64([4])
+    client, *_, device = upload(0, dims)
+    event = call("Event_Create")[1][0]
+    for name, *fields in [
+        ("Event_OnReady", event),
+        ("Client_Create", 0, 3),
+        ("Client_Compile", client),
+        ("Client_Load", client),
+        ("Executable_DeserializeAndLoad", client, 0, 99),
+        ("Client_DefaultDeviceAssignment", client, 1 << 32 | 1, 1),
+        ("Client_CreateViewOfDeviceBuffer", client, 0, address(dims), 1, F32, 0, device),
+        ("Client_BufferFromHostBuffer", client, event, F32, address(dims), 1, 0, 1, 0, device),
+    ]:
+        code, message = refusal(name, *fields)
+        assert code == INVALID_ARGUMENT and re.search("missing|null", message), (name, message)
