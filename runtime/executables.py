@@ -70,13 +70,14 @@ def assigned_ids(request: Request, executable: Message) -> list[int]:
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """Compiling makes many objects, which would set off scans of all of the user's heap."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # Perhaps by another compile, which may be just about to enable it.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def compile_source(code: bytes, form: str, request: Request, architecture: str) -> Compilation:

@@ -1,15 +1,20 @@
 """Each device's queues for a program's `infeed` and `outfeed`."""
 
 import collections
+import contextlib
 import queue
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jax_kiln._native import lib
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.shape import Shape
+from jax_kiln.runtime.native_calls import CData
 from jax_kiln.support.errors import InvalidArgument
+
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 _Queues = collections.defaultdict[int, queue.SimpleQueue[list[Array]]]
 
@@ -18,16 +23,23 @@ infeeds: _Queues = collections.defaultdict(queue.SimpleQueue)
 outfeeds: _Queues = collections.defaultdict(queue.SimpleQueue)
 
 
-def infeed(device: int, results: Sequence[Shape], args: Sequence[Any]) -> list[Any]:
-    arrays, wanted = infeeds[device].get(), results[:-1]
+def _next_infeed(frame: CData) -> list[Array]:
+    while not lib.kiln_ffi_is_cancelled(frame):
+        with contextlib.suppress(queue.Empty):
+            return infeeds[frame.context.device].get(timeout=_SECONDS_BETWEEN_LOOKS)
+    raise KeyboardInterrupt
+
+
+def infeed(frame: CData, results: Sequence[Shape], *args: Any) -> list[Any]:
+    arrays, wanted = _next_infeed(frame), results[:-1]
     if [(x.dtype, x.shape) for x in arrays] != [(x.dtype.numpy, x.dims) for x in wanted]:
         given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
         raise InvalidArgument(f"The infeed takes ({', '.join(map(str, wanted))}), not ({given}).")
     return [*arrays, None]
 
 
-def outfeed(device: int, results: Sequence[Shape], args: Sequence[Any]) -> list[Any]:
-    outfeeds[device].put([np.asarray(x) for x in args[:-1]])
+def outfeed(frame: CData, results: Sequence[Shape], *args: Any) -> list[Any]:
+    outfeeds[frame.context.device].put([np.asarray(x) for x in args[:-1]])
     return [None]
 
 

@@ -49,7 +49,7 @@ def bind(
         return lambda frame: observe(_operands(frame, operands))
     if feed := feeds.HANDLERS.get(target):
         return lambda frame: _call(
-            lambda *args: feed(frame.context.device, results, args), operands, results, frame
+            functools.partial(feed, frame, results), operands, results, frame
         )
     callback = _callbacks.get(int(attributes.get(KEY_ATTRIBUTE, -1)))
     if callback is None:

@@ -87,8 +87,8 @@ class SharedCalls(Generic[Result]):
         self._waiting.put((answer := Future[Result](), args))
         if self._helpers < min(machine.usable_cores(), _MOST_WORKERS) - 1:
             self._helpers += 1
-            if sys.getswitchinterval() > 2 * _SWITCH_SECONDS:
-                self._switch_interval = sys.getswitchinterval()
+            if (interval := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
+                self._switch_interval = interval
                 sys.setswitchinterval(_SWITCH_SECONDS)
             threading.Thread(target=self._help_out, daemon=True).start()
         return answer
@@ -127,8 +127,11 @@ def _load(function: object) -> None:
 
 @atexit.register
 def _dismiss() -> None:
+    """Closing its input would not do: a forked child may hold that open too."""
     while _idle:
-        _idle.pop().communicate()
+        worker = _idle.pop()
+        worker.kill()
+        worker.communicate()
 
 
 def _serve() -> None:

@@ -32,7 +32,8 @@ def _link(object_code: bytes, output: Path) -> str:
         command = [compiler, "-shared", str(source), "-lm", "-o", str(linked)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
-            return f"cc could not link it ({done.stderr.strip().splitlines()[0]})"
+            reason = done.stderr.strip().partition("\n")[0] or f"status {done.returncode}"
+            return f"cc could not link it ({reason})"
         files.write_atomically(output, linked.read_bytes())
     return ""
 

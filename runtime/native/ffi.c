@@ -154,6 +154,11 @@ kiln_error *kiln_ffi_receive(ffi_call_frame *frame) {
   return use_channel(frame, &frame->results, frame->context->call->nbytes + frame->operands.size, false);
 }
 
+bool kiln_ffi_is_cancelled(const ffi_call_frame *frame) {
+  const kiln_run *run = frame->context->run;
+  return LOAD(*run->context.cancelled);
+}
+
 /* Handlers run on the host, so a GPU's buffers travel there and back. Those that alias still do. */
 static kiln_error *invoke_from_gpu(ffi_context *context, kiln_device *device, void **args) {
   kiln_custom_call *call = context->call;

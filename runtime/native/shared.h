@@ -153,6 +153,8 @@ kiln_error *kiln_ffi_instantiate(kiln_custom_call *, void *handler);
 /* The handlers for a send to the host and a recv from it. The call's state is the channel's id. */
 kiln_error *kiln_ffi_send(ffi_call_frame *);
 kiln_error *kiln_ffi_receive(ffi_call_frame *);
+/* For a handler that waits: whether Ctrl-C has stopped its program. */
+_Bool kiln_ffi_is_cancelled(const ffi_call_frame *);
 
 typedef struct kiln_launch {
   void *function;

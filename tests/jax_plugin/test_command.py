@@ -139,8 +139,9 @@ def test_a_c_program_runs_the_example_network(kiln):
     assert [line.split()[-1] for line in printed.splitlines()] == ["inside"] * 2 + ["outside"] * 2
 
 
-def test_a_library_without_a_linker_is_an_object_file(kiln, monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_library_without_a_linker_is_an_object_file(kiln, monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
     assert "object file" in kiln("compile model.mlir --emit shared -o libmodel.so")
     assert Path("model.o").read_bytes()[:4] == b"\x7fELF" and Path("model.h").exists()
 

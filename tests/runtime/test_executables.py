@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -59,3 +60,14 @@ def test_code_for_another_processor_is_refused(executable):
     executable.proto.cpu_features.append("imaginary")
     with pytest.raises(FailedPrecondition, match="lacks: imaginary"):
         assert_squares(executable.serialize())
+
+
+def test_a_compile_that_overlaps_the_end_of_another_leaves_garbage_collection_on(monkeypatch):
+    def as_the_other_ends():
+        gc.enable()
+        return False
+
+    monkeypatch.setattr(gc, "isenabled", as_the_other_ends)
+    Executable.compile(SOURCE, "hlo_text", b"", "")
+    monkeypatch.undo()
+    assert gc.isenabled()

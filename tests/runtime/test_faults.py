@@ -119,3 +119,28 @@ assert [int(count(n).y) for n in range(5)] == [9] * 5
 print(carries_on())
 """
     assert output_of(PRELUDE + code) == "True"
+
+
+def test_ctrl_c_stops_a_program_that_waits_for_an_infeed():
+    code = """
+from tests.jax_plugin.test_host_transfers import primitive, through_feeds
+waiting = primitive(through_feeds).lower(jnp.ones(2)).compile()
+try:
+    press_ctrl_c_soon()
+    waiting(jnp.ones(2)).block_until_ready()
+except KeyboardInterrupt:
+    print(carries_on())
+"""
+    assert output_of(PRELUDE + code) == "True"
+
+
+def test_an_argument_of_another_type_is_refused():
+    """JAX lowers int1 as a boolean, so its true would be -1."""
+    code = """
+import numpy as np
+try:
+    jax.jit(lambda x: x[::-1])(jax.device_put(np.ones(3).astype(jnp.int1.dtype)))
+except jax.errors.JaxRuntimeError as error:
+    print(error, carries_on())
+"""
+    assert output_of(PRELUDE + code).endswith("type, shape and layout that the program takes. True")
