@@ -31,7 +31,8 @@ def _check_keys(instruction: Instruction, keys: Sequence[Instruction]) -> None:
     if instruction.called or instruction.opcode == "sort":
         require_callees(instruction, ([x.dtype for x in keys for _ in "lr"], [PRED]))
     else:
-        require([x.dtype.kind for x in keys] == ["unsigned"], "it needs a comparator")
+        kinds = ("unsigned",) if instruction.opcode == "argsort" else ("unsigned", "signed")
+        require(len(keys) == 1 and keys[0].dtype.kind in kinds, "it needs a comparator")
 
 
 def _order(instruction: Instruction, keys: Sequence[Array], evaluate: Evaluate) -> Array:
@@ -117,6 +118,7 @@ class MergeRuns(Op):
 
     def infer(self, instruction: Instruction) -> Shape:
         _check_keys(instruction, instruction.operands[:-1])
+        require(min(instruction["run"], instruction["ways"]) > 0, "it has nothing to merge")
         return tuple_shape(x.shape for x in instruction.operands)
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
