@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jax_kiln.codegen.dataflow import Array, Lifetimes, MayShare, is_given, made_by
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.ops.collectives import DONES, STARTS
+from jax_kiln.support.integers import round_up
 
 ALIGNMENT = 128
 _PAGE = 4096
@@ -16,7 +17,7 @@ _PAGE = 4096
 
 def padded(nbytes: int) -> int:
     """Never whole pages: arrays that far apart would fight over the same cache sets."""
-    aligned = -(-nbytes // ALIGNMENT) * ALIGNMENT
+    aligned = round_up(nbytes, ALIGNMENT)
     return aligned + 3 * ALIGNMENT * (aligned > 0 and aligned % _PAGE == 0)
 
 
@@ -30,17 +31,15 @@ class Arena:
     def allocate(self, size: int) -> int:
         if not size:
             return 0
-        fitting = [
-            (end - start, n) for n, (start, end) in enumerate(self._holes) if end - start >= size
-        ]
+        holes = enumerate(self._holes)
+        fitting = [(end - start, n) for n, (start, end) in holes if end - start >= size]
         if fitting:
             _, n = min(fitting)
             start, end = self._holes[n]
             self._holes[n : n + 1] = [(start + size, end)] if start + size < end else []
             return start
-        start = (
-            self._holes.pop()[0] if self._holes and self._holes[-1][1] == self.size else self.size
-        )
+        ends_in_hole = self._holes and self._holes[-1][1] == self.size
+        start = self._holes.pop()[0] if ends_in_hole else self.size
         self.size = start + size
         return start
 
@@ -86,9 +85,8 @@ def assign_buffers(
     is_condition: bool,
 ) -> Frame:
     lifetimes, arenas = Lifetimes(computation, may_share), (Arena(), Arena())
-    results = (
-        {} if is_condition else {lifetimes.chain(x): n for n, x in enumerate(computation.results)}
-    )
+    returned = [] if is_condition else computation.results
+    results = {lifetimes.chain(x): n for n, x in enumerate(returned)}
     offsets: dict[Array, int] = {}
     workspaces = {}
     dying: dict[int, list[Array]] = collections.defaultdict(list)
@@ -110,9 +108,8 @@ def assign_buffers(
             workspaces[each] = Extent(*map(Arena.allocate, arenas, sizes))
         finished = each.operands[0] if each.opcode in DONES else each
         if finished in workspaces and each.opcode not in STARTS:
-            for arena, start, size in zip(
-                arenas, workspaces[finished], workspace_size(finished), strict=True
-            ):
+            taken = zip(arenas, workspaces[finished], workspace_size(finished), strict=True)
+            for arena, start, size in taken:
                 arena.free(start, size)
         for array in dying.pop(place, ()):
             arenas[array in on_host].free(offsets[array], padded(array.shape.nbytes))

@@ -85,12 +85,10 @@ def generate(
 
 
 def _check_sizes(module: Module) -> None:
-    for computation in module.computations():
-        for each in computation.instructions:
-            if math.prod(each.dims) * 16 > _LARGEST_ARRAY:
-                raise ResourceExhausted(
-                    f"Out of memory: no machine can hold {each.shape}, made by {each.source}."
-                )
+    for x in module.instructions():
+        if x.shape.size * 16 > _LARGEST_ARRAY:
+            message = f"Out of memory: no machine can hold {x.shape}, made by {x.source}."
+            raise ResourceExhausted(message)
 
 
 def _describe_signature(executable: Message, module: Module) -> None:
@@ -101,10 +99,8 @@ def _describe_signature(executable: Message, module: Module) -> None:
         write_shape(shape, executable.parameters.add(memory_kind=memory_kind).shape)
     for number, shape in enumerate(results):
         memory_kind = module.result_memories.get(number, "device")
-        write_shape(
-            shape,
-            executable.results.add(memory_kind=memory_kind, donor=module.aliases.get(number)).shape,
-        )
+        result = executable.results.add(memory_kind=memory_kind, donor=module.aliases.get(number))
+        write_shape(shape, result.shape)
     for number, sharding in module.parameter_shardings.items():
         write_sharding(sharding, executable.parameters[number].sharding)
     for number, sharding in module.result_shardings.items():

@@ -108,13 +108,12 @@ def result_homes(module: Module) -> dict[Computation, dict[int, Array]]:
     """For each computation, the results that must end up where a parameter began."""
     parameters = module.entry.parameters
     homes = {module.entry: {result: Array(parameters[n]) for result, n in module.aliases.items()}}
-    for computation in module.host_computations():
-        for each in computation.instructions:
-            if each.opcode == "while":
-                body = each.called[1]
-                homes[body] = {x.leaf: Array(body.parameters[0], x.leaf) for x in made_by(each)}
-            for callee in each.called if each.opcode in ("while", "conditional") else ():
-                homes.setdefault(callee, {})
+    for each in module.host_instructions():
+        if each.opcode == "while":
+            body = each.called[1]
+            homes[body] = {x.leaf: Array(body.parameters[0], x.leaf) for x in made_by(each)}
+        for callee in each.called if each.opcode in ("while", "conditional") else ():
+            homes.setdefault(callee, {})
     return homes
 
 
@@ -130,9 +129,8 @@ class Lifetimes:
             inputs = [self.chain(x) for x in inputs_of(each)]
             overwritten = overwritten_inputs(each)
             for array in made_by(each):
-                self.chains[array] = (
-                    inputs[overwritten[array.leaf]] if array.leaf in overwritten else array
-                )
+                is_new = array.leaf not in overwritten
+                self.chains[array] = array if is_new else inputs[overwritten[array.leaf]]
                 self.last_use[self.chains[array]] = place
             self.last_use.update(dict.fromkeys(inputs, place))
         self.last_use.update(dict.fromkeys(map(self.chain, computation.results), len(self.places)))
@@ -143,10 +141,8 @@ class Lifetimes:
     def may_follow(self, old: Array, new: Array) -> bool:
         """Whether the chain `new` can use the memory of the chain `old`."""
         maker, start = new.instruction, self.places[new.instruction]
-        if (
-            old.instruction.opcode == "parameter"
-            and self.last_use[old] == self.places[old.instruction]
-        ):
+        is_never_read = self.last_use[old] == self.places[old.instruction]
+        if old.instruction.opcode == "parameter" and is_never_read:
             return True
         if self.last_use[old] != start or maker.opcode != "fusion":
             return self.last_use[old] < start

@@ -9,6 +9,7 @@ import itertools
 from typing import NamedTuple
 
 from jax_kiln import protos
+from jax_kiln.codegen.buffers import ALIGNMENT
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction
@@ -18,6 +19,7 @@ from jax_kiln.hlo.shape import Shape
 from jax_kiln.hlo.sharding import Groups
 from jax_kiln.protos import Message
 from jax_kiln.support.errors import InvalidArgument
+from jax_kiln.support.integers import ceil_div, round_up
 
 SEND, GATHER, ALL_TO_ALL = protos.Exchange.SEND, protos.Exchange.GATHER, protos.Exchange.ALL_TO_ALL
 
@@ -72,14 +74,15 @@ class Reduction(NamedTuple):
 
     @property
     def folded_bytes(self) -> int:
-        return -(-self.part.nbytes // 128) * 128 * self.shares_parts
+        return round_up(self.part.nbytes, ALIGNMENT) * self.shares_parts
 
 
 def plan_reduction(x: Instruction, target: Target) -> Reduction | None:
     if transfer_kind(x) not in ("all-reduce", "reduce-scatter"):
         return None
     whole, groups, members = x.operands[0].shape, x["groups"], group_size(x)
-    part, is_all = Shape(x.dtype, (-(-whole.size // members),)), transfer_kind(x) == "all-reduce"
+    part = Shape(x.dtype, (ceil_div(whole.size, members),))
+    is_all = transfer_kind(x) == "all-reduce"
     is_small = whole.nbytes * (members if is_all else 1) <= _MOST_BYTES_IN_ONE_ROUND
     if is_all and is_small:
         collect = _exchange(GATHER, groups, whole.nbytes)

@@ -84,11 +84,8 @@ class _Writer:
         self._constants: dict[Literal, Place] = {}
         self._endings: dict[Instruction, list[Step]] = {}
         """What is left to do for each transfer that has started."""
-        computations = module.host_computations()
-        conditions = {
-            x.called[0] for each in computations for x in each.instructions if x.opcode == "while"
-        }
-        for each in computations:
+        conditions = {x.called[0] for x in module.host_instructions() if x.opcode == "while"}
+        for each in module.host_computations():
             self.frames[each] = assign_buffers(
                 each, self._workspace_size, self.on_host, kernels.may_share, each in conditions
             )
@@ -141,9 +138,8 @@ class _Writer:
             if not (is_given(each) or is_plumbing(each) or each.opcode == "after-all"):
                 inputs = [place(array_of(x)) for x in inputs_of(each)]
                 outputs = [place(array) for array in made_by(each)]
-                new = self._steps(
-                    each, inputs, outputs, base.plus(frame.workspaces.get(each, Extent()))
-                )
+                workspace = base.plus(frame.workspaces.get(each, Extent()))
+                new = self._steps(each, inputs, outputs, workspace)
                 steps += new
                 self.places |= zip(made_by(each), outputs, strict=True)
                 self.origins |= {
@@ -175,12 +171,8 @@ class _Writer:
         ]
         start, wait = self._exchange(plan.collect, source, parts[0], *parts, folded)
         fold = Launch(self.kernels.number(exchanges.folding_fusion(x, plan)), start.first + 2)
-        return [
-            start,
-            wait,
-            fold,
-            *(self._exchange(plan.finish, folded, target) if plan.finish else ()),
-        ]
+        finish = self._exchange(plan.finish, folded, target) if plan.finish else ()
+        return [start, wait, fold, *finish]
 
     def _steps(
         self, x: Instruction, inputs: list[Place], outputs: list[Place], base: Extent
@@ -193,12 +185,10 @@ class _Writer:
                 return [start, *ending]
             self._endings[x] = ending
             return [start]
+        if x.opcode == "fusion" and not x.shape.nbytes:
+            return []
         if x.opcode == "fusion":
-            return (
-                [Launch(self.kernels.number(x), self._bind(inputs + outputs))]
-                if x.shape.nbytes
-                else []
-            )
+            return [Launch(self.kernels.number(x), self._bind(inputs + outputs))]
         if x.opcode == "custom-call":
             self.program.custom_calls.append(x)
             return [Call(len(self.program.custom_calls) - 1, self._bind(inputs + outputs))]
@@ -210,11 +200,18 @@ class _Writer:
             return [Loop(body, None, condition, self._bind(predicate))]
         branches, first = [], 1
         for branch, argument in zip(x.called, x.operands[1:], strict=True):
-            branches.append(
-                self.write(branch, inputs[first : first + len(argument.operands)], outputs, base)[0]
-            )
+            given = inputs[first : first + len(argument.operands)]
+            branches.append(self.write(branch, given, outputs, base)[0])
             first += len(argument.operands)
         return [Switch(self._bind(inputs[:1]), branches)]
+
+
+def launched_fusions(module: Module) -> list[Instruction]:
+    """Those that the host program will run, for a back end that begins on them before it exists."""
+    untested = {x.called[0] for x in module.host_instructions() if "trips" in x.attrs}
+    computations = (each for each in module.host_computations() if each not in untested)
+    steps = (x for each in computations for x in each.instructions)
+    return [x for x in steps if x.opcode == "fusion" and x.shape.nbytes]
 
 
 def build_host_program(module: Module, kernels: KernelTable) -> HostProgram:

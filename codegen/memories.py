@@ -23,9 +23,8 @@ def _flows(x: Instruction) -> list[tuple[Array, Array]]:
     if x.opcode == "fusion" and all(map(only_moves_data, x.called[0].instructions)):
         flows += [(each, made) for each in inputs if each.shape.dims for made in made_by(x)]
     elif x.opcode == "while":
-        same += [
-            (each, Array(c.parameters[0], n)) for c in x.called for n, each in enumerate(inputs)
-        ]
+        for callee in x.called:
+            same += [(each, Array(callee.parameters[0], n)) for n, each in enumerate(inputs)]
         same += zip(inputs, map(array_of, x.called[1].results), strict=True)
     elif x.opcode == "conditional":
         for branch, argument in zip(x.called, x.operands[1:], strict=True):
@@ -37,7 +36,7 @@ def _flows(x: Instruction) -> list[tuple[Array, Array]]:
 
 def host_arrays(module: Module) -> set[Array]:
     """Those that were sent there, and what is cut out of them or pasted together from them."""
-    instructions = [x for each in module.host_computations() for x in each.instructions]
+    instructions = module.host_instructions()
     memories = module.parameter_memories.items()
     pending = [Array(module.entry.parameters[n]) for n, kind in memories if kind != "device"]
     pending += [

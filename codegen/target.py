@@ -63,6 +63,6 @@ class Target:
     def is_tiled(self, instruction: Instruction) -> bool:
         """Whether this runs as a tiled matrix product, and not as a plain reduction."""
         op = OPS[instruction.opcode]
-        return isinstance(op, Contraction) and self.suits_tiles(
-            op.sizes(instruction), instruction.dtype
-        )
+        if not isinstance(op, Contraction):
+            return False
+        return self.suits_tiles(op.sizes(instruction), instruction.dtype)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jax_kiln.hlo.dtypes import PRED, S32, DType
-from jax_kiln.hlo.ir import CONTROL_FLOW, NOWHERE, Computation, Instruction, Source
+from jax_kiln.hlo.ir import CONTROL_FLOW, NOWHERE, Computation, Instruction, Module, Source
 from jax_kiln.hlo.literal import Array, Literal
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.movement import Padding, Range
 from jax_kiln.hlo.scalar import Number
-from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.shape import Shape, with_size
 from jax_kiln.hlo.sharding import Groups
 
 Input = Instruction | Number
@@ -119,9 +119,8 @@ class Builder:
         return self.make("broadcast", [x], Shape(x.dtype, tuple(dims)), dimensions=dimensions)
 
     def reshape(self, x: Instruction, dims: Sequence[int]) -> Instruction:
-        return (
-            x if x.dims == tuple(dims) else self.make("reshape", [x], Shape(x.dtype, tuple(dims)))
-        )
+        shape = Shape(x.dtype, tuple(dims))
+        return x if x.dims == shape.dims else self.make("reshape", [x], shape)
 
     def transpose(self, x: Instruction, order: Iterable[int]) -> Instruction:
         dimensions = tuple(order)
@@ -151,7 +150,7 @@ class Builder:
         return [start if d == dim else self.full(0, start.dtype) for d in range(x.shape.rank)]
 
     def dynamic_slice(self, x: Instruction, dim: int, start: Instruction, size: int) -> Instruction:
-        sizes = (*x.dims[:dim], size, *x.dims[dim + 1 :])
+        sizes = with_size(x.dims, dim, size)
         return self.make("dynamic-slice", [x, *self._starts(x, dim, start)], sizes=sizes)
 
     def dynamic_update(
@@ -277,6 +276,11 @@ class Builder:
         return self.unpack(self.make("while", [start], called=called))[1:]
 
 
+def branch_number(b: Builder, predicate: Instruction) -> Instruction:
+    """For a conditional, whose first branch is the one for true."""
+    return b.convert(b.apply("not", predicate), S32)
+
+
 def copy_of(computation: Computation) -> Computation:
     b = Builder()
     args = [b.parameter(parameter.shape) for parameter in computation.parameters]
@@ -315,3 +319,8 @@ def rewrite(computation: Computation, rule: Rule) -> bool:
     if replacements:
         remove_dead_code(computation)
     return bool(replacements)
+
+
+def rewrite_all(module: Module, rule: Rule) -> bool:
+    """In the entry computation, and in the bodies of its control flow."""
+    return any([rewrite(computation, rule) for computation in module.host_computations()])

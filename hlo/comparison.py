@@ -35,9 +35,6 @@ def difference(
             is_close = np.isclose(x, y, rtol=0, atol=slack, equal_nan=True)
         if not np.all(is_close):
             at = tuple(np.argwhere(~np.asarray(is_close))[0].tolist())
-            wrong = (
-                f"{np.size(is_close) - np.count_nonzero(is_close)} of {np.size(is_close)} "
-                "elements differ"
-            )
+            wrong = f"{np.count_nonzero(~np.asarray(is_close))} of {got.size} elements differ"
             return f"result {number} has {got[at]} at {list(at)}, not {wanted[at]} ({wrong})"
     return ""

@@ -117,6 +117,10 @@ class Computation:
         )
 
 
+Leaf = tuple[Instruction, int]
+"""One of an instruction's results."""
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Module:
     """A program. Results are numbered as the leaves of the entry computation's root."""
@@ -142,9 +146,7 @@ class Module:
     result_shardings: dict[int, Sharding] = dataclasses.field(default_factory=dict)
     steps: dict[int, tuple[Instruction, int]] = dataclasses.field(default_factory=dict)
     """Once it is compiled: by a step's first binding, its instruction and number of calls."""
-    places: dict[tuple[Instruction, int], tuple[int, int, int]] = dataclasses.field(
-        default_factory=dict
-    )
+    places: dict[Leaf, tuple[int, int, int]] = dataclasses.field(default_factory=dict)
     """Once it is compiled: the space, number and offset of each result of each step."""
 
     @property
@@ -154,6 +156,12 @@ class Module:
     def computations(self) -> list[Computation]:
         """Every computation, callees first."""
         return post_order([self.entry], Computation.callees)
+
+    def instructions(self) -> list[Instruction]:
+        return [x for each in self.computations() for x in each.instructions]
+
+    def host_instructions(self) -> list[Instruction]:
+        return [x for each in self.host_computations() for x in each.instructions]
 
     def host_computations(self) -> list[Computation]:
         """The entry and the bodies of its control flow, callees first."""

@@ -6,11 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_kiln.hlo import dtypes
-from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.shape import Shape, picked, placed
 
 Array = NDArray[Any]
 
 _HASHED_BYTES = 256
+
+
+def from_physical(flat: Array, shape: Shape) -> Array:
+    """The array whose elements lie in `flat` as the layout of `shape` has them."""
+    major_to_minor = shape.minor_to_major[::-1]
+    physical = flat.reshape(picked(shape.dims, major_to_minor))
+    return physical.transpose(placed(range(shape.rank), major_to_minor))
 
 
 class Literal:
@@ -26,11 +33,9 @@ class Literal:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Literal)
-            and self.shape == other.shape
-            and self.bytes.data == other.bytes.data
-        )
+        if not isinstance(other, Literal):
+            return False
+        return self.shape == other.shape and self.bytes.data == other.bytes.data
 
     def __repr__(self) -> str:
         return f"Literal({self.array!r})"

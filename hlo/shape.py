@@ -2,11 +2,25 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jax_kiln.hlo.dtypes import TOKEN, TUPLE, DType
 
 Dims = tuple[int, ...]
+Item = TypeVar("Item")
+
+
+def with_size(dims: Sequence[int], dim: int, size: int) -> Dims:
+    return (*dims[:dim], size, *dims[dim + 1 :])
+
+
+def picked(items: Sequence[Item], order: Iterable[int]) -> tuple[Item, ...]:
+    return tuple([items[dim] for dim in order])
+
+
+def placed(items: Sequence[Item], order: Sequence[int]) -> tuple[Item, ...]:
+    """Undoes `picked`, where `order` is a permutation."""
+    return tuple([items[order.index(dim)] for dim in range(len(order))])
 
 
 class Shape(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jax_kiln.hlo.shape import Dims, Shape
 from jax_kiln.support.errors import InvalidArgument
+from jax_kiln.support.integers import ceil_div
 
 MOST_DEVICES = 1 << 16
 
@@ -38,7 +39,7 @@ class Split(NamedTuple):
 
     def size_of_part(self, size: int) -> int:
         """The last parts are padded when `size` does not divide evenly."""
-        return -(-size // self.ways)
+        return ceil_div(size, self.ways)
 
     def then(self, minor: "Split") -> "Split":
         """Cuts each part again."""

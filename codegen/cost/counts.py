@@ -39,9 +39,7 @@ def _bytes_accessed(fused: Computation) -> int:
 def count_fusion(fusion: Instruction) -> Counts:
     (fused,) = fusion.called
     flops = sum(OPS[each.opcode].flops(each) for each in fused.instructions)
-    functions = sum(
-        each.shape.size for each in fused.instructions if OPS[each.opcode].is_transcendental
-    )
+    functions = sum(x.shape.size for x in fused.instructions if OPS[x.opcode].is_transcendental)
     return Counts(flops, functions, _bytes_accessed(fused))
 
 

@@ -21,7 +21,6 @@ costs: dict[str, Callable[[Sequence[Shape], Sequence[Shape]], Cost]] = {}
 
 def cost_of(call: Instruction) -> tuple[float, float, float | None]:
     operands, results = [x.shape for x in call.operands], call.shape.leaves()
-    flops, nbytes, seconds = (
-        costs[call["target"]](operands, results) if call["target"] in costs else Cost()
-    )
+    declared = costs.get(call["target"])
+    flops, nbytes, seconds = declared(operands, results) if declared else Cost()
     return flops, sum(x.nbytes for x in operands + results) if nbytes is None else nbytes, seconds

@@ -105,17 +105,15 @@ class Timer:
             return max(map(self.total, x.called))
         if x.opcode == "while":
             trips: int = x.attrs.get("trips", 1)
-            return trips * (
-                self.total(x.called[1]) + ("trips" not in x.attrs) * self.total(x.called[0])
-            )
+            condition, body = map(self.total, x.called)
+            return trips * (body if "trips" in x.attrs else body + condition)
         if x.opcode == "custom-call":
             flops, nbytes, seconds = custom.cost_of(x)
             estimate = max(flops / target.matrix_flops_per_second, memory_seconds(target, nbytes))
             return estimate if seconds is None else seconds
         if kind:
-            return transfer_seconds(
-                target, kind, x.operands[0].shape.nbytes, group_size(x), self._hosts(x)
-            )
+            nbytes = x.operands[0].shape.nbytes
+            return transfer_seconds(target, kind, nbytes, group_size(x), self._hosts(x))
         return 0.0
 
 
@@ -123,6 +121,5 @@ def is_bounded(module: Module) -> bool:
     """Whether it has no loop of unknown length, and no custom call that might wait."""
     return not any(
         x.opcode == "custom-call" or (x.opcode == "while" and "trips" not in x.attrs)
-        for computation in module.host_computations()
-        for x in computation.instructions
+        for x in module.host_instructions()
     )

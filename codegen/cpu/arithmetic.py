@@ -46,25 +46,15 @@ def emit_primitive(f: Function, value: Value, args: Sequence[str], width: int) -
     op, dtype = value.op, value.args[-1].dtype
     scalar = scalar_type(dtype)
     type_name = vector(scalar, width)
-    if (
-        op in ("div", "rem")
-        and not dtype.is_float
-        and width > 1
-        and dtype.bits <= 32
-        and args[1][0] == "%"
-    ):
+    is_small_integer = not dtype.is_float and dtype.bits <= 32
+    if op in ("div", "rem") and is_small_integer and width > 1 and args[1][0] == "%":
         return _divide_as_floats(f, op, dtype, args, width)
     if op in _INSTRUCTIONS:
         return f.emit(f"{_INSTRUCTIONS[op][_kind(dtype)]} {type_name} {args[0]}, {args[1]}")
     if op == "select":
-        return f.emit(
-            f"select {vector('i1', width)} {args[0]}, {type_name} {args[1]}, {type_name} {args[2]}"
-        )
-    if (
-        op in ("min", "max")
-        and dtype.is_float
-        and (quick := _against_constant(f, value, args, width))
-    ):
+        return f.select(args[0], type_name, args[1], args[2], width)
+    is_extreme = op in ("min", "max") and dtype.is_float
+    if is_extreme and (quick := _against_constant(f, value, args, width)):
         return quick
     if op in _INTRINSICS:
         name = _INTRINSICS[op][_kind(dtype)]
@@ -72,11 +62,8 @@ def emit_primitive(f: Function, value: Value, args: Sequence[str], width: int) -
         typed = [f"{type_name} {arg}" for arg in args]
         return f.intrinsic(type_name, name, [type_name], *typed, *flags) if name else args[0]
     if op == "neg":
-        return f.emit(
-            f"fneg {type_name} {args[0]}"
-            if dtype.is_float
-            else f"sub {type_name} zeroinitializer, {args[0]}"
-        )
+        negate = f"fneg {type_name}" if dtype.is_float else f"sub {type_name} zeroinitializer,"
+        return f.emit(f"{negate} {args[0]}")
     if op == "not":
         return f.emit(f"xor {type_name} {args[0]}, {literal(-1, scalar, width)}")
     if op == "bitcast":
@@ -96,9 +83,7 @@ def _against_constant(f: Function, value: Value, args: Sequence[str], width: int
     wins_ties = constant.attr == 0 and is_max != str(constant.attr).startswith("-")
     relation = ("ol" if is_max else "og") + ("e" if wins_ties else "t")
     loses = f.emit(f"fcmp {relation} {type_name} {args[0]}, {args[1]}")
-    return f.emit(
-        f"select {vector('i1', width)} {loses}, {type_name} {args[1]}, {type_name} {args[0]}"
-    )
+    return f.select(loses, type_name, args[1], args[0], width)
 
 
 def _divide_as_floats(f: Function, op: str, dtype: DType, args: Sequence[str], width: int) -> str:
@@ -114,9 +99,8 @@ def _divide_as_floats(f: Function, op: str, dtype: DType, args: Sequence[str], w
 
 
 def _convert(f: Function, name: str, source: DType, dtype: DType, width: int) -> str:
-    before, after, half = (
-        vector(t, width) for t in (scalar_type(source), scalar_type(dtype), "half")
-    )
+    before, after = vector(scalar_type(source), width), vector(scalar_type(dtype), width)
+    half = vector("half", width)
     if source is F16:
         return f.emit(f"fpext {half} {f.emit(f'bitcast {before} {name} to {half}')} to {after}")
     if dtype is F16:
@@ -129,10 +113,10 @@ def _convert(f: Function, name: str, source: DType, dtype: DType, width: int) ->
         instruction = "fptosi" if dtype.is_signed else "fptoui"
     elif dtype.is_float:
         instruction = "sitofp" if source.is_signed else "uitofp"
+    elif dtype.bits < source.bits:
+        instruction = "trunc"
     else:
-        instruction = (
-            "trunc" if dtype.bits < source.bits else "sext" if source.is_signed else "zext"
-        )
+        instruction = "sext" if source.is_signed else "zext"
     return f.emit(f"{instruction} {before} {name} to {after}")
 
 
@@ -143,15 +127,10 @@ def _call_library(f: Function, function: str, scalar: str, args: Sequence[str], 
 
     def lane_by_lane(g: Function) -> None:
         with g.loop(0, width, carried=[(type_name, "poison")]) as lanes:
-            one = [
-                g.emit(f"extractelement {type_name} %x{n}, i64 {lanes.counter}")
-                for n in range(len(args))
-            ]
+            lane = f"i64 {lanes.counter}"
+            one = [g.emit(f"extractelement {type_name} %x{n}, {lane}") for n in range(len(args))]
             result = _call_library(g, function, scalar, one, 1)
-            insert = (
-                f"insertelement {type_name} {lanes.carried[0]}, {scalar} {result}, "
-                f"i64 {lanes.counter}"
-            )
+            insert = f"insertelement {type_name} {lanes.carried[0]}, {scalar} {result}, {lane}"
             lanes.following = [g.emit(insert)]
         g.do(f"ret {type_name} {lanes.following[0]}")
 

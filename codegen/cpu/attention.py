@@ -7,9 +7,10 @@ multiplies them by the values.
 import math
 
 from jax_kiln.codegen.cpu.gemm import emit_gemm, padded_row
-from jax_kiln.codegen.cpu.gemm_schedule import Blocks, cut
+from jax_kiln.codegen.cpu.gemm_schedule import Blocks, cut, enough_tasks
 from jax_kiln.codegen.cpu.nests import NestEmitter
 from jax_kiln.codegen.cpu.scratch import Scratch
+from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.kernel.attention import Attention
 from jax_kiln.codegen.kernel.ir import Access, Fold, Nest, Store, volume
 from jax_kiln.codegen.kernel.products import Product
@@ -23,12 +24,11 @@ _SCORE_BYTES = 256 << 10
 _MOST_ROWS = 192
 _FEWEST_ROWS = 96  # Each block packs all keys and values again.
 _FEWEST_ROWS_FOR_THREADS = 24
-_WANTED_TASKS = 8
 
 
-def _query_blocks(a: Attention) -> Blocks:
+def _query_blocks(a: Attention, target: CpuTarget) -> Blocks:
     cached = max(_SCORE_BYTES // (volume(a.positions) * F32.itemsize), _FEWEST_ROWS)
-    shared = max(volume(a.batch + a.rows) // _WANTED_TASKS, _FEWEST_ROWS_FOR_THREADS)
+    shared = max(volume(a.batch + a.rows) // enough_tasks(target), _FEWEST_ROWS_FOR_THREADS)
     return cut(a.rows, builder_of(a.result).index(0), min(cached, shared, _MOST_ROWS))
 
 
@@ -40,16 +40,15 @@ def _folded(primitive: str, start: float, x: Value, axes: Index) -> Value:
 
 def emit_attention(e: NestEmitter, nest: Nest, a: Attention, scratch: Scratch) -> int:
     """Returns the number of tasks."""
-    b, blocks = builder_of(a.result), _query_blocks(a)
+    b, blocks = builder_of(a.result), _query_blocks(a, e.target)
     rows, row_length = blocks.inner, padded_row(volume(a.positions), F32.itemsize)
     column = flatten_index(b, a.positions, [axis.extent for axis in a.positions])
     offset = blocks.flat() * row_length + column
     buffer = scratch.buffer(blocks.size * row_length * F32.itemsize)
     held = b.load(Access(buffer), F32, offset)  # First the product, and then the weight.
 
-    product, queries, keys, result = substitute(
-        [a.product, a.queries, a.keys, a.result], blocks.positions
-    )
+    originals = [a.product, a.queries, a.keys, a.result]
+    product, queries, keys, result = substitute(originals, blocks.positions)
     (scores,) = substitute([a.scores], blocks.positions | {a.product: held})
     powers = exponential.exp(scores - _folded("max", -math.inf, scores, a.positions))
     softmax = powers / _folded("add", 0, powers, a.positions)

@@ -9,17 +9,10 @@ from jax_kiln.codegen.cpu.llvm import Unit
 from jax_kiln.codegen.cpu.objects import compiled_into
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.dump import Dump
-from jax_kiln.codegen.host_program import HostProgram, build_host_program
+from jax_kiln.codegen.host_program import HostProgram, build_host_program, launched_fusions
 from jax_kiln.codegen.kernel.table import KernelTable
-from jax_kiln.hlo.ir import Instruction, Module
+from jax_kiln.hlo.ir import Module
 from jax_kiln.protos import Message
-
-
-def _launched(module: Module) -> list[Instruction]:
-    steps = [(each, x) for each in module.host_computations() for x in each.instructions]
-    never_tested = {x.called[0] for _, x in steps if "trips" in x.attrs}
-    fusions = (x for each, x in steps if x.opcode == "fusion" and each not in never_tested)
-    return [x for x in fusions if x.shape.nbytes]
 
 
 def emit_unit(
@@ -38,7 +31,7 @@ def emit_unit(
             entries.append(emit_kernel(unit, name, kernel, kernels.target_of(n, target)))
             after_each(fusions_to_come)
 
-    fusions = _launched(module)
+    fusions = launched_fusions(module)
     for done, fusion in enumerate(fusions, start=1):
         kernels.number(fusion)
         catch_up(len(fusions) - done)
@@ -54,9 +47,8 @@ def generate(
 ) -> tuple[HostProgram, list[Effort]]:
     with compiled_into(executable, target, dump) as objects:
         program, entries = emit_unit(objects.unit, module, kernels, target, objects.cut)
-    executable.scratch_bytes_per_thread = max(
-        (e.scratch_bytes for each in entries for e in each), default=0
-    )
+    scratch_bytes = (entry.scratch_bytes for kernel in entries for entry in kernel)
+    executable.scratch_bytes_per_thread = max(scratch_bytes, default=0)
     return program, [
         Effort(sum(e.instructions for e in each), max([1, *(e.tasks for e in each)]))
         for each in entries

@@ -22,9 +22,8 @@ class ExpressionEmitter:
     def buffer(self, number: int) -> str:
         if number not in self.buffers:
             with self.f.within(self.f.entry):
-                self.buffers[number] = self.f.emit(
-                    f"load ptr, ptr {self.f.advance('%args', 'ptr', number)}"
-                )
+                slot = self.f.advance("%args", "ptr", number)
+                self.buffers[number] = self.f.emit(f"load ptr, ptr {slot}")
         return self.buffers[number]
 
     def bind(self, axis: Value, lanes: Lanes) -> None:
@@ -110,26 +109,24 @@ class ExpressionEmitter:
         while scopes[-1].parent:
             scopes.append(scopes[-1].parent)
         base, width, stride, offsets = "0", 1, 0, None
-        for term, factor in sorted(
-            zip(value.args, coefficients, strict=True),
-            key=lambda pair: -scopes.index(here.home(pair[0].free)),
-        ):
+        pairs = list(zip(value.args, coefficients, strict=True))
+        pairs.sort(key=lambda pair: -scopes.index(here.home(pair[0].free)))
+        for term, factor in pairs:
             f.scope = here.home(term.free)
             lanes = f.scope.values[term]
             width, stride = max(width, lanes.width), stride + lanes.stride * factor
             if lanes.base[0] != "%":
                 constant += int(lanes.base) * factor
             else:
-                scaled = (
-                    lanes.base if factor == 1 else f.pure(f"mul nsw i64 {lanes.base}, {factor}")
-                )
+                scaled = lanes.base
+                if factor != 1:
+                    scaled = f.pure(f"mul nsw i64 {scaled}, {factor}")
                 base = scaled if base == "0" else f.pure(f"add nsw i64 {base}, {scaled}")
             if lanes.offsets:
                 type_name, scaled = vector(index_type, width), lanes.offsets
                 if factor != 1:
-                    scaled = f.pure(
-                        f"mul {type_name} {scaled}, {literal(factor, index_type, width)}"
-                    )
+                    factors = literal(factor, index_type, width)
+                    scaled = f.pure(f"mul {type_name} {scaled}, {factors}")
                 offsets = f.pure(f"add {type_name} {offsets}, {scaled}") if offsets else scaled
         f.scope = here
         if constant:
@@ -140,9 +137,8 @@ class ExpressionEmitter:
         if before == after:
             return name
         instruction = extend if int(after[1:]) > int(before[1:]) else "trunc"
-        return self.f.emit(
-            f"{instruction} {vector(before, width)} {name} to {vector(after, width)}"
-        )
+        before, after = vector(before, width), vector(after, width)
+        return self.f.emit(f"{instruction} {before} {name} to {after}")
 
     def _to_index(self, value: Value, integer: Register) -> Lanes:
         name, width = integer
@@ -161,9 +157,8 @@ class ExpressionEmitter:
         if op == "within":
             return Register(f.emit(f"icmp ult {type_name} {name}, {limit}"), width)
         if op == "cap":
-            name = f.intrinsic(
-                type_name, "smin", [type_name], f"{type_name} {name}", f"{type_name} {limit}"
-            )
+            args = f"{type_name} {name}", f"{type_name} {limit}"
+            name = f.intrinsic(type_name, "smin", [type_name], *args)
         else:
             name = f.emit(f"{'udiv' if op == 'floordiv' else 'urem'} {type_name} {name}, {limit}")
         return Lanes(name) if width == 1 else Lanes("0", width, 0, name)

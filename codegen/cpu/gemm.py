@@ -8,7 +8,7 @@ convolution's patches are computed on the way; so is the epilogue.
 import contextlib
 from typing import NamedTuple
 
-from jax_kiln.codegen.cpu.gemm_schedule import GemmSchedule, schedule_gemm
+from jax_kiln.codegen.cpu.gemm_schedule import Blocks, GemmSchedule, schedule_gemm
 from jax_kiln.codegen.cpu.llvm import scalar_type
 from jax_kiln.codegen.cpu.microkernel import Ahead, Microkernel, Strides
 from jax_kiln.codegen.cpu.nests import NestEmitter
@@ -26,6 +26,7 @@ from jax_kiln.codegen.kernel.ir import (
 from jax_kiln.codegen.kernel.products import Product
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.hlo.scalar import Index, Value
+from jax_kiln.support.integers import ceil_div
 
 _OWN_CACHE_BYTES = 400 << 10
 
@@ -42,7 +43,7 @@ class _Matrix(NamedTuple):
 def padded_row(length: int, itemsize: int) -> int:
     """An odd number of cache lines, so that rows fall into different cache sets."""
     line = 64 // itemsize
-    return (-(-length // line) | 1) * line
+    return (ceil_div(length, line) | 1) * line
 
 
 class _Gemm:
@@ -51,9 +52,8 @@ class _Gemm:
         self.builder, self.dtype = builder_of(s.lane), s.product.a.dtype
         self.width = s.lanes * s.vectors
         (column,) = substitute([s.column], s.panels.positions)
-        self.positions = (
-            s.m.positions | s.panels.positions | s.k.positions | {s.product.n[-1]: column}
-        )
+        self.positions = s.m.positions | s.panels.positions | s.k.positions
+        self.positions[s.product.n[-1]] = column
         a, b = substitute([s.product.a, s.product.b], self.positions)
         self.unpacked_b = b
         self.a, self.b, self.c = self._left(a), self._right(b), self._result(nest)
@@ -61,6 +61,10 @@ class _Gemm:
     def _packed(self, value: Value, grid: Index, offset: Value) -> _Matrix:
         buffer = self.scratch.buffer((offset.high + 1 + self.width) * self.dtype.itemsize)
         return _Matrix(buffer, offset, simplify_axes(Nest(grid, [Store(buffer, offset, (value,))])))
+
+    def _packed_rows(self, value: Value, down: Blocks, across: Blocks) -> _Matrix:
+        offset = down.flat() * padded_row(across.size, self.dtype.itemsize) + across.flat()
+        return self._packed(value, down.inner + across.inner, offset)
 
     @staticmethod
     def _is_in_memory(value: Value) -> bool:
@@ -77,12 +81,8 @@ class _Gemm:
         loads = [x.args[0] for x in reachable([a]) if x.op == "load"]
         if s.m.inner and any(stride(offset, s.m.inner[-1]) == 1 for offset in loads):
             if not any(stride(offset, s.k.inner[-1]) == 1 for offset in loads):
-                return self._packed(
-                    a, s.k.inner + s.m.inner, s.k.flat() * padded_row(s.m.size, size) + s.m.flat()
-                )
-        return self._packed(
-            a, s.m.inner + s.k.inner, s.m.flat() * padded_row(s.k.size, size) + s.k.flat()
-        )
+                return self._packed_rows(a, s.k, s.m)
+        return self._packed_rows(a, s.m, s.k)
 
     def _right(self, b: Value) -> _Matrix:
         s = self.s
@@ -108,9 +108,8 @@ class _Gemm:
         stores = substitute_nest(nest, self.positions | {s.product.result: total}).stores
         if reads_what_it_writes(nest, nest.values()):
             stores = [each._replace(mask=self._first_visit()) for each in stores]
-        return _Matrix(
-            buffer, offset, simplify_axes(Nest((*s.m.inner, *s.panels.inner, s.lane), stores))
-        )
+        epilogue = Nest((*s.m.inner, *s.panels.inner, s.lane), stores)
+        return _Matrix(buffer, offset, simplify_axes(epilogue))
 
     def _first_visit(self) -> Value | None:
         """Where blocks and panels overlap, only one may update an element in place."""
@@ -123,13 +122,11 @@ class _Gemm:
     def _pointer(self, matrix: _Matrix) -> str:
         """To the first element of a block that is still to be multiplied."""
         s, zero = self.s, self.builder.index(0)
-        (corner,) = substitute(
-            [matrix.offset], dict.fromkeys((*s.m.inner, *s.k.inner, s.lane), zero)
-        )
+        origin = dict.fromkeys((*s.m.inner, *s.k.inner, s.lane), zero)
+        (corner,) = substitute([matrix.offset], origin)
         corner += s.k.overlap * (s.k.uniform_stride(matrix.offset) or 0)
-        return self.e.f.advance(
-            self.e.buffer(matrix.buffer), scalar_type(self.dtype), self.e.value(corner).base
-        )
+        start = self.e.buffer(matrix.buffer)
+        return self.e.f.advance(start, scalar_type(self.dtype), self.e.value(corner).base)
 
     def _next_panel(self, tiles: int) -> Ahead:
         """Its rows lie far apart, so the processor would not fetch them by itself."""
@@ -141,7 +138,7 @@ class _Gemm:
         if is_cached or stride(b.args[0], s.lane) != 1 or not down:
             return Ahead()
         start = self._pointer(_Matrix(b.attr.buffer, b.args[0] + 2 * self.width - 1))
-        return Ahead(start, down, -(-s.k.size // tiles))
+        return Ahead(start, down, ceil_div(s.k.size, tiles))
 
     def _multiply_panel(self) -> None:
         e, s = self.e, self.s
@@ -158,14 +155,8 @@ class _Gemm:
         ahead = self._next_panel(tiles)
         for first, rows, count in ((0, s.rows, tiles), (s.m.size - last, last, 1)):
             if rows:
-                kernel = Microkernel(
-                    self.dtype,
-                    s.lanes,
-                    rows,
-                    s.vectors,
-                    strides,
-                    ahead.lines > 0 and rows == s.rows,
-                )
+                looks_ahead = ahead.lines > 0 and rows == s.rows
+                kernel = Microkernel(self.dtype, s.lanes, rows, s.vectors, strides, looks_ahead)
                 lower = [
                     e.f.advance(x, scalar_type(self.dtype), first * (down or 0))
                     for x, down in zip(starts, (a_down, 0, c_down), strict=True)

@@ -70,10 +70,8 @@ class Cpu:
                 if tasks == 1:
                     self._one_task(f, name, args)
                 else:
-                    f.do(
-                        f"call void {context_field(f, 'parallel_for')}(ptr %context, "
-                        f"ptr @{name}, ptr {args}, i64 {tasks})"
-                    )
+                    callee = context_field(f, "parallel_for")
+                    f.do(f"call void {callee}(ptr %context, ptr @{name}, ptr {args}, i64 {tasks})")
 
     @staticmethod
     def _one_task(f: Function, name: str, args: str) -> None:
@@ -127,16 +125,9 @@ class _HostEmitter:
 
     def _iteration(self, f: Function, body: Sequence[Step]) -> None:
         self._call(f, body)
-        cancelled = f.emit(
-            f"load atomic i32, ptr {context_field(f, 'cancelled')} monotonic, align 4"
-        )
-        check(
-            f,
-            f.emit(
-                f"select i1 {f.emit(f'icmp ne i32 {cancelled}, 0')}, "
-                f"i32 {Code.CANCELLED.value}, i32 0"
-            ),
-        )
+        flag = f.emit(f"load atomic i32, ptr {context_field(f, 'cancelled')} monotonic, align 4")
+        is_cancelled = f.emit(f"icmp ne i32 {flag}, 0")
+        check(f, f.emit(f"select i1 {is_cancelled}, i32 {Code.CANCELLED.value}, i32 0"))
 
     def _loop(self, f: Function, loop: Loop) -> None:
         context_field(f, "cancelled")
@@ -148,10 +139,8 @@ class _HostEmitter:
         f.do(f"br label %{test}")
         f.start_block(test)
         self._call(f, loop.condition)
-        f.do(
-            f"br i1 {f.emit(f'icmp ne i8 {self._read(f, loop.predicate, 1)}, 0')}, "
-            f"label %{body}, label %{done}"
-        )
+        goes_on = f.emit(f"icmp ne i8 {self._read(f, loop.predicate, 1)}, 0")
+        f.do(f"br i1 {goes_on}, label %{body}, label %{done}")
         f.start_block(body)
         self._iteration(f, loop.body)
         f.do(f"br label %{test}")

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from jax_kiln.codegen.buffers import ALIGNMENT
 from jax_kiln.codegen.compiler import Compilation
 from jax_kiln.codegen.cpu import host, machine_code
 from jax_kiln.codegen.cpu.backend import emit_unit
@@ -13,8 +14,8 @@ from jax_kiln.hlo.ops.collectives import transfer_kind
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Binding, Message
 from jax_kiln.support.errors import InvalidArgument, Unimplemented
+from jax_kiln.support.integers import round_up
 
-_ALIGNMENT = 128
 _RUNTIME = "kiln.library"
 _C_TYPES = {"pred": "bool", "f32": "float", "f64": "double", "c64": "float", "c128": "double"}
 
@@ -29,7 +30,7 @@ def _check(compiled: Compilation, name: str) -> None:
         raise InvalidArgument(f"A C function cannot be called {name!r}.")
     if compiled.module.device_count > 1:
         raise Unimplemented("A library runs on one device, but the program is for several.")
-    for x in (x for each in compiled.module.host_computations() for x in each.instructions):
+    for x in compiled.module.host_instructions():
         if x.opcode == "custom-call" or transfer_kind(x):
             what = x.attrs.get("target", x.opcode)
             raise Unimplemented(
@@ -48,9 +49,8 @@ def _swap_float_mode(f: Function, target: CpuTarget, mode: str | None) -> str:
     """Sets `mode`, or else one that flushes subnormals, and returns the one before."""
     if target.triple.startswith("aarch64"):
         before = f.call("i64", "llvm.aarch64.get.fpcr")
-        f.call(
-            "void", "llvm.aarch64.set.fpcr", f"i64 {mode or f.emit(f'or i64 {before}, {1 << 24}')}"
-        )
+        mode = mode or f.emit(f"or i64 {before}, {1 << 24}")
+        f.call("void", "llvm.aarch64.set.fpcr", f"i64 {mode}")
         return before
     slot = f.stack_slot(4)
     f.call("void", "llvm.x86.sse.stmxcsr", f"ptr {slot}")
@@ -60,19 +60,14 @@ def _swap_float_mode(f: Function, target: CpuTarget, mode: str | None) -> str:
     return before
 
 
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
-
-
 def _add_entry(unit: Unit, proto: Message, target: CpuTarget) -> int:
     """Returns the size of its workspace: the arenas, scratch memory, and then the bindings."""
-    arrays = [f"%a{n}" for n in range(len(proto.parameters))] + [
-        f"%r{n}" for n in range(len(proto.results))
-    ]
+    arrays = [f"%a{n}" for n in range(len(proto.parameters))]
+    arrays += [f"%r{n}" for n in range(len(proto.results))]
     parameters = ", ".join(f"ptr {each}" for each in (*arrays, "%workspace"))
     f = unit.function(_RUNTIME, "void", parameters)
-    scratch = _aligned(proto.arena_bytes + proto.host_arena_bytes)
-    table = scratch + _aligned(proto.scratch_bytes_per_thread)
+    scratch = round_up(proto.arena_bytes + proto.host_arena_bytes, ALIGNMENT)
+    table = scratch + round_up(proto.scratch_bytes_per_thread, ALIGNMENT)
     buffers = f.advance("%workspace", "i8", table)
     bases = {Binding.CONSTANTS: "@constants", Binding.ARENA: "%workspace"}
     bases[Binding.HOST_ARENA] = f.advance("%workspace", "i8", proto.arena_bytes)
@@ -82,9 +77,8 @@ def _add_entry(unit: Unit, proto: Message, target: CpuTarget) -> int:
 
     context, never = f.stack_slot(8 * len(host.CONTEXT)), f.stack_slot(4)
     f.do(f"store i32 0, ptr {never}")
-    in_turn = unit.helper(
-        "in_turn", "void", "ptr %context, ptr %kernel, ptr %args, i64 %tasks", _in_turn
-    )
+    parameters = "ptr %context, ptr %kernel, ptr %args, i64 %tasks"
+    in_turn = unit.helper("in_turn", "void", parameters, _in_turn)
     fields = {
         "cancelled": never,
         "scratch": f.advance("%workspace", "i8", scratch),
@@ -96,15 +90,13 @@ def _add_entry(unit: Unit, proto: Message, target: CpuTarget) -> int:
     f.emit(f"call i32 @{host.ENTRY_POINT}(ptr {context}, ptr {buffers})")
     _swap_float_mode(f, target, mode)
     f.do("ret void")
-    return _aligned(table + 8 * len(proto.bindings) + 1)
+    return round_up(table + 8 * len(proto.bindings) + 1, ALIGNMENT)
 
 
 def _c_type(shape: Shape) -> str:
     dtype = shape.dtype
-    return (
-        _C_TYPES.get(dtype.name)
-        or f"{'' if dtype.is_signed else 'u'}int{8 * max(dtype.itemsize, 1)}_t"
-    )
+    integer = f"{'' if dtype.is_signed else 'u'}int{8 * max(dtype.itemsize, 1)}_t"
+    return _C_TYPES.get(dtype.name, integer)
 
 
 def _header(name: str, proto: Message, workspace_bytes: int) -> str:
@@ -120,7 +112,7 @@ def _header(name: str, proto: Message, workspace_bytes: int) -> str:
 #include <stdint.h>
 
 #define {name.upper()}_WORKSPACE_BYTES {workspace_bytes}
-#define {name.upper()}_WORKSPACE_ALIGNMENT {_ALIGNMENT}
+#define {name.upper()}_WORKSPACE_ALIGNMENT {ALIGNMENT}
 
 /* Arrays are row-major unless a layout is shown, and no two may overlap. Floats that C lacks are
    their bits, and complex numbers are pairs. Calls with their own workspaces may overlap. */
@@ -139,14 +131,11 @@ def to_library(compiled: Compilation, target: CpuTarget, name: str) -> Library:
     emit_unit(unit, compiled.module, compiled.kernels, target)
     workspace_bytes = _add_entry(unit, proto, target)
     data = "".join(f"\\{byte:02X}" for byte in proto.constants)
-    constants = (
-        f'@constants = private constant [{len(proto.constants)} x i8] c"{data}", align {_ALIGNMENT}'
-    )
+    array = f'[{len(proto.constants)} x i8] c"{data}"'
+    constants = f"@constants = private constant {array}, align {ALIGNMENT}"
     hidden = unit.text(unit.functions.values()).replace("define dso_local", "define internal")
     if re.search(rf"@{name}\b", hidden + constants[:12]):
         raise InvalidArgument(f"The program uses the name {name!r} itself; choose another.")
     text = constants + "\n" + hidden.replace(f"internal void @{_RUNTIME}", f"void @{name}")
-    code = machine_code.object_code(
-        text, machine_code.Processor(target.triple, target.processor, target.features)
-    )
+    code = machine_code.object_code(text, target.for_llvm)
     return Library(code, _header(name, proto, workspace_bytes))

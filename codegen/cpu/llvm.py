@@ -95,10 +95,8 @@ class Function:
         self._slots: list[str] = []
 
     def text(self) -> str:
-        lines = (
-            line if line[-1] == ":" else "  " + line for line in self._slots + self.entry.lines
-        )
-        body = "\n".join(lines)
+        lines = self._slots + self.entry.lines
+        body = "\n".join([line if line[-1] == ":" else "  " + line for line in lines])
         # Straight scalar code gains nothing from LLVM's slower way of choosing instructions.
         haste = "" if "<" in body or " = phi " in body else " noinline optnone"
         return f"define dso_local {self.header} nounwind{haste} {{\nentry:\n{body}\n}}"
@@ -126,9 +124,7 @@ class Function:
     def call(self, returns: str, name: str, *args: str) -> str:
         """Calls an external function. Each argument is a type and a value."""
         if name not in self.unit.declarations:
-            types = ", ".join(
-                arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args
-            )
+            types = ", ".join(x[: x.index(">") + 1] if x[0] == "<" else x.split()[0] for x in args)
             self.unit.declarations[name] = f"declare {returns} @{name}({types})"
         instruction = f"call {returns} @{name}({', '.join(args)})"
         if returns != "void":
@@ -144,9 +140,8 @@ class Function:
     ) -> str:
         """Older LLVM takes the alignment after the pointer, and newer LLVM upgrades that."""
         place = 2 if returns == "void" else 1
-        return self.intrinsic(
-            returns, f"masked.{name}", overloads, *args[:place], f"i32 {align}", *args[place:]
-        )
+        args = *args[:place], f"i32 {align}", *args[place:]
+        return self.intrinsic(returns, f"masked.{name}", overloads, *args)
 
     def advance(self, pointer: str, scalar: str, count: str | int) -> str:
         if count in (0, "0"):
@@ -161,15 +156,13 @@ class Function:
         return self.intrinsic("i64", "smin", ["i64"], f"i64 {x}", f"i64 {y}")
 
     def select(self, condition: str, type_name: str, x: str, y: str, width: int) -> str:
-        return self.emit(
-            f"select {vector('i1', width)} {condition}, {type_name} {x}, {type_name} {y}"
-        )
+        mask = vector("i1", width)
+        return self.emit(f"select {mask} {condition}, {type_name} {x}, {type_name} {y}")
 
     def multiply_add(self, type_name: str, x: str, y: str, total: str) -> str:
         if "float" in type_name or "double" in type_name:
-            return self.intrinsic(
-                type_name, "fma", [type_name], *(f"{type_name} {v}" for v in (x, y, total))
-            )
+            args = (f"{type_name} {each}" for each in (x, y, total))
+            return self.intrinsic(type_name, "fma", [type_name], *args)
         return self.emit(f"add {type_name} {total}, {self.emit(f'mul {type_name} {x}, {y}')}")
 
     def splat(self, name: str, scalar: str, width: int) -> str:
@@ -184,10 +177,8 @@ class Function:
         )
 
     def shuffle(self, type_name: str, x: str, y: str, picks: Sequence[int]) -> str:
-        return self.emit(
-            f"shufflevector {type_name} {x}, {type_name} {y}, "
-            f"<{len(picks)} x i32> {lane_numbers(picks)}"
-        )
+        mask = f"<{len(picks)} x i32> {lane_numbers(picks)}"
+        return self.emit(f"shufflevector {type_name} {x}, {type_name} {y}, {mask}")
 
     def label(self, hint: str) -> str:
         return f"{hint}{next(self._numbers)}"
@@ -247,12 +238,8 @@ class Function:
         `carried` gives the type and first value of each variable.
         """
         outer = self.scope
-        is_single = (
-            isinstance(start, int)
-            and isinstance(end, int)
-            and isinstance(step, int)
-            and end - start <= step
-        )
+        is_known = isinstance(start, int) and isinstance(end, int) and isinstance(step, int)
+        is_single = is_known and int(end) - int(start) <= int(step)
         if is_single:
             # It has no block of its own to hoist in front of, so start one.
             head = self.label("once")
@@ -275,9 +262,8 @@ class Function:
             strict=True,
         )
         for name, (type_name, first), following in variables:
-            outer.lines.append(
-                f"{name} = phi {type_name} [{first}, %{outer.block}], [{following}, %{body.block}]"
-            )
+            sources = f"[{first}, %{outer.block}], [{following}, %{body.block}]"
+            outer.lines.append(f"{name} = phi {type_name} {sources}")
         outer.lines += body.lines
         outer.lines.append(f"%{head}.next = add nsw i64 {loop.counter}, {step}")
         again = self.emit(f"icmp slt i64 %{head}.next, {end}")

@@ -8,6 +8,7 @@ from jax_kiln.hlo.dtypes import PRED, DType
 
 _WIDEST_SHUFFLED_STRIDE = 4
 _LINE = 64
+_ZEROS = "@zeros = private constant [1024 x i8] zeroinitializer, align 64"
 
 
 class Register(NamedTuple):
@@ -62,14 +63,12 @@ class Memory:
         if self.index_type != "i64":
             base = f.pure(f"trunc i64 {base} to {self.index_type}")
         spread = f.splat(base, self.index_type, index.width)
-        return f.pure(
-            f"add {vector(self.index_type, index.width)} {spread}, {self.varying_part(index)}"
-        )
+        type_name = vector(self.index_type, index.width)
+        return f.pure(f"add {type_name} {spread}, {self.varying_part(index)}")
 
     def _pointers(self, scalar: str, start: str, offsets: str, width: int) -> str:
-        return self.f.emit(
-            f"getelementptr {scalar}, ptr {start}, {vector(self.index_type, width)} {offsets}"
-        )
+        type_name = vector(self.index_type, width)
+        return self.f.emit(f"getelementptr {scalar}, ptr {start}, {type_name} {offsets}")
 
     def load(
         self, buffer: str, dtype: DType, index: Lanes, mask: Register | None = None
@@ -91,9 +90,7 @@ class Memory:
                 args = f"ptr {start}", f"{masks} {mask.name}", f"{type_name} zeroinitializer"
                 return f.masked("load", type_name, [type_name, "ptr"], align, *args)
             if mask:
-                f.unit.declarations["zeros"] = (
-                    "@zeros = private constant [1024 x i8] zeroinitializer, align 64"
-                )
+                f.unit.declarations["zeros"] = _ZEROS
                 start = f.emit(f"select i1 {mask.name}, ptr {start}, ptr @zeros")
             return f.emit(f"load {type_name}, ptr {start}, align {align}")
         if not mask and not index.offsets:
@@ -102,13 +99,10 @@ class Memory:
             pointers = self._pointers(scalar, start, self.varying_part(index), width)
             return self._gather(pointers, scalar, align, width)
         # Lanes that are off read element 0, since gathering under a mask takes a branch for each.
-        condition = f"{vector('i1', mask.width)} {mask.name}"
         indices = vector(self.index_type, width)
-        safe = f.emit(
-            f"select {condition}, {indices} {self.as_vector(index)}, {indices} zeroinitializer"
-        )
+        safe = f.select(mask.name, indices, self.as_vector(index), "zeroinitializer", mask.width)
         loaded = self._gather(self._pointers(scalar, buffer, safe, width), scalar, align, width)
-        return f.emit(f"select {condition}, {type_name} {loaded}, {type_name} zeroinitializer")
+        return f.select(mask.name, type_name, loaded, "zeroinitializer", mask.width)
 
     def _gather(self, pointers: str, scalar: str, align: int, width: int) -> str:
         type_name, pointer_type = vector(scalar, width), vector("ptr", width)
@@ -133,10 +127,8 @@ class Memory:
             return f.shuffle(halves, at(0, halves), at(span - half, halves), picks)
         result = "poison"
         for lane in range(width):
-            result = f.emit(
-                f"insertelement {type_name} {result}, {scalar} {at(lane * stride, scalar)}, "
-                f"i32 {lane}"
-            )
+            element = at(lane * stride, scalar)
+            result = f.emit(f"insertelement {type_name} {result}, {scalar} {element}, i32 {lane}")
         return result
 
     def store(
@@ -188,10 +180,8 @@ class Memory:
             else:
                 for lane in range(width):
                     element = f.emit(f"extractelement {type_name} {name}, i32 {lane}")
-                    f.do(
-                        f"store {scalar} {element}, "
-                        f"ptr {f.advance(first, scalar, lane * index.stride)}, align {align}"
-                    )
+                    place = f.advance(first, scalar, lane * index.stride)
+                    f.do(f"store {scalar} {element}, ptr {place}, align {align}")
 
     def _store_contiguous(
         self,
@@ -214,9 +204,7 @@ class Memory:
             old = f.emit(f"load {type_name}, ptr {start}, align {align}")
             return [f.select(is_new, type_name, name, old, count)]
 
-        (stored,) = (
-            f.replace_when(fresh.is_partial, type_name, [name], blended) if fresh else [name]
-        )
+        stored = f.replace_when(fresh.is_partial, type_name, [name], blended)[0] if fresh else name
         f.do(f"store {type_name} {stored}, ptr {start}, align {align}")
 
     def transposed_tile(self, buffer: str, dtype: DType, base: str, stride: int) -> str:
@@ -265,10 +253,8 @@ def _write_transpose(f: Function, dtype: DType) -> None:
                     for upper in (0, 1)
                 ]
             for n, name in enumerate(vectors):
-                f.do(
-                    f"store {whole} {name}, "
-                    f"ptr {f.advance(target, scalar, (column + n) * side)}, align 32"
-                )
+                place = f.advance(target, scalar, (column + n) * side)
+                f.do(f"store {whole} {name}, ptr {place}, align 32")
     f.do("ret void")
 
 

@@ -21,10 +21,11 @@ from jax_kiln.codegen.cpu.schedule import (
     transposable,
 )
 from jax_kiln.codegen.cpu.target import CpuTarget
-from jax_kiln.codegen.kernel.ir import Nest, mask_of, reads_what_it_writes, stride
+from jax_kiln.codegen.kernel.ir import Nest, mask_of, reads_what_it_writes, stride, varying
 from jax_kiln.codegen.kernel.regions import Regions, fold_inits, fold_inputs
 from jax_kiln.codegen.kernel.substitution import builder_of, replace_axes, substitute
 from jax_kiln.hlo.scalar import Index, Value
+from jax_kiln.support.integers import ceil_div
 
 Range = tuple[str | int, str | int]
 
@@ -46,23 +47,20 @@ class PlannedNest:
     def _tile(self, schedule: Schedule, axis: Value) -> None:
         b, (lanes, side) = builder_of(axis), schedule.vector
         assert lanes is not None
-        block, row = b.new_axis(-(-axis.extent // side)), b.new_axis(side)
+        block, row = b.new_axis(ceil_div(axis.extent, side)), b.new_axis(side)
         position = b.cap(block * side, axis.extent - side) + row
         self.nest = replace_axes(self.nest, {axis: (position, (block, row))})
         if self.is_in_place and axis.extent % side:
             is_new = b.within(position - block * side, side)
+            stores = self.nest.stores
             self.nest.stores = [
-                s._replace(mask=s.mask & is_new if s.mask else is_new) for s in self.nest.stores
+                s._replace(mask=s.mask & is_new if s.mask else is_new) for s in stores
             ]
         self.regions = Regions(self.nest)
-        outer = [
-            each for each in (*self.order, block) if each.op == "axis" and each not in (axis, lanes)
-        ]
+        outer = [each for each in varying((*self.order, block)) if each not in (axis, lanes)]
         self.order = (*outer, lanes, row)
-        loads = self.regions.main.loads
-        self.tiled_loads = {
-            x: row for x in loads if transposable(x, row, lanes) and tile_side(x.dtype) == side
-        }
+        loads = (x for x in self.regions.main.loads if tile_side(x.dtype) == side)
+        self.tiled_loads = {x: row for x in loads if transposable(x, row, lanes)}
 
     def divide(self) -> int:
         """Lets threads share it. Returns the number of tasks."""
@@ -113,11 +111,8 @@ class NestEmitter(ExpressionEmitter):
                 if axis is tasks.axes[-1] and span > 1:
                     start = f.emit(f"mul i64 {digit}, {span}")
                     is_last = f.emit(f"icmp eq i64 {digit}, {tasks.counts[-1] - 1}")
-                    end = f.emit(
-                        f"select i1 {is_last}, i64 {axis.extent}, "
-                        f"i64 {f.emit(f'add i64 {start}, {span}')}"
-                    )
-                    ranges[axis] = start, end
+                    end = f.emit(f"add i64 {start}, {span}")
+                    ranges[axis] = start, f.select(is_last, "i64", str(axis.extent), end, 1)
                 else:
                     self.bind(axis, Lanes(digit))
             scans = [value for value in plan.regions.main.values if value.op == "scan"]
@@ -165,9 +160,8 @@ class NestEmitter(ExpressionEmitter):
                 index = self.value(store.offset)._replace(width=width)
                 mask = self.value(store.mask) if store.mask else None
                 fresh = self._fresh_lanes(axis) if plan.is_in_place and width > 1 else None
-                self.memory.store(
-                    self.buffer(store.buffer), store.values[0].dtype, index, names, mask, fresh
-                )
+                buffer, dtype = self.buffer(store.buffer), store.values[0].dtype
+                self.memory.store(buffer, dtype, index, names, mask, fresh)
 
     # Values that need more than an instruction
 
@@ -197,14 +191,10 @@ class NestEmitter(ExpressionEmitter):
         if slot := self._row_of(value):
             return self.memory.load(slot, value.dtype, self.value(row))
         result, scope = super().compute(value), self.f.scope
-        if (
-            scope in self._filling
-            and scope.home(row.free) is scope
-            and result.width == self.value(row).width
-        ):
-            slot = self._filling[scope][value, "row"] = self.f.stack_slot(
-                row.extent * value.dtype.itemsize
-            )
+        is_first_pass = scope in self._filling and scope.home(row.free) is scope
+        if is_first_pass and result.width == self.value(row).width:
+            slot = self.f.stack_slot(row.extent * value.dtype.itemsize)
+            self._filling[scope][value, "row"] = slot
             self.memory.store(slot, value.dtype, self.value(row), [result.name], None)
         return result
 
@@ -242,10 +232,7 @@ class NestEmitter(ExpressionEmitter):
         if not axes:
             return step([name for _, name in carried])
         with self.axis_loop(axes[0], chosen.step(axes[0]), carried=carried) as loop:
-            inner = [
-                (type_name, name)
-                for (type_name, _), name in zip(carried, loop.carried, strict=True)
-            ]
+            inner = list(zip((type_name for type_name, _ in carried), loop.carried, strict=True))
             body = self.f.scope
             self._filling[body] = {}
             loop.following = self._nested(axes[1:], chosen, inner, step)
@@ -256,18 +243,13 @@ class NestEmitter(ExpressionEmitter):
         f, inputs = self.f, [self.spread(x, width) for x in fold_inputs(fold)]
         if fold.op == "reduce":
             return self.combine(fold.attr.combiner, [*totals, *inputs], width)
-        return [
-            f.multiply_add(
-                vector(scalar_type(fold.args[0].dtype), width), inputs[0], inputs[1], totals[0]
-            )
-        ]
+        type_name = vector(scalar_type(fold.args[0].dtype), width)
+        return [f.multiply_add(type_name, inputs[0], inputs[1], totals[0])]
 
     def _reduce(self, wanted: Value) -> list[Register]:
         """Runs one loop for `wanted` and its siblings."""
         f, folds = self.f, self.plan.regions.siblings[wanted]
-        around = [
-            self.value(axis).width for axis in self.plan.regions.axes if axis.free & wanted.free
-        ]
+        around = [self.value(x).width for x in self.plan.regions.axes if x.free & wanted.free]
         own = self.plan.schedule.fold_vectors[folds[0]] if max(around, default=1) == 1 else Vector()
         width, inits = max([own.width, *around]), [fold_inits(fold) for fold in folds]
         types = [vector(scalar_type(x.dtype), width) for group in inits for x in group]
@@ -278,11 +260,8 @@ class NestEmitter(ExpressionEmitter):
             return [[next(remaining) for _ in group] for group in inits]
 
         def step(totals: list[str]) -> list[str]:
-            new = [
-                x
-                for fold, old in zip(folds, by_fold(totals), strict=True)
-                for x in self._fold_step(fold, old, width)
-            ]
+            pairs = zip(folds, by_fold(totals), strict=True)
+            new = [x for fold, old in pairs for x in self._fold_step(fold, old, width)]
             return self._select(self._fresh_lanes(own.axis), new, totals, types, width)
 
         axes = tuple(sorted(wanted.attr.axes, key=lambda axis: axis is own.axis))
@@ -312,24 +291,19 @@ class NestEmitter(ExpressionEmitter):
         width = chosen.width if chosen.axis and scan.free & chosen.axis.free else 1
         types = [vector(scalar_type(x.dtype), width) for x in fold_inits(scan)]
         identities = [self.spread(x, width) for x in fold_inits(scan)]
-        with self.axis_loop(
-            axis, chosen.step(axis), limits, list(zip(types, identities, strict=True))
-        ) as loop:
+        carried = list(zip(types, identities, strict=True))
+        with self.axis_loop(axis, chosen.step(axis), limits, carried) as loop:
             names = [self.spread(x, width) for x in fold_inputs(scan)]
             if axis is chosen.axis:  # Scan within the vector, doubling the distance each round.
                 names = self._select(self._fresh_lanes(axis), names, identities, types, width)
                 for distance in (1 << bit for bit in range(width.bit_length() - 1)):
                     picks = [width] * distance + list(range(width - distance))
-                    earlier = [
-                        f.shuffle(*each, picks)
-                        for each in zip(types, names, identities, strict=True)
-                    ]
+                    pairs = zip(types, names, identities, strict=True)
+                    earlier = [f.shuffle(*each, picks) for each in pairs]
                     names = self.combine(combiner, earlier + names, width)
             loop.following = names = self.combine(combiner, loop.carried + names, width)
             if axis is chosen.axis:
-                loop.following = [
-                    f.shuffle(t, x, "poison", [width - 1] * width)
-                    for t, x in zip(types, names, strict=True)
-                ]
+                last, typed = [width - 1] * width, zip(types, names, strict=True)
+                loop.following = [f.shuffle(*each, "poison", last) for each in typed]
             f.scope.values[scan] = [Register(name, width) for name in names]
             yield

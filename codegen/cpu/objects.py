@@ -28,7 +28,7 @@ class Objects:
 
     def __init__(self, calls: workers.SharedCalls[bytes], target: CpuTarget) -> None:
         self.unit, self._calls = Unit(), calls
-        self.processor = machine_code.Processor(target.triple, target.processor, target.features)
+        self.processor = target.for_llvm
         self.codes: dict[bytes, bytes | Future[bytes]] = {}
         self._seen, self._waiting = 0, list[Function]()
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from jax_kiln.codegen.cost.model import memory_seconds
 from jax_kiln.codegen.cpu.memory import access_cost, tile_side
 from jax_kiln.codegen.cpu.target import CYCLES_PER_SECOND, CpuTarget
-from jax_kiln.codegen.kernel.ir import Nest, mask_of, reachable, stride
+from jax_kiln.codegen.kernel.ir import Nest, Store, mask_of, reachable, stride
 from jax_kiln.codegen.kernel.regions import Region, Regions, is_arithmetic
 from jax_kiln.hlo.dtypes import INDEX, PRED, TUPLE
 from jax_kiln.hlo.scalar import Index, Value
+from jax_kiln.support.integers import ceil_div, power_of_two_below
 
 SECONDS_PER_TASK = 5e-6  # Handing work to a spinning thread takes about a microsecond.
 MOST_TASKS = 256
@@ -47,17 +48,14 @@ class Schedule:
 
 
 def transposable(load: Value, along: Value, vector: Value) -> bool:
-    side, step = tile_side(load.dtype), stride(load.args[0], vector)
-    fits = (
-        len(load.args) == 1
-        and load.dtype.itemsize >= 4
-        and min(along.extent, vector.extent) >= side
-    )
-    return fits and step is not None and abs(step) > 4 and stride(load.args[0], along) == 1
+    offset, *mask = load.args
+    if mask or load.dtype.itemsize < 4 or min(along.extent, vector.extent) < tile_side(load.dtype):
+        return False
+    return abs(stride(offset, vector) or 0) > 4 and stride(offset, along) == 1
 
 
-def _floor_power_of_two(number: int) -> int:
-    return 1 << (number.bit_length() - 1)
+def _is_contiguous(store: Store, axis: Value) -> bool:
+    return stride(store.offset, axis) in (0, len(store.values))
 
 
 class _Planner:
@@ -71,20 +69,14 @@ class _Planner:
         self._own_axes: dict[Value, tuple[float, Value | None]] = {}
 
     def _base_width(self, axis: Value | None) -> int:
-        return min(self.lanes, _floor_power_of_two(axis.extent)) if axis else 1
+        return min(self.lanes, power_of_two_below(axis.extent)) if axis else 1
 
     def _tile_axis(self, axis: Value | None) -> Value | None:
         if axis is None or self.regions.of_fold or self.scans or self.nest.serial:
             return None
-        loads = self.regions.main.loads
+        loads, others = self.regions.main.loads, (x for x in self.nest.grid if x is not axis)
         return next(
-            (
-                u
-                for u in self.nest.grid
-                for x in loads
-                if u is not axis and transposable(x, u, axis)
-            ),
-            None,
+            (each for each in others if any(transposable(x, each, axis) for x in loads)), None
         )
 
     def _access_cost(self, offset: Value, axis: Value | None, parts: int = 1) -> float:
@@ -112,18 +104,17 @@ class _Planner:
         return cost
 
     def _fold_cost(self, fold: Value, axis: Value | None) -> float:
-        steps = self.regions.trips(fold.free | mask_of(fold.attr.axes))
-        combining = len(self.regions.siblings[fold]) * sum(
-            map(is_arithmetic, reachable(fold.attr.combiner.results))
-        )
-        cost = self._region_cost(
-            self.regions.of_fold[fold], axis
-        ) + combining * steps / self._base_width(axis)
+        regions, width = self.regions, self._base_width(axis)
+        steps = regions.trips(fold.free | mask_of(fold.attr.axes))
+        operations = sum(map(is_arithmetic, reachable(fold.attr.combiner.results)))
+        combining = len(regions.siblings[fold]) * operations
+        cost = self._region_cost(regions.of_fold[fold], axis) + combining * steps / width
         if axis in fold.attr.axes:  # The lanes are combined at the end.
-            cost += (
-                2 * combining * self._base_width(axis).bit_length() * self.regions.trips(fold.free)
-            )
+            cost += 2 * combining * width.bit_length() * regions.trips(fold.free)
         return cost
+
+    def _accumulators(self, fold: Value) -> int:
+        return sum(len(each.args) // 2 for each in self.regions.siblings[fold])
 
     def _own_axis(self, fold: Value) -> tuple[float, Value | None]:
         if fold not in self._own_axes:
@@ -135,10 +126,8 @@ class _Planner:
     def _cost(self, axis: Value | None) -> float:
         cost = self._region_cost(self.regions.main, axis, self._tile_axis(axis))
         for store in self.nest.stores:  # A scattered store is worse than a scattered load.
-            is_contiguous = axis is None or stride(store.offset, axis) in (0, len(store.values))
-            cost += self._access_cost(store.offset, axis, len(store.values)) * (
-                1 if is_contiguous else 3
-            )
+            penalty = 1 if axis is None or _is_contiguous(store, axis) else 3
+            cost += self._access_cost(store.offset, axis, len(store.values)) * penalty
         for scan in self.scans:
             rounds = self._base_width(axis).bit_length() if axis in scan.attr.axes else 2
             cost += 2 * rounds * self.regions.trips(scan.free) / self._base_width(axis)
@@ -149,57 +138,45 @@ class _Planner:
         if axis is None:
             return Vector()
         operations = sum(n for free, n in region.operations.items() if free & axis.free)
-        if (
-            any(stride(load.args[0], axis) not in (0, 1) for load in region.loads)
-            or operations > 500
-        ):
+        is_strided = any(stride(load.args[0], axis) not in (0, 1) for load in region.loads)
+        if is_strided or operations > 500:
             most = 1
         # Twice the vectors take twice as long to compile, which only a long run pays back.
         is_cheap = operations <= 12 or self.regions.trips(-1) * operations >= _LONG_RUN
-        width = self._base_width(axis) * min(most, 8 if operations <= 2 else 4 if is_cheap else 2)
-        while width > self._base_width(axis) and (
-            width > min(axis.extent, 128) or -axis.extent % width > axis.extent / 8
-        ):
+        base, extent = self._base_width(axis), axis.extent
+        width = base * min(most, 8 if operations <= 2 else 4 if is_cheap else 2)
+        while width > base and (width > min(extent, 128) or -extent % width > extent / 8):
             width //= 2
         return Vector(axis, width)
 
     def _grid_vector(self, axis: Value | None, tile_axis: Value | None) -> Vector:
+        main, folds = self.regions.main, self.regions.of_fold
         if axis and tile_axis:
-            loads = [
-                load for load in self.regions.main.loads if transposable(load, tile_axis, axis)
-            ]
-            return Vector(axis, tile_side(loads[0].dtype))
+            load = next(x for x in main.loads if transposable(x, tile_axis, axis))
+            return Vector(axis, tile_side(load.dtype))
         if axis is None or any(axis in scan.attr.axes for scan in self.scans):
             return Vector(axis, self._base_width(axis))
-        main = self.regions.main
-        most = 2 if self.regions.trips(-1) >= 1 << 14 else 1
-        if any(
-            stride(store.offset, axis) not in (0, len(store.values)) for store in self.nest.stores
-        ):
+        if not all(_is_contiguous(store, axis) for store in self.nest.stores):
             return self._vector(axis, main, 1)
-        carrying = [fold for fold in self.regions.of_fold if fold.free & axis.free]
+        most = 2 if self.regions.trips(-1) >= 1 << 14 else 1
+        is_deep = sum(main.operations.values()) >= 40
+        carrying = [fold for fold in folds if fold.free & axis.free]
         if not carrying:
-            is_deep = most > 1 and sum(main.operations.values()) >= 40
-            return self._vector(axis, main, 4 if self.scans or is_deep else most)
-        accumulators = sum(
-            len(each.args) // 2 for fold in carrying for each in self.regions.siblings[fold]
-        )
-        most = (
-            _floor_power_of_two(max(1, 4 * most // accumulators))
-            if sum(main.operations.values()) < 40
-            else 2
-        )
-        return min(
-            (self._vector(axis, self.regions.of_fold[fold], most) for fold in carrying),
-            key=lambda v: v.width,
-        )
+            return self._vector(axis, main, 4 if self.scans or (is_deep and most > 1) else most)
+        room = max(1, 4 * most // sum(map(self._accumulators, carrying)))
+        most = 2 if is_deep else power_of_two_below(room)
+        vectors = (self._vector(axis, folds[fold], most) for fold in carrying)
+        return min(vectors, key=lambda each: each.width)
+
+    def _fold_vector(self, fold: Value) -> Vector:
+        is_long = self.regions.trips(mask_of(fold.attr.axes)) >= 16 * self.lanes
+        most = 4 if is_long and self._accumulators(fold) <= 2 else 1
+        return self._vector(self._own_axis(fold)[1], self.regions.of_fold[fold], most)
 
     def _order(self, axis: Value | None) -> Index:
-        nest = self.nest
+        nest, grid = self.nest, mask_of(self.nest.grid)
         # A scan's inputs are computed at the top of its loop, so that loop must be the innermost.
-        if not self.scans and any(
-            fold.free & mask_of(nest.grid) != mask_of(nest.grid) for fold in self.regions.main.folds
-        ):
+        if not self.scans and any(grid & ~fold.free for fold in self.regions.main.folds):
             return nest.grid  # Fusion put the rows first.
         last = [*([axis] if axis else []), *(scan.attr.axes[0] for scan in self.scans)]
         others = [each for each in nest.grid if each not in nest.serial and each not in last]
@@ -210,24 +187,15 @@ class _Planner:
         regions, staged = self.regions, {}
         for fold, region in regions.of_fold.items():
             row = fold.attr.axes[-1]
-            if (
-                len(fold.attr.axes) > 1
-                or row.extent > _LONGEST_STAGED_ROW
-                or (vector and fold.free & vector.free)
-            ):
+            is_across_rows = vector and fold.free & vector.free
+            if len(fold.attr.axes) > 1 or row.extent > _LONGEST_STAGED_ROW or is_across_rows:
                 continue
-            later = [
-                regions.main,
-                *(r for other, r in regions.of_fold.items() if other.number > fold.number),
-            ]
-            for other in later:
+            later = [each for other, each in regions.of_fold.items() if other.number > fold.number]
+            for other in (regions.main, *later):
                 users = [x for x in other.values - region.values if x.free & row.free]
                 for value in {arg for user in users for arg in user.args} & region.values:
-                    if (
-                        value.dtype.is_float
-                        and value.free & row.free
-                        and self._depth_in_row(value, row) >= _WORTH_STAGING
-                    ):
+                    varies = value.dtype.is_float and value.free & row.free
+                    if varies and self._depth_in_row(value, row) >= _WORTH_STAGING:
                         staged[value] = row
         return dict(sorted(staged.items(), key=lambda pair: pair[0].number)[-4:])
 
@@ -242,27 +210,19 @@ class _Planner:
 
     def plan(self) -> Schedule:
         candidates = [axis for axis in reversed(self.nest.grid) if axis not in self.nest.serial]
-        ranked = sorted(
-            ((self._cost(axis), axis) for axis in (*candidates, None)), key=lambda pair: pair[0]
-        )
-        cost, axis = ranked[min(self.target.variant, max(len(candidates) - 1, 0))]
-        tile_axis, fold_vectors = self._tile_axis(axis), {}
-        for fold, region in self.regions.of_fold.items():
-            accumulators = sum(len(each.args) // 2 for each in self.regions.siblings[fold])
-            most = (
-                4
-                if accumulators <= 2
-                and self.regions.trips(mask_of(fold.attr.axes)) >= 16 * self.lanes
-                else 1
-            )
-            fold_vectors[fold] = self._vector(self._own_axis(fold)[1], region, most)
-        vector = self._grid_vector(axis, tile_axis)
-        written = sum(
-            self.regions.trips(x.offset.free) * x.values[0].dtype.itemsize for x in self.nest.stores
-        )
-        seconds = max(cost / CYCLES_PER_SECOND / 1.5, memory_seconds(self.target, written) / 2)
+        costs = {axis: self._cost(axis) for axis in (*candidates, None)}
+        ranked = sorted(costs, key=costs.__getitem__)
+        axis = ranked[min(self.target.variant, max(len(candidates) - 1, 0))]
+        cost, tile_axis, trips = costs[axis], self._tile_axis(axis), self.regions.trips
+        written = sum(trips(x.offset.free) * x.values[0].dtype.itemsize for x in self.nest.stores)
         return Schedule(
-            self._order(axis), vector, fold_vectors, cost, seconds, tile_axis, self._staged(axis)
+            order=self._order(axis),
+            vector=self._grid_vector(axis, tile_axis),
+            fold_vectors={fold: self._fold_vector(fold) for fold in self.regions.of_fold},
+            instructions=cost,
+            seconds=max(cost / CYCLES_PER_SECOND / 1.5, memory_seconds(self.target, written) / 2),
+            transposed=tile_axis,
+            staged=self._staged(axis),
         )
 
 
@@ -280,9 +240,8 @@ class Tasks(NamedTuple):
 
 def divide_into_tasks(nest: Nest, regions: Regions, schedule: Schedule, order: Index) -> Tasks:
     wanted = min(int(schedule.seconds / SECONDS_PER_TASK), MOST_TASKS)
-    whole = mask_of(nest.serial) | mask_of(
-        x.attr.axes[0] for x in regions.main.values if x.op == "scan"
-    )
+    scanned = (x.attr.axes[0] for x in regions.main.values if x.op == "scan")
+    whole = mask_of(nest.serial) | mask_of(scanned)
     for fold in regions.main.folds:  # Tasks that shared a row would each reduce all of it.
         if fold.free:
             whole |= mask_of(nest.grid) & ~fold.free
@@ -293,8 +252,8 @@ def divide_into_tasks(nest: Nest, regions: Regions, schedule: Schedule, order: I
             break
         # A last, partial step stays with its neighbour.
         steps = axis.extent // schedule.vector.step(axis)
-        chunk = -(-steps // wanted)
-        counts.append(-(-steps // chunk))
+        chunk = ceil_div(steps, wanted)
+        counts.append(ceil_div(steps, chunk))
         wanted //= counts[-1]
         if chunk > 1 or wanted < 2 or axis is schedule.vector.axis:
             break

@@ -1,6 +1,7 @@
 """A task's private memory, which the runtime provides for each thread."""
 
 from jax_kiln.codegen.cpu.expressions import ExpressionEmitter
+from jax_kiln.support.integers import round_up
 
 
 class Scratch:
@@ -17,5 +18,5 @@ class Scratch:
         number = min([0, *e.buffers]) - 1
         with e.f.within(e.f.entry):
             e.buffers[number] = e.f.advance("%scratch", "i8", self.nbytes)
-        self.nbytes += -(-nbytes // 64) * 64
+        self.nbytes += round_up(nbytes, 64)
         return number

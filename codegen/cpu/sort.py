@@ -12,6 +12,7 @@ from jax_kiln.codegen.kernel.ir import Access, Nest, Store, volume
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute_nest
 from jax_kiln.hlo.dtypes import S32, DType
 from jax_kiln.hlo.scalar import Value
+from jax_kiln.support.integers import ceil_div
 
 _SHORTEST_FOR_RADIX = 96
 _ELEMENTS_PER_TASK = 1024
@@ -72,29 +73,19 @@ def _merge_sort(
         with f.loop(0, length, f.emit(f"shl i64 {run}, 1")) as pair:
             middle = f.smaller(f.emit(f"add i64 {pair.counter}, {run}"), length)
             end = f.smaller(f.emit(f"add i64 {middle}, {run}"), length)
-            with f.loop(
-                pair.counter, end, carried=[("i64", pair.counter), ("i64", middle)]
-            ) as merge:
-                left, right = (
-                    _get(f, "i32", source, f.smaller(head, length - 1)) for head in merge.carried
-                )
+            heads = [("i64", pair.counter), ("i64", middle)]
+            with f.loop(pair.counter, end, carried=heads) as merge:
+                places_read = (f.smaller(head, length - 1) for head in merge.carried)
+                left, right = (_get(f, "i32", source, place) for place in places_read)
                 left_is_done = f.emit(f"icmp eq i64 {merge.carried[0]}, {middle}")
                 right_remains = f.emit(f"icmp ne i64 {merge.carried[1]}, {end}")
                 right_is_first = f.emit(f"and i1 {right_remains}, {is_less(right, left)}")
                 takes_right = f.emit(f"or i1 {left_is_done}, {right_is_first}")
-                _set(
-                    f,
-                    "i32",
-                    target,
-                    merge.counter,
-                    f.emit(f"select i1 {takes_right}, i32 {right}, i32 {left}"),
-                )
+                _set(f, "i32", target, merge.counter, f.select(takes_right, "i32", right, left, 1))
                 step = f.emit(f"zext i1 {takes_right} to i64")
                 stay = f.emit(f"xor i64 {step}, 1")
-                merge.following = [
-                    f.emit(f"add i64 {x}, {y}")
-                    for x, y in zip(merge.carried, (stay, step), strict=True)
-                ]
+                moves = zip(merge.carried, (stay, step), strict=True)
+                merge.following = [f.emit(f"add i64 {head}, {by}") for head, by in moves]
         rounds.following = [target, source]
     return rounds.following[0]
 
@@ -104,26 +95,17 @@ def _sort_row(e: NestEmitter, sort: Value, scratch: Scratch) -> str:
     f, (axis,), less = e.f, sort.attr.axes, sort.attr.combiner
     columns = [*sort.args, axis.to(S32)]
     buffers = [scratch.buffer(axis.extent * column.dtype.itemsize) for column in columns]
-    e.emit(
-        Nest(
-            (axis,), [Store(buffer, axis, (x,)) for buffer, x in zip(buffers, columns, strict=True)]
-        )
-    )
+    stores = [Store(buffer, axis, (x,)) for buffer, x in zip(buffers, columns, strict=True)]
+    e.emit(Nest((axis,), stores))
     *keys, places = map(e.buffer, buffers)
     spare, dtype = e.buffer(scratch.buffer(4 * axis.extent)), sort.args[0].dtype
     if less is None and axis.extent >= _SHORTEST_FOR_RADIX:
         parameters = "ptr %keys, ptr %places, ptr %spare_keys, ptr %spare_places, i64 %length"
-        helper = f.unit.helper(
-            f"radix_sort_{dtype}",
-            "ptr",
-            parameters,
-            functools.partial(_write_radix_sort, dtype=dtype),
-        )
+        write = functools.partial(_write_radix_sort, dtype=dtype)
+        helper = f.unit.helper(f"radix_sort_{dtype}", "ptr", parameters, write)
         spare_keys = e.buffer(scratch.buffer(axis.extent * dtype.itemsize))
-        return f.emit(
-            f"call ptr {helper}(ptr {keys[0]}, ptr {places}, ptr {spare_keys}, ptr {spare}, "
-            f"i64 {axis.extent})"
-        )
+        arrays = ", ".join(f"ptr {each}" for each in (keys[0], places, spare_keys, spare))
+        return f.emit(f"call ptr {helper}({arrays}, i64 {axis.extent})")
 
     def is_less(*pair: str) -> str:
         positions = [Lanes(f.emit(f"zext i32 {place} to i64")) for place in pair]
@@ -132,11 +114,9 @@ def _sort_row(e: NestEmitter, sort: Value, scratch: Scratch) -> str:
             for at in positions
             for array, key in zip(keys, sort.args, strict=True)
         ]
-        return (
-            e.combine(less, args, 1)[0]
-            if less
-            else f.emit(f"icmp ult {scalar_type(dtype)} {args[0]}, {args[1]}")
-        )
+        if less:
+            return e.combine(less, args, 1)[0]
+        return f.emit(f"icmp ult {scalar_type(dtype)} {args[0]}, {args[1]}")
 
     return _merge_sort(f, places, spare, axis.extent, is_less)
 
@@ -147,7 +127,7 @@ def emit_sort(e: NestEmitter, nest: Nest, result: Value, scratch: Scratch) -> in
     (axis,) = sort.attr.axes
     rows = [each for each in nest.grid if each is not axis]
     count = volume(rows)
-    per_task = max(-(-_ELEMENTS_PER_TASK // axis.extent), -(-count // MOST_TASKS))
+    per_task = max(ceil_div(_ELEMENTS_PER_TASK, axis.extent), ceil_div(count, MOST_TASKS))
     first = f.emit(f"mul i64 %task, {per_task}")
     with f.loop(first, f.smaller(f.emit(f"add i64 {first}, {per_task}"), count)) as row:
         e.bind_point(rows, row.counter)
@@ -155,4 +135,4 @@ def emit_sort(e: NestEmitter, nest: Nest, result: Value, scratch: Scratch) -> in
         e.buffers[buffer] = pointer
         permutation = builder_of(axis).load(Access(buffer), S32, axis)
         e.emit(Nest((axis,), substitute_nest(nest, {result: permutation}).stores))
-    return -(-count // per_task)
+    return ceil_div(count, per_task)

@@ -6,6 +6,7 @@ import math
 
 import llvmlite.binding as llvm
 
+from jax_kiln.codegen.cpu.machine_code import Processor
 from jax_kiln.codegen.target import Link, Target
 from jax_kiln.hlo.dtypes import F16, DType
 from jax_kiln.hlo.ops.contraction import MatrixSizes
@@ -31,6 +32,10 @@ class CpuTarget(Target):
     registers: int
     """How many vector registers there are."""
     l1_bytes: int
+
+    @property
+    def for_llvm(self) -> Processor:
+        return Processor(self.triple, self.processor, self.features)
 
     def lanes_of(self, dtype: DType) -> int:
         return self.lanes * 4 // dtype.itemsize

@@ -9,6 +9,7 @@ from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
+from jax_kiln.support.integers import power_of_two_above
 
 _RADICES = (8, 4, 6, 2, 5, 3, 7, 11, 13)
 
@@ -64,7 +65,7 @@ def _inverse(b: Builder, z: Planes, dim: int) -> Planes:
 def _bluestein(b: Builder, z: Planes, dim: int) -> Planes:
     """A transform of any length is a convolution with a chirp, padded to a power of two."""
     length, dtype = z.real.dims[dim], z.real.dtype
-    padded = 1 << (2 * length - 2).bit_length()
+    padded = power_of_two_above(2 * length - 1)
     chirp = np.exp(-1j * np.pi * (np.arange(length, dtype=np.int64) ** 2 % (2 * length)) / length)
     kernel = np.zeros(padded, complex)
     kernel[:length], kernel[-length + 1 :] = chirp.conj() / padded, chirp[:0:-1].conj() / padded
@@ -80,13 +81,11 @@ def _real_inverse(b: Builder, z: Planes, dim: int, length: int) -> Instruction:
     stored = np.arange(z.real.dims[dim])
     weights = np.where((stored == 0) | (2 * stored == length), 1, 2).astype(z.real.dtype.numpy)
     twice = b.broadcast(b.constant(weights), z.real.dims, [dim])
-    # The first and middle terms are real by symmetry, so what their imaginary parts hold is
-    # ignored.
+    # The first and middle terms are real by symmetry, whatever their imaginary parts hold.
     imag = b.select(b.compare(twice, "EQ", 1), 0, b.apply("multiply", z.imag, 2))
     parts = b.apply("multiply", z.real, twice), imag
-    return _inverse(
-        b, Planes(*(b.pad(part, dim, 0, length - len(stored)) for part in parts)), dim
-    ).real
+    padded = Planes(*(b.pad(part, dim, 0, length - len(stored)) for part in parts))
+    return _inverse(b, padded, dim).real
 
 
 def expand(b: Builder, x: Instruction, target: Target) -> Instruction:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.ir import Instruction
 
 
@@ -20,13 +19,17 @@ def _conjugated(b: Builder, x: Instruction) -> Instruction:
 
 
 def _line(b: Builder, x: Instruction, dim: int, n: Instruction) -> Instruction:
-    """Row (`dim` -2) or column (-1) number `n`, repeated to fill the matrix."""
+    """Row (`dim` -2) or column (-1) number `n` of each matrix."""
     dim %= x.shape.rank
-    starts = [n if d == dim else b.full(0, S32) for d in range(x.shape.rank)]
-    sizes = (*x.dims[:dim], 1, *x.dims[dim + 1 :])
-    return b.reshape(
-        b.make("dynamic-slice", [x, *starts], sizes=sizes), sizes[:dim] + sizes[dim + 1 :]
-    )
+    return b.reshape(b.dynamic_slice(x, dim, n, 1), x.dims[:dim] + x.dims[dim + 1 :])
+
+
+def _by_step(
+    b: Builder, dim: int, n: Instruction, done: Instruction, now: Instruction, later: Instruction
+) -> Instruction:
+    """`done` before line `n` of dimension `dim`, `now` on it, and `later` after it."""
+    line = b.iota(done.dims, dim)
+    return b.select(b.compare(line, "GT", n), later, b.select(b.compare(line, "EQ", n), now, done))
 
 
 def _spread(b: Builder, line: Instruction, dims: Sequence[int], along: int) -> Instruction:
@@ -52,16 +55,8 @@ def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instr
         column, solved = _line(b, a, -1, n), _spread(b, _line(b, rest, -2, n), rest.dims, -1)
         if not x["unit_diagonal"]:
             solved = b.apply("divide", solved, _spread(b, _line(b, column, -1, n), rest.dims, -1))
-        reduced = b.apply(
-            "subtract", rest, b.apply("multiply", _spread(b, column, rest.dims, -2), solved)
-        )
-        row = b.iota(rest.dims, rows)
-        return [
-            a,
-            b.select(
-                b.compare(row, "GT", n), reduced, b.select(b.compare(row, "EQ", n), solved, rest)
-            ),
-        ]
+        share = b.apply("multiply", _spread(b, column, rest.dims, -2), solved)
+        return [a, _by_step(b, rows, n, rest, solved, b.apply("subtract", rest, share))]
 
     _, result = b.repeat(a.dims[-1], [a, rhs], eliminate)
     result = b.reverse(result, rows) if is_upper else result
@@ -80,12 +75,7 @@ def expand_cholesky(b: Builder, x: Instruction, target: Target) -> Instruction:
         down = _spread(b, column, a.dims, -2)
         across = _spread(b, _conjugated(b, column), a.dims, -1)
         reduced = b.apply("subtract", a, b.apply("multiply", down, across))
-        place = b.iota(a.dims, rows + 1)
-        return [
-            b.select(
-                b.compare(place, "GT", n), reduced, b.select(b.compare(place, "EQ", n), down, a)
-            )
-        ]
+        return [_by_step(b, rows + 1, n, a, down, reduced)]
 
     (factor,) = b.repeat(a.dims[-1], [a], eliminate)
     factor = b.select(b.compare(b.iota(a.dims, rows), "GE", b.iota(a.dims, rows + 1)), factor, 0)

@@ -16,14 +16,12 @@ def expand_complex(b: Builder, x: Instruction, target: Target) -> Instruction | 
     lhs, rhs = (b.convert(operand, x.dtype) for operand in x.operands)
 
     def product(left: str, right: str) -> Instruction:
-        return b.make(
-            x.opcode, [b.apply(left, lhs), b.apply(right, rhs)], Shape(x.dtype.part), **x.attrs
-        )
+        parts = [b.apply(left, lhs), b.apply(right, rhs)]
+        return b.make(x.opcode, parts, Shape(x.dtype.part), **x.attrs)
 
     real = b.apply("subtract", product("real", "real"), product("imag", "imag"))
-    return b.apply(
-        "complex", real, b.apply("add", product("real", "imag"), product("imag", "real"))
-    )
+    imag = b.apply("add", product("real", "imag"), product("imag", "real"))
+    return b.apply("complex", real, imag)
 
 
 def expand_convolution(b: Builder, x: Instruction, target: Target) -> Instruction | None:
@@ -53,9 +51,8 @@ def expand_convolution(b: Builder, x: Instruction, target: Target) -> Instructio
         input_spatial_dimensions=tuple(map(order.index, spatial)),
     )
     window = tuple(each._replace(padding_low=0, padding_high=0, base_dilation=1) for each in window)
-    return b.make(
-        "convolution", [stored, kernel], x.shape, **x.attrs | {"numbers": numbers, "window": window}
-    )
+    attrs = x.attrs | {"numbers": numbers, "window": window}
+    return b.make("convolution", [stored, kernel], x.shape, **attrs)
 
 
 def expand_softmax_dot(b: Builder, x: Instruction, target: Target) -> Instruction:
@@ -65,9 +62,8 @@ def expand_softmax_dot(b: Builder, x: Instruction, target: Target) -> Instructio
     kept = [dim for dim in range(scores.shape.rank) if dim not in inner]
     lowest, maximum = b.full(-math.inf, scores.dtype), b.binary_function("maximum", scores.dtype)
     top = b.make("reduce", [scores, lowest], called=[maximum], dimensions=inner)
-    powers = b.apply(
-        "exponential", b.apply("subtract", scores, b.broadcast(top, scores.dims, kept))
-    )
+    lowered = b.apply("subtract", scores, b.broadcast(top, scores.dims, kept))
+    powers = b.apply("exponential", lowered)
     weights = b.apply("divide", powers, b.broadcast(b.sum(powers, inner), scores.dims, kept))
     operands[side] = b.convert(weights, operands[1 - side].dtype)
     return b.make("dot", operands, x.shape, numbers=x["numbers"], precision=x["precision"])

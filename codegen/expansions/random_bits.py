@@ -10,6 +10,8 @@ from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import U32, U64
 from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.shape import with_size
+from jax_kiln.support.integers import ceil_div
 
 _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -33,9 +35,7 @@ def _philox(b: Builder, words: list[Instruction], key: list[Instruction]) -> lis
         )
         first, third = b.apply("xor", high1, words[1]), b.apply("xor", high0, words[3])
         words = [b.apply("xor", first, key[0]), low1, b.apply("xor", third, key[1]), low0]
-        key = [
-            b.apply("add", part, step) for part, step in zip(key, _PHILOX_KEY_STEPS, strict=True)
-        ]
+        key = [b.apply("add", *pair) for pair in zip(key, _PHILOX_KEY_STEPS, strict=True)]
     return words
 
 
@@ -44,10 +44,8 @@ def _threefry(b: Builder, words: list[Instruction], key: list[Instruction]) -> l
     x, y = (b.apply("add", word, part) for word, part in zip(words, key, strict=True))
     for step in range(20):
         x, turn = b.apply("add", x, y), _THREEFRY_ROTATIONS[step % 8]
-        rotated = b.apply(
-            "or", b.apply("shift-left", y, turn), b.apply("shift-right-logical", y, 32 - turn)
-        )
-        y = b.apply("xor", x, rotated)
+        high, low = b.apply("shift-left", y, turn), b.apply("shift-right-logical", y, 32 - turn)
+        y = b.apply("xor", x, b.apply("or", high, low))
         if step % 4 == 3:
             n = step // 4 + 1
             x = b.apply("add", x, keys[n % 3])
@@ -57,12 +55,9 @@ def _threefry(b: Builder, words: list[Instruction], key: list[Instruction]) -> l
 
 def _interleaved(b: Builder, words: list[Instruction], dim: int, size: int) -> Instruction:
     dims = words[0].dims
-    stacked = b.concatenate(
-        [b.reshape(x, (*dims[: dim + 1], 1, *dims[dim + 1 :])) for x in words], dim + 1
-    )
-    return b.slice(
-        b.reshape(stacked, (*dims[:dim], dims[dim] * len(words), *dims[dim + 1 :])), dim, 0, size
-    )
+    columns = [b.reshape(x, (*dims[: dim + 1], 1, *dims[dim + 1 :])) for x in words]
+    stacked = b.concatenate(columns, dim + 1)
+    return b.slice(b.reshape(stacked, with_size(dims, dim, dims[dim] * len(words))), dim, 0, size)
 
 
 def _threefry_bits(
@@ -72,7 +67,7 @@ def _threefry_bits(
     longest dimension."""
     dims = dims or (1,)
     dim = next((d for d, size in enumerate(dims) if size % 2 == 0), dims.index(max(dims)))
-    blocks = dims if is_wide else (*dims[:dim], -(-dims[dim] // 2), *dims[dim + 1 :])
+    blocks = dims if is_wide else with_size(dims, dim, ceil_div(dims[dim], 2))
     count = math.prod(blocks)
     counters = b.apply("add", b.reshape(b.iota([count], 0, U64), blocks), state[1])
     words = _threefry(b, _halves(b, counters), _halves(b, state[0]))
@@ -83,15 +78,13 @@ def _threefry_bits(
 def _philox_bits(
     b: Builder, state: list[Instruction], size: int, is_wide: bool
 ) -> tuple[list[Instruction], Instruction]:
-    count = -(-size // (2 if is_wide else 4))
+    count = ceil_div(size, 2 if is_wide else 4)
 
     def advanced(by: Instruction | int) -> list[Instruction]:
         """The counter has 128 bits. With a short state, the key stands in for the upper half."""
         low = b.apply("add", state[1], by)
-        return [
-            low,
-            b.apply("add", state[2 % len(state)], b.convert(b.compare(low, "LT", state[1]), U64)),
-        ]
+        carry = b.convert(b.compare(low, "LT", state[1]), U64)
+        return [low, b.apply("add", state[2 % len(state)], carry)]
 
     words = [word for part in advanced(b.iota([count], 0, U64)) for word in _halves(b, part)]
     words = _philox(b, words, _halves(b, state[0]))
@@ -108,6 +101,5 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction:
     else:
         state, bits = _philox_bits(b, state, shape.size, shape.dtype.bits == 64)
     bits = b.convert(b.reshape(bits, shape.dims), dtypes.integer(shape.dtype.bits, signed=False))
-    return b.tuple(
-        [b.concatenate([b.reshape(word, [1]) for word in state], 0), b.bitcast(bits, shape.dtype)]
-    )
+    following = b.concatenate([b.reshape(word, [1]) for word in state], 0)
+    return b.tuple([following, b.bitcast(bits, shape.dtype)])

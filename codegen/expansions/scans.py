@@ -10,6 +10,7 @@ from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.ops.reduction import identity, monoid
 from jax_kiln.hlo.ops.window import Window
+from jax_kiln.hlo.shape import picked, with_size
 
 
 def scan(
@@ -25,9 +26,8 @@ def scan(
     A long one scans chunks, then adds to each the total of those before it.
     """
     dims = inputs[0].dims
-    chunk = target.scan_chunk(
-        dims[dim], math.prod(dims) // dims[dim], math.prod(dims[dim + 1 :]) == 1
-    )
+    is_contiguous = math.prod(dims[dim + 1 :]) == 1
+    chunk = target.scan_chunk(dims[dim], math.prod(dims) // dims[dim], is_contiguous)
     if dims[dim] <= chunk:
         return b.unpack(b.make("cumulative", [*inputs, *inits], called=[reducer], dimension=dim))
     chunks = [in_chunks(b, x, dim, chunk, init) for x, init in zip(inputs, inits, strict=True)]
@@ -35,16 +35,14 @@ def scan(
     split = within[0].dims
     outer = [d for d in range(len(split)) if d != dim + 1]
     totals = [
-        b.reshape(b.slice(x, dim + 1, chunk - 1, chunk), [split[d] for d in outer]) for x in within
+        b.reshape(b.slice(x, dim + 1, chunk - 1, chunk), picked(split, outer)) for x in within
     ]
     before = [
         b.broadcast(b.pad(x, dim, 1, -1, init), split, outer)
         for x, init in zip(scan(b, target, reducer, totals, inits, dim), inits, strict=True)
     ]
-    padded = (*dims[:dim], split[dim] * chunk, *dims[dim + 1 :])
-    return [
-        b.slice(b.reshape(x, padded), dim, 0, dims[dim]) for x in b.map(reducer, before + within)
-    ]
+    padded, results = with_size(dims, dim, split[dim] * chunk), b.map(reducer, before + within)
+    return [b.slice(b.reshape(x, padded), dim, 0, dims[dim]) for x in results]
 
 
 def expand_cumulative_window(b: Builder, x: Instruction, target: Target) -> Instruction | None:

@@ -14,7 +14,7 @@ from jax_kiln.hlo.ops.indexing import (
     scatter_window,
 )
 from jax_kiln.hlo.ops.reduction import identity, monoid
-from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.shape import Shape, picked
 
 _MOST_TURNS = 64  # Up to this many colliding updates, a GPU kernel just takes them in turn.
 
@@ -55,10 +55,8 @@ def _start_vectors(b: Builder, x: Instruction) -> tuple[list[Instruction], list[
         for n in range(len(numbers.start_index_map))
     ]
     pieces += [b.iota(batch, at - (at > dim)) for at in numbers.start_indices_batching_dims]
-    return [b.reshape(piece, [count]) for piece in pieces], [
-        *numbers.start_index_map,
-        *numbers.operand_batching_dims,
-    ]
+    dims = [*numbers.start_index_map, *numbers.operand_batching_dims]
+    return [b.reshape(piece, [count]) for piece in pieces], dims
 
 
 def _segmented(b: Builder, reducer: Computation) -> Computation:
@@ -70,6 +68,56 @@ def _segmented(b: Builder, reducer: Computation) -> Computation:
     return b.function("segmented", [Shape(PRED), reducer.root.shape] * 2, step)
 
 
+def _places(b: Builder, starts: list[Instruction], extents: list[int]) -> Instruction:
+    """One number for each start vector. Those out of range get the one after the last."""
+    nowhere, dims = math.prod(extents), starts[0].dims
+    dtype = S32 if nowhere < 2**31 else S64
+    place, fits = b.full(0, dtype, dims), b.full(True, PRED, dims)
+    for start, extent in zip(starts, extents, strict=True):
+        last = min(extent - 1, start.dtype.highest)
+        in_range = b.apply("and", b.compare(start, "GE", 0), b.compare(start, "LE", last))
+        place = b.apply("add", b.apply("multiply", place, extent), b.convert(start, dtype))
+        fits = b.apply("and", fits, in_range)
+    return b.select(fits, place, nowhere)
+
+
+def _rows_in_order(
+    b: Builder, update: Instruction, numbers: GatherNumbers, order: Instruction
+) -> Instruction:
+    """One update in each row."""
+    window = picked(update.dims, numbers.offset_dims)
+    rows = b.transpose(
+        update, [*numbers.batch_part(range(update.shape.rank)), *numbers.offset_dims]
+    )
+    rows = b.reshape(rows, (*order.dims, *window))
+    by_row = GatherNumbers(tuple(range(1, rows.shape.rank)), (0,), (0,), 1)
+    return b.make("gather", [rows, order], numbers=by_row, sizes=(1, *window))
+
+
+def _running_totals(
+    b: Builder, target: Target, opcode: str, rows: Instruction, places: Instruction
+) -> Instruction:
+    """Each starts afresh where the place changes."""
+    wide = rows.dtype.wide
+    is_first = b.broadcast(b.compare(places, "NE", b.pad(places, 0, 1, -1, -1)), rows.dims, [0])
+    inits = [b.full(False, PRED), b.full(identity(opcode, wide), wide)]
+    step = _segmented(b, b.binary_function(opcode, wide))
+    _, totals = scans.scan(b, target, step, [is_first, b.convert(rows, wide)], inits, 0)
+    return b.convert(totals, rows.dtype)
+
+
+def _last_starts(b: Builder, places: Instruction, extents: list[int]) -> Instruction:
+    """Undoes `_places` for the last of each run. The others get starts that are out of range."""
+    ends_run = b.compare(places, "NE", b.pad(places, 0, -1, 1, -1))
+    is_last = b.apply("and", ends_run, b.compare(places, "LT", math.prod(extents)))
+    components = []
+    for n, extent in enumerate(extents):
+        digits = b.apply("divide", places, math.prod(extents[n + 1 :]))
+        component = b.select(is_last, b.apply("remainder", digits, extent), -1)
+        components.append(b.reshape(component, (*places.dims, 1)))
+    return b.concatenate(components, 1)
+
+
 def expand_colliding_scatter(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     """On a GPU: sort the updates by place, fold each run, and scatter one update for each place.
 
@@ -78,65 +126,23 @@ def expand_colliding_scatter(b: Builder, x: Instruction, target: Target) -> Inst
     numbers, (inputs, _, updates), (reducer,) = x["numbers"], scatter_operands(x), x.called
     colliding, opcode = colliding_dims(x), monoid(reducer)
     overwrites = reducer.root is reducer.parameters[-1]
-    if not target.is_gpu or math.prod(updates[0].dims[dim] for dim in colliding) <= _MOST_TURNS:
+    if not target.is_gpu or math.prod(picked(updates[0].dims, colliding)) <= _MOST_TURNS:
         return None
     if len(inputs) > 1 or not (opcode or overwrites) or set(colliding) & set(numbers.offset_dims):
         return None
 
     (operand,), (update,), window = inputs, updates, scatter_window(x)
     starts, dims = _start_vectors(b, x)
+    if not starts:
+        return None
     extents = [operand.dims[dim] - window[dim] + 1 for dim in dims]
-    nowhere, count = math.prod(extents), math.prod(numbers.batch_part(update.dims))
-    key_type = S32 if nowhere < 2**31 else S64
-    key, fits = b.full(0, key_type, [count]), b.full(True, PRED, [count])
-    for start, extent in zip(starts, extents, strict=True):
-        in_range = b.apply(
-            "and",
-            b.compare(start, "GE", 0),
-            b.compare(start, "LE", min(extent - 1, start.dtype.highest)),
-        )
-        key = b.apply("add", b.apply("multiply", key, extent), b.convert(start, key_type))
-        fits = b.apply("and", fits, in_range)
-    key = b.select(fits, key, nowhere)
-    order = sorts.argsort(b, target, [key], 0)
-    key = sorts.take_along(b, key, order, 0)
-
-    window_dims = [update.dims[dim] for dim in numbers.offset_dims]
-    rows = b.transpose(
-        update, [*numbers.batch_part(range(update.shape.rank)), *numbers.offset_dims]
-    )
-    trailing = tuple(range(1, len(window_dims) + 1))
-    by_row = GatherNumbers(trailing, (0,), (0,), 1)
-    rows = b.make(
-        "gather",
-        [b.reshape(rows, [count, *window_dims]), order],
-        numbers=by_row,
-        sizes=(1, *window_dims),
-    )
+    places = _places(b, starts, extents)
+    order = sorts.argsort(b, target, [places], 0)
+    places = sorts.take_along(b, places, order, 0)
+    rows = _rows_in_order(b, update, numbers, order)
     if opcode:
-        wide = rows.dtype.wide
-        is_first = b.broadcast(b.compare(key, "NE", b.pad(key, 0, 1, -1, -1)), rows.dims, [0])
-        inits = [b.full(False, PRED), b.full(identity(opcode, wide), wide)]
-        step = _segmented(b, b.binary_function(opcode, wide))
-        rows = b.convert(
-            scans.scan(b, target, step, [is_first, b.convert(rows, wide)], inits, 0)[1], rows.dtype
-        )
-
-    is_last = b.apply(
-        "and", b.compare(key, "NE", b.pad(key, 0, -1, 1, -1)), b.compare(key, "LT", nowhere)
-    )
-    components = []
-    for n, extent in enumerate(extents):
-        component = b.apply(
-            "remainder", b.apply("divide", key, math.prod(extents[n + 1 :])), extent
-        )
-        components.append(b.reshape(b.select(is_last, component, -1), [count, 1]))
+        rows = _running_totals(b, target, opcode, rows, places)
     dropped = tuple(sorted(numbers.collapsed_slice_dims + numbers.operand_batching_dims))
-    operands = [operand, b.concatenate(components, 1), rows]
-    return b.make(
-        "scatter",
-        operands,
-        called=x.called,
-        numbers=GatherNumbers(trailing, dropped, tuple(dims), 1),
-        unique=True,
-    )
+    numbers = GatherNumbers(tuple(range(1, rows.shape.rank)), dropped, tuple(dims), 1)
+    operands = [operand, _last_starts(b, places, extents), rows]
+    return b.make("scatter", operands, called=x.called, numbers=numbers, unique=True)

@@ -35,9 +35,8 @@ def _unsigned_key(b: Builder, x: Instruction, is_descending: bool) -> Instructio
     bits = x.dtype.bits
     key, top = b.bitcast(x, dtypes.integer(bits, signed=False)), 1 << (bits - 1)
     if x.dtype.is_float:
-        key = b.apply(
-            "xor", key, b.apply("or", b.apply("shift-right-arithmetic", key, bits - 1), top)
-        )
+        sign = b.apply("shift-right-arithmetic", key, bits - 1)
+        key = b.apply("xor", key, b.apply("or", sign, top))
     elif x.dtype.is_signed:
         key = b.apply("xor", key, top)
     return b.apply("not", key) if is_descending else key
@@ -67,9 +66,8 @@ def _key_of(b: Builder, less: Computation, operands: Sequence[Instruction]) -> I
         elif each.opcode == "constant":
             values[each] = b.broadcast(b.append(each.clone([])), operands[0].dims, ())
         elif OPS[each.opcode].family is Family.ELEMENTWISE or each.opcode == "bitcast-convert":
-            values[each] = b.make(
-                each.opcode, [values[x] for x in each.operands], each.shape, **each.attrs
-            )
+            inputs = [values[x] for x in each.operands]
+            values[each] = b.make(each.opcode, inputs, each.shape, **each.attrs)
         else:
             return None
     if len(left) != len(right):
@@ -89,11 +87,27 @@ def argsort(
     state, run = [*keys, b.iota(keys[0].dims, dim)], 1
     while run < keys[0].dims[dim]:
         ways = 2 if 2 * run >= keys[0].dims[dim] else _WAYS
-        state = b.unpack(
-            b.make("merge-runs", state, called=less, dimension=dim, run=run, ways=ways)
-        )
+        merged = b.make("merge-runs", state, called=less, dimension=dim, run=run, ways=ways)
+        state = b.unpack(merged)
         run *= ways
     return state[-1]
+
+
+def _on_used_operands(b: Builder, sort: Instruction) -> tuple[list[Instruction], Computation]:
+    """The operands that the comparator looks at, and a comparator that takes only those."""
+    (less,) = sort.called
+    users = less.users()
+    used = sorted({n // 2 for n, parameter in enumerate(less.parameters) if users[parameter]}) or [
+        0
+    ]
+
+    def on_keys(inner: Builder, *args: Instruction) -> Instruction:
+        given = dict(zip((2 * n + side for n in used for side in (0, 1)), args, strict=True))
+        every = [given.get(n) or inner.full(0, p.dtype) for n, p in enumerate(less.parameters)]
+        return inner.inline(less, every)
+
+    keys = [sort.operands[n] for n in used]
+    return keys, b.function("less", [Shape(x.dtype) for x in keys for _ in "lr"], on_keys)
 
 
 def expand_sort(b: Builder, x: Instruction, target: Target) -> Instruction:
@@ -101,25 +115,8 @@ def expand_sort(b: Builder, x: Instruction, target: Target) -> Instruction:
     if key := _key_of(b, less, x.operands):
         order = argsort(b, target, [key], dim)
     else:
-        users = less.users()
-        used = [
-            n
-            for n in range(len(x.operands))
-            if any(users[p] for p in less.parameters[2 * n : 2 * n + 2])
-        ]
-        used = used or [0]
-
-        def on_keys(inner: Builder, *args: Instruction) -> Instruction:
-            given = dict(zip((2 * n + side for n in used for side in (0, 1)), args, strict=True))
-            return inner.inline(
-                less,
-                [given.get(n) or inner.full(0, p.dtype) for n, p in enumerate(less.parameters)],
-            )
-
-        comparator = b.function(
-            "less", [Shape(x.operands[n].dtype) for n in used for _ in "lr"], on_keys
-        )
-        order = argsort(b, target, [x.operands[n] for n in used], dim, [comparator])
+        keys, comparator = _on_used_operands(b, x)
+        order = argsort(b, target, keys, dim, [comparator])
     return b.one_or_tuple([take_along(b, operand, order, dim) for operand in x.operands])
 
 
@@ -173,10 +170,7 @@ def _smallest_by_rounds(b: Builder, key: Instruction, k: int) -> Instruction:
     for _ in range(k):
         best = b.unpack(b.make("reduce", [*remaining, *last], called=[reducer], dimensions=(dim,)))
         found.append(b.reshape(best[1], (*key.dims[:-1], 1)))
-        is_later = precedes(
-            b, *(b.broadcast(each, key.dims, range(dim)) for each in best), *everything
-        )
-        remaining = [
-            b.select(is_later, each, fill) for each, fill in zip(everything, last, strict=True)
-        ]
+        spread = [b.broadcast(each, key.dims, range(dim)) for each in best]
+        is_later = precedes(b, *spread, *everything)
+        remaining = [b.select(is_later, *pair) for pair in zip(everything, last, strict=True)]
     return b.concatenate(found, dim)

@@ -66,24 +66,12 @@ class Probe(AxisBuilder):
             free, count = mask_of(position), len(loops)
             while count and not loops[count - 1].free & free:
                 count -= 1
-            if demand.group.grid is None:  # Its loops may be reordered, so assume the best order.
-                kept = tuple(axis for axis in loops if axis.free & free)
-            else:
-                kept = loops[:count]
-            is_inside = fold_depth is not None and count > fold_depth
-            packed = (
-                _REPACKS * volume(axis for axis in loops if axis.free & free)
-                if is_tiled or demand.packed
-                else 0
-            )
-            inner = Demand(
-                demand.group,
-                position,
-                kept,
-                fold_depth if is_inside else None,
-                demand.depth + 1,
-                packed,
-            )
+            needed = tuple(axis for axis in loops if axis.free & free)
+            # Without a grid the loops may be reordered, so assume the best order.
+            kept = needed if demand.group.grid is None else loops[:count]
+            inside = fold_depth if fold_depth is not None and count > fold_depth else None
+            packed = _REPACKS * volume(needed) if is_tiled or demand.packed else 0
+            inner = Demand(demand.group, position, kept, inside, demand.depth + 1, packed)
             demands.append((instruction.operands[number], inner))
         return demands
 
@@ -116,16 +104,12 @@ class Probe(AxisBuilder):
 
     def _placeholder(self, dtype: DType, args: Sequence[Value], tag: object = None) -> Value:
         if dtype.is_complex:
-            return self.complex(
-                *(self._placeholder(dtype.part, args, (tag, part)) for part in "ri")
-            )
+            real, imag = (self._placeholder(dtype.part, args, (tag, part)) for part in "ri")
+            return self.complex(real, imag)
         return self.node("placeholder", dtype, tuple(args), tag)
 
     def read(self, instruction: Instruction, index: Sequence[Value], leaf: int = 0) -> Value:
-        zero = self.index(0)
-        position = tuple(
-            [zero if n == 1 else i for n, i in zip(instruction.dims, index, strict=True)]
-        )
+        position = self.canonical(index, instruction.dims)
         self._reads.append((instruction, position))
         return self._placeholder(instruction.dtype, position, instruction)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
 from jax_kiln.codegen.fusion.demands import Demand, Probe
 from jax_kiln.codegen.fusion.groups import Group
-from jax_kiln.codegen.kernel.ir import mask_of, terms, volume
+from jax_kiln.codegen.kernel.ir import mask_of, terms, varying, volume
 from jax_kiln.codegen.kernel.lowering import without_reshapes, writes_own_loops
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.ir import Computation, Instruction
@@ -81,12 +81,9 @@ class Planner:
         op = OPS[x.opcode]
         if op.family is not Family.REDUCTION:
             return False
-        steps = (
-            x.operands[0].shape.size // x.shape.leaves()[0].size
-            if x.opcode == "reduce"
-            else op.work(x)
-        )
-        return steps > _TINY_FOLD or self.target.is_tiled(x)
+        if x.opcode == "reduce":
+            return x.operands[0].shape.size // x.shape.leaves()[0].size > _TINY_FOLD
+        return op.work(x) > _TINY_FOLD or self.target.is_tiled(x)
 
     def _weigh(self, computation: Computation) -> dict[Instruction, _Weight]:
         users, weights = computation.users(), dict[Instruction, _Weight]()
@@ -100,9 +97,8 @@ class Planner:
             follows_product = self.target.is_tiled(x)
             for operand in dict.fromkeys(subject.operands):
                 inner = weights.get(operand)
-                follows_product |= bool(
-                    inner and inner.follows_product and operand.shape.size == size
-                )
+                if inner and inner.follows_product and operand.shape.size == size:
+                    follows_product = True
                 share = min(1.0, size * repeats / max(operand.shape.size, 1))
                 if inner is None or self._is_likely_stored(operand, inner, len(users[operand])):
                     input_bytes += operand.shape.nbytes * share
@@ -162,9 +158,8 @@ class Planner:
                 continue
             if demand.evaluations != size or volume(group.grid) > size:
                 continue
-            other = latest.setdefault(
-                (group.grid, demand.position, demand.fold_depth), group
-            ).current()
+            way = group.grid, demand.position, demand.fold_depth
+            other = latest.setdefault(way, group).current()
             if other is group or other.reaches(group) or group.reaches(other):
                 continue
             has_room = len(other.results) + len(group.results) <= _MOST_RESULTS
@@ -189,9 +184,8 @@ class Planner:
         if (len(distinct) - 1) * max(weight.code_size, 4) > _DUPLICATION_BUDGET:
             return f"its {len(distinct)} users would each need a copy of too much code"
         repeats, target = sum(distinct.values()) / size, self.target
-        once = compute_seconds(target, weight.work * size) + memory_seconds(
-            target, weight.input_bytes
-        )
+        once = compute_seconds(target, weight.work * size)
+        once += memory_seconds(target, weight.input_bytes)
         stored = (1 + repeats) * memory_seconds(target, x.shape.nbytes) + target.launch_seconds
         if (repeats - 1) * once <= stored or self.policy == "always":
             return None
@@ -200,9 +194,8 @@ class Planner:
     def _obstacle(self, x: Instruction, demands: list[Demand]) -> str | None:
         """What keeps `x` out of a kernel that demands it, whatever that would cost."""
         subject = _subject(x)
-        if writes_own_loops(x) and (
-            x.opcode != "concatenate" or len(x.operands) > _MOST_INLINED_PIECES
-        ):
+        has_few_pieces = x.opcode == "concatenate" and len(x.operands) <= _MOST_INLINED_PIECES
+        if writes_own_loops(x) and not has_few_pieces:
             return "it has loops of its own"
         code_size, is_long_fold = _code_size(subject), self._is_long_fold(subject)
         for demand in demands:
@@ -223,17 +216,16 @@ class Planner:
         if OPS[_subject(x).opcode].family is Family.REDUCTION or x.opcode == "concatenate":
             return False
         # On a GPU, arithmetic would keep loads from going straight to shared memory.
-        return not self.weights[x].follows_product and (
-            not self.target.is_gpu or x.opcode in ("convert", "pad")
-        )
+        if self.target.is_gpu and x.opcode not in ("convert", "pad"):
+            return False
+        return not self.weights[x].follows_product
 
     def _admits_fold(self, x: Instruction, demand: Demand) -> bool:
         group, size = demand.group, x.shape.leaves()[0].size
         if group.grid is None or group.has_tiled_product or demand.fold_depth is not None:
             return False
-        if demand.evaluations != size or not all(
-            t.op == "axis" for i in demand.position for t in terms(i)[0]
-        ):
+        is_affine = all(term.op == "axis" for i in demand.position for term in terms(i)[0])
+        if demand.evaluations != size or not is_affine:
             return False
         if self.target.is_tiled(x):
             return not group.has_rows and mask_of(demand.position) == mask_of(group.grid)
@@ -252,21 +244,18 @@ class Planner:
         if x in self.pinned or x.opcode == "reshape" or x.shape.is_tuple:
             return False
         position = self.probe.axes(x.dims)
-        loops = tuple(axis for axis in position if axis.op == "axis")
+        loops = varying(position)
         consumers = dict.fromkeys([*readers, *(each.group for each in demands)])
         for host in reversed(consumers):
             if host.grid is None or host.grid[: len(loops)] != loops or host in readers:
                 continue
             own = [each for each in demands if each.group is host]
             is_row = len(loops) < len(host.grid)
-            if (is_row and (not loops or host.has_tiled_product)) or len(
-                host.results
-            ) >= _MOST_RESULTS:
+            if is_row and (not loops or host.has_tiled_product):
                 continue
-            if (
-                any(each.position != position or each.packed for each in own)
-                or host.results[0] in self.pinned
-            ):
+            if len(host.results) >= _MOST_RESULTS or host.results[0] in self.pinned:
+                continue
+            if any(each.position != position or each.packed for each in own):
                 continue
             if any(other.reaches(host) for other in consumers):
                 continue
@@ -288,7 +277,7 @@ class Planner:
         has_grid = _is_fusible(x) and not writes_own_loops(x)
         if has_grid:
             position = self.probe.axes(source.shape.leaves()[0].dims)
-        grid = tuple(axis for axis in position if axis.op == "axis")
+        grid = varying(position)
         group = Group(len(self.groups), x, grid if has_grid and not x.shape.is_tuple else None)
         self.groups.append(group)
         group.feed(consumers)

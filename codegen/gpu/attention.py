@@ -1,9 +1,9 @@
 """Emits attention as one pass over the keys, with a running maximum and a running sum."""
 
 from jax_kiln.codegen.gpu import primitives
-from jax_kiln.codegen.gpu.gemm import SMALLEST_TILE, as_stored, factor, flattened
+from jax_kiln.codegen.gpu.gemm import SMALLEST_TILE, as_stored, factor, flattened, tile_size
 from jax_kiln.codegen.gpu.nests import Body
-from jax_kiln.codegen.gpu.schedule import Block, power_of_two_above
+from jax_kiln.codegen.gpu.schedule import Block
 from jax_kiln.codegen.gpu.tiles import TileEmitter
 from jax_kiln.codegen.kernel.attention import Attention
 from jax_kiln.codegen.kernel.ir import Nest, needs_wide_indices, reachable, reads_what_it_writes
@@ -13,10 +13,6 @@ from jax_kiln.hlo.maths import exponential
 from jax_kiln.hlo.scalar import Value
 
 _NOTHING = primitives.constant(float("-inf"), F32)
-
-
-def _size(axis: Value, most: int = 1 << 30) -> int:
-    return max(min(power_of_two_above(axis.extent), most), SMALLEST_TILE)
 
 
 def _precision(result: Value, a: Value, depth: int) -> str:
@@ -44,15 +40,14 @@ def emit_attention(nest: Nest, a: Attention, prefix: str) -> Body:
     (scores,) = substitute([a.scores], rows | across | {a.product: product})
     (values,) = substitute(as_stored(a.values, a.values)[:1], down | features)
     stores = substitute_nest(nest, rows | features | {a.result: total}).stores
-    everything = reachable(
-        [queries, keys, scores, values, *(x for s in stores for x in s.inputs())]
-    )
+    stored = (x for store in stores for x in store.inputs())
+    everything = reachable([queries, keys, scores, values, *stored])
 
-    depth, width = _size(kq), _size(d)
-    precisions = _precision(a.product, queries, depth), _precision(a.result, values, _size(n))
+    depth, width = tile_size(kq.extent), tile_size(d.extent)
+    precisions = _precision(a.product, queries, depth), _precision(a.result, values, n.extent)
     is_roomy = max(depth, width) * queries.dtype.itemsize <= 256 and queries.dtype.itemsize == 2
-    height = _size(m, 64 if is_roomy or max(depth, width) <= 64 else 32)
-    step = _size(n, 64 if is_roomy else 32)
+    height = tile_size(m.extent, 64 if is_roomy or max(depth, width) <= 64 else 32)
+    step = tile_size(n.extent, 64 if is_roomy else 32)
     e = TileEmitter(2, needs_wide_indices(everything), prefix)
     program = e.assign(f"program.to({e.index_type})")
     programs = e.spread_over_programs(program, (*a.batch, m), {m: Block(m, height, 0)})
@@ -68,9 +63,8 @@ def emit_attention(nest: Nest, a: Attention, prefix: str) -> Body:
         k = factor(e, keys, kk, [depth, step])
         e.scope.values[product] = e.assign(f'tl.dot({q}, {k}, input_precision="{precisions[0]}")')
         s = e.broadcast(e.value(scores), [height, step])
-        s = e.assign(
-            f"tl.where({valid[0]}, {s}, {_NOTHING})" if (valid := e.validity(n.free)) else s
-        )
+        valid = e.validity(n.free)
+        s = e.assign(f"tl.where({valid[0]}, {s}, {_NOTHING})" if valid else s)
         new_top = e.assign(f"tl.maximum({top}, tl.max({s}, 1, keep_dims=True))")
         # Until a score is finite there is nothing to subtract, and -inf less -inf would be NaN.
         shift = e.assign(f"tl.where({new_top} == {_NOTHING}, 0.0, {new_top})")

@@ -32,13 +32,11 @@ class _Gpu:
                     f"Out of memory: {self.kernels.fusions[kernel].shape} is too large for a GPU."
                 )
             if self.blocks[kernel]:
-                count = len(self.kernels.kernels[kernel].buffers)
-                self.launches.add(
-                    kernel=kernel,
-                    blocks=self.blocks[kernel],
-                    first_binding=first,
-                    binding_count=count,
-                )
+                bindings = {
+                    "first_binding": first,
+                    "binding_count": len(self.kernels.kernels[kernel].buffers),
+                }
+                self.launches.add(kernel=kernel, blocks=self.blocks[kernel], **bindings)
         host.call_runtime(f, "launch", f"i64 {start}", f"i64 {len(self.launches) - start}")
 
     def readable(self, f: Function, pointer: str, nbytes: int) -> str:
@@ -57,9 +55,8 @@ def generate(
     sources = [source for source, _ in emitted]
     for number, source in enumerate(sources):
         dump.code(f"k{number}_{source.name}.py", source.source)
-    for number, (source, cubin) in enumerate(
-        zip(sources, compile_kernels(sources, target), strict=True)
-    ):
+    cubins = compile_kernels(sources, target)
+    for number, (source, cubin) in enumerate(zip(sources, cubins, strict=True)):
         dump.code(f"k{number}_{source.name}.ptx", cubin.ptx)
         executable.gpu_kernels.add(
             name=source.name,

@@ -40,15 +40,12 @@ def compile_kernels(kernels: Sequence[TritonKernel], target: GpuTarget) -> list[
             "kiln_cuda needs Triton, which comes with kiln's extra [cuda]."
         ) from None
     folder = files.cache_folder() / "cubins"
-    paths = {
-        each: folder / hashlib.sha256(repr((setting, each)).encode()).hexdigest()
-        for each in kernels
-    }
+    digests = {each: hashlib.sha256(repr((setting, each)).encode()) for each in kernels}
+    paths = {each: folder / digest.hexdigest() for each, digest in digests.items()}
     cubins = {kernel: cubin for kernel, path in paths.items() if (cubin := _read_entry(path))}
     missing = [kernel for kernel in paths if kernel not in cubins]
-    compiled = workers.call_all(
-        compile_kernel, [(each, target.capability, target.shared_bytes) for each in missing]
-    )
+    calls = [(each, target.capability, target.shared_bytes) for each in missing]
+    compiled = workers.call_all(compile_kernel, calls)
     for kernel, cubin in zip(missing, compiled, strict=True):
         cubins[kernel] = cubin
         _write_entry(paths[kernel], cubin)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.gpu import primitives
 from jax_kiln.codegen.gpu.nests import Body
-from jax_kiln.codegen.gpu.schedule import Block, power_of_two_above
+from jax_kiln.codegen.gpu.schedule import Block
 from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.gpu.tiles import TileEmitter
 from jax_kiln.codegen.kernel.ir import (
@@ -20,6 +20,7 @@ from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substit
 from jax_kiln.hlo.dtypes import F32, DType
 from jax_kiln.hlo.ops.movement import unflatten_index
 from jax_kiln.hlo.scalar import Index, Value
+from jax_kiln.support.integers import ceil_div, power_of_two_above
 
 _ROWS_OF_TILES_TOGETHER = 8  # Neighbouring blocks then share both factors in the L2 cache.
 SMALLEST_TILE = 16  # Tensor cores take no smaller tile.
@@ -31,6 +32,10 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
+
+
+def tile_size(extent: int, most: int = 1 << 30) -> int:
+    return max(min(power_of_two_above(extent), most), SMALLEST_TILE)
 
 
 def _choose_tile(
@@ -46,32 +51,18 @@ def _choose_tile(
     else:
         largest = (128, 256) if dtype.itemsize == 2 else (128, 128)
     for rows, columns in shapes[shapes.index(largest) :]:
-        rows, columns = (
-            max(min(size, power_of_two_above(limit)), SMALLEST_TILE)
-            for size, limit in ((rows, m), (columns, n))
-        )
-        if batch * -(-m // rows) * -(-n // columns) >= 0.9 * target.multiprocessors:
+        rows, columns = tile_size(m, rows), tile_size(n, columns)
+        if batch * ceil_div(m, rows) * ceil_div(n, columns) >= 0.9 * target.multiprocessors:
             break
-    if target.variant % 2:
-        rows, columns = (
-            (rows, max(columns // 2, SMALLEST_TILE)) if columns >= rows else (rows // 2, columns)
-        )
-    depth = max(
-        min(128 // dtype.itemsize if uses_tensor_cores else 16, power_of_two_above(k)),
-        SMALLEST_TILE,
-    )
-    stages = min(
-        4 - target.variant // 2,
-        -(-k // depth),
-        target.shared_bytes // ((rows + columns) * depth * dtype.itemsize) - 1,
-    )
-    return Tile(
-        rows,
-        columns,
-        depth,
-        8 if rows * columns >= (128 * 128 if is_plain else 128 * 64) else 4,
-        max(stages, 1),
-    )
+    if target.variant % 2 and columns >= rows:
+        columns = max(columns // 2, SMALLEST_TILE)
+    elif target.variant % 2:
+        rows //= 2
+    depth = tile_size(k, 128 // dtype.itemsize if uses_tensor_cores else 16)
+    fitting = target.shared_bytes // ((rows + columns) * depth * dtype.itemsize) - 1
+    stages = min(4 - target.variant // 2, ceil_div(k, depth), fitting)
+    warps = 8 if rows * columns >= (128 * 128 if is_plain else 128 * 64) else 4
+    return Tile(rows, columns, depth, warps, max(stages, 1))
 
 
 def flattened(axes: Index) -> tuple[Value, dict[Value, Value]]:
@@ -98,13 +89,12 @@ def factor(e: TileEmitter, value: Value, depth: Value, shape: list[int]) -> str:
 def _bind_tiles(e: TileEmitter, batch: Index, rows: Block, columns: Block) -> int:
     program = e.assign(f"program.to({e.index_type})")
     blocks = {rows.axis: rows, columns.axis: columns}
-    down, across = (-(-block.axis.extent // block.size) for block in (rows, columns))
+    down, across = (ceil_div(block.axis.extent, block.size) for block in (rows, columns))
     together = _ROWS_OF_TILES_TOGETHER
     if down % together == 0 and across > 1:
         group, inner = f"{program} // {together * across}", f"{program} % {together * across}"
-        program = e.assign(
-            f"({group} * {together} + {inner} % {together}) * {across} + {inner} // {together}"
-        )
+        row = f"{group} * {together} + {inner} % {together}"
+        program = e.assign(f"({row}) * {across} + {inner} // {together}")
     return e.spread_over_programs(program, (*batch, rows.axis, columns.axis), blocks)
 
 

@@ -12,9 +12,9 @@ from jax_kiln.codegen.kernel.ir import Kernel, Nest
 from jax_kiln.codegen.kernel.products import find_product
 from jax_kiln.support.errors import Internal
 
-_IMPORTS = (
-    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
-)
+_IMPORTS = """import triton
+import triton.language as tl
+from triton.language.extra import libdevice"""
 
 
 def _emit_nest(nest: Nest, target: GpuTarget, prefix: str) -> Body:
@@ -49,10 +49,8 @@ def emit_kernel(name: str, kernel: Kernel, target: GpuTarget) -> tuple[TritonKer
             lines.append(f"program -= {body.programs}")
     parameters = ", ".join(f"p{n}" for n in range(len(kernel.buffers)))
     function = "\n".join(["@triton.jit", f"def {name}({parameters}):", *indented(lines)])
-    source = (
-        "\n\n\n".join([_IMPORTS, *(helper for body in bodies for helper in body.helpers), function])
-        + "\n"
-    )
+    helpers = (helper for body in bodies for helper in body.helpers)
+    source = "\n\n\n".join([_IMPORTS, *helpers, function]) + "\n"
     types = tuple(pointer_type(buffer.dtype) for buffer in kernel.buffers)
     warps = max((b.warps for b in bodies), default=1)
     stages = max((b.stages for b in bodies), default=1)

@@ -53,35 +53,24 @@ class NestEmitter(TileEmitter):
     def emit(self) -> Body:
         nest, blocks, looped = self.nest, self.schedule.blocks, self.schedule.looped
         scan = next((x for x in self.regions.main.values if x.op == "scan"), None)
-        programs = self.spread_over_programs(
-            self.assign(f"program.to({self.index_type})"),
-            [
-                axis
-                for axis in nest.grid
-                if axis not in looped or (not scan and self._is_resident(axis))
-            ],
-            blocks,
-        )
+        walked = [axis for axis in looped if scan or not self._is_resident(axis)]
+        spread = [axis for axis in nest.grid if axis not in walked]
+        program = self.assign(f"program.to({self.index_type})")
+        programs = self.spread_over_programs(program, spread, blocks)
         with contextlib.ExitStack() as loops:
-            for axis in looped:
+            for axis in walked:
                 if scan:
                     loops.enter_context(self._scan_loop(scan, blocks[axis]))
-                elif not self._is_resident(axis):
+                else:
                     loops.enter_context(self.axis_loop(axis, blocks.get(axis)))
             # One element may be loaded by several threads, but only one of them stores it.
             is_in_place = reads_what_it_writes(nest, self.regions.values)
-            self.store(
-                nest.stores,
-                is_in_place and (bool(nest.serial) or sum(len(s.values) for s in nest.stores) > 1),
-            )
+            has_several = bool(nest.serial) or sum(len(store.values) for store in nest.stores) > 1
+            self.store(nest.stores, may_race=is_in_place and has_several)
             if nest.serial:
                 self.scope.lines.append("tl.debug_barrier()")
-        return Body(
-            self.top.lines,
-            programs,
-            self.schedule.warps,
-            helpers=[text for _, text in self._helpers.values()],
-        )
+        helpers = [text for _, text in self._helpers.values()]
+        return Body(self.top.lines, programs, self.schedule.warps, helpers=helpers)
 
     def _is_resident(self, axis: Value) -> bool:
         """Whether the tile holds the whole of a row, so that all passes over it share registers."""
@@ -92,15 +81,12 @@ class NestEmitter(TileEmitter):
         if combiner not in self._helpers:
             name, inner = f"combine_{self.prefix}{len(self._helpers)}", TileEmitter(0, False, "t")
             parameters = [f"x{n}" for n in range(len(combiner.formals))]
-            inner.top.values.update(
-                zip(combiner.formals, map(_unpacked, parameters, combiner.formals), strict=True)
-            )
+            for formal, parameter in zip(combiner.formals, parameters, strict=True):
+                inner.top.values[formal] = _unpacked(parameter, formal)
             results = [_packed(inner.value(x), x) for x in combiner.results]
             body = indented([*inner.top.lines, f"return {_listed(results)}"])
-            self._helpers[combiner] = (
-                name,
-                "\n".join(["@triton.jit", f"def {name}({_listed(parameters)}):", *body]),
-            )
+            text = "\n".join(["@triton.jit", f"def {name}({_listed(parameters)}):", *body])
+            self._helpers[combiner] = name, text
         return self._helpers[combiner][0]
 
     def _assign_all(self, count: int, expression: str) -> list[str]:
@@ -108,6 +94,10 @@ class NestEmitter(TileEmitter):
             return [self.assign(expression)]
         whole = self.assign(expression)
         return [self.assign(f"{whole}[{n}]") for n in range(count)]
+
+    def _combined(self, fold: Value, totals: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        call = f"{self._function(fold.attr.combiner)}({_listed([*totals, *inputs])})"
+        return self._assign_all(len(totals), call)
 
     def _filled(self, values: Sequence[Value], shape: list[int]) -> list[str]:
         return [self.assign(self.broadcast(_packed(self.value(x), x), shape)) for x in values]
@@ -121,28 +111,24 @@ class NestEmitter(TileEmitter):
         return self._assign_all(len(names), call)
 
     def compute(self, value: Value, args: list[Any]) -> Any:
-        return (
-            self._reduce(value) if value.op in ("reduce", "dot") else super().compute(value, args)
-        )
+        if value.op in ("reduce", "dot"):
+            return self._reduce(value)
+        return super().compute(value, args)
 
     def _step(
         self, fold: Value, totals: Sequence[str], shape: list[int], block: Block | None
     ) -> None:
         inputs = self._filled(fold_inputs(fold), shape)
         if fold.op == "reduce":
-            new = self._assign_all(
-                len(totals), f"{self._function(fold.attr.combiner)}({_listed([*totals, *inputs])})"
-            )
+            new = self._combined(fold, totals, inputs)
         elif fold.args[0].dtype.is_float:
             new = [self.assign(f"tl.fma({_listed([*inputs, *totals])})")]
         else:
             new = [self.assign(f"{inputs[0]} * {inputs[1]} + {totals[0]}")]
         valid = self.validity(block.axis.free) if block else []
         for total, name in zip(totals, new, strict=True):
-            updated = (
-                f"tl.where({valid[0]}, {name}, {total})" if valid else self.broadcast(name, shape)
-            )
-            self.scope.lines.append(f"{total} = {updated}")
+            new_total = f"tl.where({valid[0]}, {name}, {total})" if valid else None
+            self.scope.lines.append(f"{total} = {new_total or self.broadcast(name, shape)}")
 
     def _reduce(self, wanted: Value) -> list[str]:
         """Each position in the tile keeps a total of its own, until the loop is over."""
@@ -174,30 +160,21 @@ class NestEmitter(TileEmitter):
         shape, is_looped = self.shape(others, block), block.size < block.axis.extent
         before = self._filled(inits, shape) if is_looped else []
         with self.axis_loop(block.axis, block):
-            names = self._collective(
-                "associative_scan", scan, self._filled(fold_inputs(scan), shape), block
-            )
+            inputs = self._filled(fold_inputs(scan), shape)
+            names = self._collective("associative_scan", scan, inputs, block)
             if is_looped:
-                names = self._assign_all(
-                    len(names),
-                    f"{self._function(scan.attr.combiner)}({_listed([*before, *names])})",
-                )
-                is_last = self.assign(
-                    f"{self.value(block.axis)} % {block.size} == {block.size - 1}"
-                )
+                names = self._combined(scan, before, names)
+                position = self.value(block.axis)
+                is_last = self.assign(f"{position} % {block.size} == {block.size - 1}")
                 for total, name, init in zip(before, names, inits, strict=True):
-                    self.scope.lines.append(
-                        f"{total} = {self.broadcast(_last(name, init, is_last, block), shape)}"
-                    )
+                    last = self.broadcast(_last(name, init, is_last, block), shape)
+                    self.scope.lines.append(f"{total} = {last}")
             self.scope.values[scan] = list(map(_unpacked, names, inits))
             yield
 
 
 def _last(name: str, like: Value, is_last: str, block: Block) -> str:
     """Triton cannot index a tensor, but xor with zeros keeps exactly the bits of one element."""
-    if like.dtype is PRED:
-        return f"tl.xor_sum(tl.where({is_last}, {name}, 0), {block.dimension}, keep_dims=True)"
-    bits = primitives.bitcast(name, like.dtype.storage)
-    return primitives.bitcast(
-        f"tl.xor_sum(tl.where({is_last}, {bits}, 0), {block.dimension}, keep_dims=True)", like.dtype
-    )
+    bits = name if like.dtype is PRED else primitives.bitcast(name, like.dtype.storage)
+    last = f"tl.xor_sum(tl.where({is_last}, {bits}, 0), {block.dimension}, keep_dims=True)"
+    return last if like.dtype is PRED else primitives.bitcast(last, like.dtype)

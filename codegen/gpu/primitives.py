@@ -34,9 +34,9 @@ def type_name(dtype: DType) -> str:
 
 def pointer_type(dtype: DType) -> str:
     name = "uint8" if dtype is PRED else type_name(dtype).removeprefix("tl.")
-    return "*" + name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace(
-        "int", "i"
-    )
+    for long, short in (("bfloat", "bf"), ("float", "fp"), ("uint", "u"), ("int", "i")):
+        name = name.replace(long, short)
+    return f"*{name}"
 
 
 def bitcast(name: str, dtype: DType) -> str:
@@ -59,12 +59,10 @@ def expression(value: Value, args: Sequence[str]) -> str:
         return f"{_FUNCTIONS[op]}({listed})"
     if op in ("min", "max"):
         return f"tl.{op}imum({listed}{', tl.PropagateNan.ALL' if dtype.is_float else ''})"
-    if op == "div":  # For f32, `/` and `tl.sqrt` are approximations.
-        return (
-            f"tl.div_rn({listed})"
-            if dtype is F32
-            else f"{args[0]} {'/' if dtype is F64 else '//'} {args[1]}"
-        )
+    if op == "div" and dtype is F32:  # For f32, `/` and `tl.sqrt` are approximations.
+        return f"tl.div_rn({listed})"
+    if op == "div":
+        return f"{args[0]} {'/' if dtype is F64 else '//'} {args[1]}"
     if op == "sqrt":
         return f"tl.sqrt_rn({listed})" if dtype is F32 else f"tl.sqrt({listed})"
     if op == "neg" and dtype.is_float:  # `-x` is 0 - x, which is wrong for 0.

@@ -9,6 +9,7 @@ from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.kernel.ir import Nest, mask_of, stride, volume
 from jax_kiln.codegen.kernel.regions import Regions
 from jax_kiln.hlo.scalar import Index, Value
+from jax_kiln.support.integers import power_of_two_above
 
 _ELEMENTS_PER_TILE = 1024  # Eight for each of 128 threads: two 128-bit loads of f32.
 _LONGEST_RESIDENT_ROW = 16384
@@ -37,10 +38,6 @@ class Schedule:
     warps: int
 
 
-def power_of_two_above(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
 def _block_size(extent: int, room: int) -> int:
     """Tiles are powers of two. A smaller one is better than one that is mostly masked off."""
     size = min(power_of_two_above(extent), max(room, 1))
@@ -53,9 +50,8 @@ def _contiguous(axes: Iterable[Value], offsets: Sequence[Value]) -> list[Value]:
     """Those of `axes` along which some access walks through memory, largest access first."""
     by_size = sorted(offsets, key=lambda offset: offset.low - offset.high)
     axes = list(axes)
-    return list(
-        dict.fromkeys(a for offset in by_size for a in axes if stride(offset, a) in (1, -1, 2))
-    )
+    along = (axis for offset in by_size for axis in axes if stride(offset, axis) in (1, -1, 2))
+    return list(dict.fromkeys(along))
 
 
 class _Planner:
@@ -70,9 +66,8 @@ class _Planner:
     def _fold_block(self, fold: Value) -> tuple[Value, int, bool] | None:
         """The axis to tile, its block, and whether it is the contiguous one."""
         axes, outputs = fold.attr.axes, self.regions.trips(fold.free)
-        offsets = [
-            load.args[0] for load in self.regions.of_fold[fold].loads if load.free & mask_of(axes)
-        ]
+        loads = self.regions.of_fold[fold].loads
+        offsets = [load.args[0] for load in loads if load.free & mask_of(axes)]
         along = _contiguous((*axes, *(a for a in self.free_axes if a.free & fold.free)), offsets)
         is_contiguous = not fold.free or (bool(along) and along[0] in axes and along[0].extent > 4)
         axis = along[0] if is_contiguous and along else max(axes, key=lambda each: each.extent)
@@ -80,23 +75,18 @@ class _Planner:
             return None
         if is_contiguous:
             is_resident = axis in self.nest.grid and axis.extent <= _LONGEST_RESIDENT_ROW
-            return (
-                axis,
-                power_of_two_above(axis.extent) if is_resident else _block_size(axis.extent, 2048),
-                True,
+            size = (
+                power_of_two_above(axis.extent) if is_resident else _block_size(axis.extent, 2048)
             )
-        if (
-            volume(axes) <= _LONGEST_SEQUENTIAL_FOLD
-            or outputs >= 1024 * self.target.multiprocessors
-        ):
+            return axis, size, True
+        has_enough_outputs = outputs >= 1024 * self.target.multiprocessors
+        if volume(axes) <= _LONGEST_SEQUENTIAL_FOLD or has_enough_outputs:
             return None
         return axis, _block_size(axis.extent, 64), False
 
     def _fill(self, room: int) -> None:
         """Gives the tile about `room` more elements, along the axes that coalesce first."""
-        candidates = [
-            axis for axis in self.free_axes if axis not in self.sizes and axis not in self.looped
-        ]
+        candidates = [axis for axis in self.free_axes if axis not in (*self.sizes, *self.looped)]
         contiguous = _contiguous(candidates, self.offsets)[:2]
         if len(contiguous) == 2 and room >= 256:  # A transpose: both directions need long runs.
             room = max(room, _COALESCED**2)
@@ -110,19 +100,15 @@ class _Planner:
     def plan(self) -> Schedule:
         regions, grid = self.regions, self.nest.grid
         folds = {fold: chosen for fold in regions.of_fold if (chosen := self._fold_block(fold))}
-        for (
-            region
-        ) in regions.of_fold.values():  # A reduction inside another's loop is a plain loop.
+        # A reduction inside another's loop is a plain loop.
+        for region in regions.of_fold.values():
             for inner in region.folds:
                 if inner.free & ~mask_of(grid):
                     folds.pop(inner, None)
         needs_columns = any(not is_contiguous for _, _, is_contiguous in folds.values())
         for axis, size, is_contiguous in folds.values():
-            if (
-                is_contiguous
-                and axis in self.free_axes
-                and not any(f.free & axis.free for f in folds)
-            ):
+            is_row = axis in self.free_axes and not mask_of(folds) & axis.free
+            if is_contiguous and is_row:
                 self.sizes[axis] = size  # The rows of a softmax: one block does all of each.
                 self.looped.append(axis)
         for scan in (x for x in regions.main.values if x.op == "scan"):
@@ -137,21 +123,15 @@ class _Planner:
         room = (_ELEMENTS_PER_TILE if operations < 100 else _ELEMENTS_PER_TILE // 2) // taken
         room = int(room * (1, 2, 0.5, 4)[self.target.variant])
         # Small problems take smaller tiles, to reach more multiprocessors.
-        room = min(
-            room,
-            max(
-                128 // taken,
-                power_of_two_above(max(spread // (2 * self.target.multiprocessors), 1)),
-            ),
-        )
+        share = power_of_two_above(max(spread // (2 * self.target.multiprocessors), 1))
+        room = min(room, max(128 // taken, share))
         self._fill(max(room, _COALESCED if needs_columns else 1))
 
         ordered = [axis for axis in grid if self.sizes.get(axis, 1) > 1]
         blocks = {axis: Block(axis, self.sizes[axis], n) for n, axis in enumerate(ordered)}
+        rows = {axis: block for axis, block in blocks.items() if axis in self.looped}
         fold_blocks = {
-            fold: blocks[axis]
-            if axis in self.looped and axis in blocks
-            else Block(axis, size, len(blocks))
+            fold: rows.get(axis, Block(axis, size, len(blocks)))
             for fold, (axis, size, _) in folds.items()
         }
         extra = [block.size for block in fold_blocks.values() if block.dimension == len(blocks)]

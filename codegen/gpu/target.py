@@ -33,13 +33,9 @@ class GpuTarget(Target):
         blocks = outputs if is_contiguous else outputs / 32
         if blocks >= 2 * self.multiprocessors:
             return 1 << 16
-        return (
-            (length if length <= 16384 else 8192)
-            if is_contiguous
-            else length
-            if length <= 1024
-            else 256
-        )
+        if is_contiguous:
+            return length if length <= 16384 else 8192
+        return length if length <= 1024 else 256
 
     def contraction_chunk(self, sizes: MatrixSizes, is_tiled: bool, is_contiguous: bool) -> int:
         outputs = sizes.batch * sizes.m * sizes.n

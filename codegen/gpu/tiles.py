@@ -15,6 +15,7 @@ from jax_kiln.codegen.kernel.ir import Store, mask_of, terms
 from jax_kiln.codegen.kernel.scopes import Scope
 from jax_kiln.hlo.dtypes import INDEX, PRED, S32, S64
 from jax_kiln.hlo.scalar import Value
+from jax_kiln.support.integers import ceil_div
 
 
 def indented(lines: Sequence[str]) -> list[str]:
@@ -47,9 +48,7 @@ class TileEmitter:
         if block is None:
             self.scope.bind(axis, start)
             return
-        slots = ", ".join(
-            ":" if dimension == block.dimension else "None" for dimension in range(self.rank)
-        )
+        slots = ", ".join(":" if n == block.dimension else "None" for n in range(self.rank))
         name = self.assign(f"{start} + tl.arange(0, {block.size})[{slots}].to({self.index_type})")
         self.scope.bind(axis, name)
         self.scope.values[axis.free, "block"] = block
@@ -66,12 +65,9 @@ class TileEmitter:
         count = 1
         for axis in reversed(axes):
             size = blocks[axis].size if axis in blocks else 1
-            steps = -(-axis.extent // size)
-            digit = (
-                program
-                + (f" // {count}" if count > 1 else "")
-                + (f" % {steps}" if axis is not axes[0] else "")
-            )
+            steps = ceil_div(axis.extent, size)
+            digit = f"{program} // {count}" if count > 1 else program
+            digit += "" if axis is axes[0] else f" % {steps}"
             start = "0" if steps == 1 else self.assign(digit + (f" * {size}" if size > 1 else ""))
             self.bind(axis, start, blocks.get(axis))
             count *= steps
@@ -137,20 +133,15 @@ class TileEmitter:
         op, limit = value.op, value.attr
         if op == "affine":
             coefficients, constant = terms(value)
-            parts = [
-                name if c == 1 else f"{name} * {c}"
-                for name, c in zip(args, coefficients.values(), strict=True)
-            ]
-            return (
-                self.assign(" + ".join([*parts, *([str(constant)] if constant else [])]))
-                if parts
-                else str(constant)
-            )
+            pairs = zip(args, coefficients.values(), strict=True)
+            parts = [name if c == 1 else f"{name} * {c}" for name, c in pairs]
+            if not parts:
+                return str(constant)
+            return self.assign(" + ".join([*parts, str(constant)] if constant else parts))
         if op == "within":
             (index,) = value.args
-            tests = [f"({args[0]} >= 0)"] * (index.low < 0) + [f"({args[0]} < {limit})"] * (
-                index.high >= limit
-            )
+            tests = [f"({args[0]} >= 0)"] * (index.low < 0)
+            tests += [f"({args[0]} < {limit})"] * (index.high >= limit)
             return self.assign(" & ".join(tests))
         if op == "to_index":
             return self.assign(f"{args[0]}.to({self.index_type})")
@@ -176,17 +167,9 @@ class TileEmitter:
             here.lines.append("tl.debug_barrier()")
         for store in stores:
             self.scope = here.home(mask_of(store.inputs()))
-            address, mask = self._access(
-                store.buffer,
-                store.offset,
-                [store.mask] if store.mask else [],
-                mask_of(store.values),
-            )
+            masks = [store.mask] if store.mask else []
+            address, mask = self._access(store.buffer, store.offset, masks, mask_of(store.values))
             for number, value in enumerate(store.values):
-                stored = (
-                    f"{self.value(value)}.to(tl.uint8)"
-                    if value.dtype is PRED
-                    else self.value(value)
-                )
+                stored = self.value(value) + ".to(tl.uint8)" * (value.dtype is PRED)
                 self.scope.lines.append(f"tl.store({address}{' + 1' * number}, {stored}{mask})")
         self.scope = here

@@ -43,9 +43,8 @@ def compile_kernel(kernel: TritonKernel, capability: int, shared_bytes: int) -> 
             compiled = triton.compile(source, target, options)
             needs = compiled.metadata
             if needs.shared <= shared_bytes:
-                return Cubin(
-                    compiled.asm["cubin"], compiled.asm["ptx"], 32 * needs.num_warps, needs.shared
-                )
+                code, ptx = compiled.asm["cubin"], compiled.asm["ptx"]
+                return Cubin(code, ptx, 32 * needs.num_warps, needs.shared)
     raise ResourceExhausted(
         f"The kernel {kernel.name} needs more shared memory than sm_{capability} has."
     )

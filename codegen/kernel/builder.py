@@ -150,9 +150,8 @@ class ValueBuilder(IndexBuilder):
         if source is INDEX:
             wide = S32 if max(-x.low, x.high) < 2**31 else S64
             is_fixed = x.low == x.high
-            return (
-                self.constant(x.low, wide) if is_fixed else self.node("convert", wide, (x,))
-            ).to(dtype)
+            number = self.constant(x.low, wide) if is_fixed else self.node("convert", wide, (x,))
+            return number.to(dtype)
         if source.wide is not source:
             return self._widen(x).to(dtype)
         if dtype is PRED:

@@ -77,9 +77,8 @@ class IndexBuilder:
         for x, coefficient in coefficients.items():
             if x.op == "mod" and coefficient:
                 quotient, _ = terms(self.divide_index(x.args[0], x.attr))
-                if all(
-                    coefficients.get(q) == c * coefficient * x.attr for q, c in quotient.items()
-                ):
+                scale = coefficient * x.attr
+                if all(coefficients.get(q) == c * scale for q, c in quotient.items()):
                     return x
         return None
 
@@ -108,9 +107,8 @@ class IndexBuilder:
 
     def _common_step(self, index: Value, divisor: int) -> tuple[int, Value, Value] | None:
         """(g, q, r) with index = q * g + r and r within [0, g), for a factor g of `divisor`."""
-        for step in sorted(
-            {math.gcd(c, divisor) for c in terms(index)[0].values()} - {1}, reverse=True
-        ):
+        steps = {math.gcd(c, divisor) for c in terms(index)[0].values()} - {1}
+        for step in sorted(steps, reverse=True):
             quotient, rest = self._split(index, step)
             if rest.high < step:
                 return step, quotient, rest

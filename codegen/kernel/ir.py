@@ -106,6 +106,11 @@ def reachable(roots: Iterable[Value]) -> list[Value]:
     return sorted(seen, key=lambda value: value.number)
 
 
+def varying(axes: Iterable[Value]) -> Index:
+    """Without those of extent 1, which are the constant 0."""
+    return tuple([axis for axis in axes if axis.op == "axis"])
+
+
 def mask_of(axes: Iterable[Value]) -> int:
     mask = 0
     for axis in axes:

@@ -6,7 +6,17 @@ from collections.abc import Callable, Sequence
 
 from jax_kiln.codegen.kernel.axes import simplify_axes
 from jax_kiln.codegen.kernel.builder import ValueBuilder
-from jax_kiln.codegen.kernel.ir import Access, Buffer, Combiner, Fold, Kernel, Nest, Store, mask_of
+from jax_kiln.codegen.kernel.ir import (
+    Access,
+    Buffer,
+    Combiner,
+    Fold,
+    Kernel,
+    Nest,
+    Store,
+    mask_of,
+    varying,
+)
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.dtypes import PRED, S32, DType
 from jax_kiln.hlo.ir import Computation, Instruction
@@ -44,6 +54,12 @@ class AxisBuilder(ValueBuilder):
             taken |= axes[-1].free
         return tuple(axes)
 
+    def canonical(self, index: Sequence[Value], dims: Sequence[int]) -> Index:
+        """With 0 along dimensions of size 1, so that equal elements have equal indices."""
+        if 1 not in dims:
+            return tuple(index)
+        return tuple([self.index(0) if n == 1 else i for n, i in zip(dims, index, strict=True)])
+
 
 class _Lowering(AxisBuilder):
     """Implements `KernelBuilder`."""
@@ -70,13 +86,12 @@ class _Lowering(AxisBuilder):
             if position.low < 0 or position.high >= size:
                 mask &= self.within(position, size)
         if shape.dtype.is_complex:
-            return self.complex(
-                *(self.load(access, shape.dtype.part, offset + n, mask) for n in (0, 1))
-            )
+            real, imag = (self.load(access, shape.dtype.part, offset + n, mask) for n in (0, 1))
+            return self.complex(real, imag)
         return self.load(access, shape.dtype, offset, mask)
 
     def current(self, leaf: int, index: Index, grid: Index) -> Value:
-        return self._load(Access(self.first_result + leaf, _varying(grid)), index)
+        return self._load(Access(self.first_result + leaf, varying(grid)), index)
 
     def write(self, grid: Index, writes: Sequence[Write], serial: Index = ()) -> None:
         stores = []
@@ -84,20 +99,15 @@ class _Lowering(AxisBuilder):
             buffer = self.first_result + leaf
             if mask is None or mask.op != "constant" or mask.attr:
                 mask = mask if mask and mask.op != "constant" else None
-                stores.append(
-                    Store(buffer, self._offset(buffer, position), tuple(_parts([value])), mask)
-                )
+                offset = self._offset(buffer, position)
+                stores.append(Store(buffer, offset, tuple(_parts([value])), mask))
         if stores:
-            self.nests.append(simplify_axes(Nest(_varying(grid), stores, _varying(serial))))
+            self.nests.append(simplify_axes(Nest(varying(grid), stores, varying(serial))))
 
     # Instructions
 
     def read(self, instruction: Instruction, index: Sequence[Value], leaf: int = 0) -> Value:
-        index = tuple(index)
-        if 1 in instruction.dims:
-            index = tuple(
-                self.index(0) if n == 1 else i for n, i in zip(instruction.dims, index, strict=True)
-            )
+        index = self.canonical(index, instruction.dims)
         # Chains of elementwise ops can be long, so they are walked with a stack of our own.
         elements, pending = self._elements, [instruction]
         while pending:
@@ -116,9 +126,8 @@ class _Lowering(AxisBuilder):
         op = OPS[instruction.opcode]
         if instruction.opcode == "parameter":
             return [self._load(Access(instruction["number"]), index)]
-        if type(op).element is Op.element or (
-            instruction.opcode == "constant" and instruction.shape.size > 1
-        ):
+        is_table = instruction.opcode == "constant" and instruction.shape.size > 1
+        if type(op).element is Op.element or is_table:
             raise Unimplemented(
                 f"kiln cannot compile {instruction.opcode} inside a reducer or comparator, "
                 f"used by {instruction.source}."
@@ -166,9 +175,8 @@ class _Lowering(AxisBuilder):
         types, parts = [x.dtype for x in values], _parts(values)
         fold = fold._replace(combiner=self._combiner(types * 2, step))
         node = self.fold(op, parts + _parts(inits), fold)
-        return self._whole(
-            [self.result(node, n, part.dtype) for n, part in enumerate(parts)], types
-        )
+        results = [self.result(node, n, part.dtype) for n, part in enumerate(parts)]
+        return self._whole(results, types)
 
     def reduce(
         self,
@@ -178,17 +186,12 @@ class _Lowering(AxisBuilder):
         inits: Sequence[Value],
         ordered: bool = False,
     ) -> list[Value]:
-        axes, opcode = _varying(axes), monoid(reducer)
+        axes, opcode = varying(axes), monoid(reducer)
         if not axes:
             return self.call(reducer, [*inits, *values])
         if opcode is None:
-            return self._fold(
-                "reduce",
-                Fold(axes, None, ordered),
-                functools.partial(self.call, reducer),
-                values,
-                inits,
-            )
+            call = functools.partial(self.call, reducer)
+            return self._fold("reduce", Fold(axes, None, ordered), call, values, inits)
         # Lanes start from the true identity, so the initial value counts once. Narrow types are
         # rounded once, at the end.
         value, init = values[0].widened(), inits[0].widened()
@@ -206,17 +209,13 @@ class _Lowering(AxisBuilder):
         if opcode is None:
             return self._fold("scan", fold, functools.partial(self.call, reducer), values, inits)
         step = functools.partial(self._monoid_step, opcode)
-        return [
-            self._fold("scan", fold, step, [values[0].widened()], [inits[0].widened()])[0].to(
-                values[0].dtype
-            )
-        ]
+        (total,) = self._fold("scan", fold, step, [values[0].widened()], [inits[0].widened()])
+        return [total.to(values[0].dtype)]
 
     def dot(self, contraction: Instruction, axes: Index, lhs: Value, rhs: Value) -> Value:
-        dtype, axes = contraction.dtype.wide, _varying(axes)
-        if dtype.is_float and any(
-            x.dtype.bits > dtype.bits and x.dtype.is_float for x in (lhs, rhs)
-        ):
+        dtype, axes = contraction.dtype.wide, varying(axes)
+        is_wider = any(x.dtype.is_float and x.dtype.bits > dtype.bits for x in (lhs, rhs))
+        if dtype.is_float and is_wider:
             dtype = max(lhs.dtype, rhs.dtype, key=lambda each: each.bits)
         if dtype is PRED:
             return self._sum_of_products(contraction, axes, lhs.to(S32), rhs.to(S32)).ne(0)
@@ -230,10 +229,8 @@ class _Lowering(AxisBuilder):
         add = self.combiner([dtype.part] * 2, lambda formals: [formals[0] + formals[1]])
         fold = Fold(axes, add, tiled=contraction["precision"] if is_tiled else "")
         if contraction.opcode == "softmax-dot":
-            fold, (x, y) = (
-                fold._replace(is_softmax=True),
-                (x, y)[:: -1 if contraction["side"] else 1],
-            )
+            fold = fold._replace(is_softmax=True)
+            x, y = (y, x) if contraction["side"] else (x, y)
 
         def total(a: Value, b: Value) -> Value:
             return self.result(self.fold("dot", (a, b), fold), 0, dtype.part)
@@ -268,17 +265,13 @@ class _Lowering(AxisBuilder):
             self.write(grid, [Write(n, grid, x) for n, x in enumerate(self._element(root, grid))])
             return
         sources = [without_reshapes(x) for x in computation.results]
-        grid, writes = _varying(self.axes(sources[0].dims)), []
+        grid, writes = varying(self.axes(sources[0].dims)), []
         for leaf, (result, source) in enumerate(zip(computation.results, sources, strict=True)):
             remaining = iter(grid)
             index = tuple(self.index(0) if size == 1 else next(remaining) for size in source.dims)
             position = reshape_index(self, index, source.dims, result.dims)
             writes.append(Write(leaf, position, self.read(source, index)))
         self.write(grid, writes)
-
-
-def _varying(axes: Index) -> Index:
-    return tuple(axis for axis in axes if axis.op == "axis")
 
 
 def lower(fusion: Instruction, target: Target) -> Kernel:

@@ -45,9 +45,8 @@ class Regions:
             for fold, group in self.siblings.items()
             if fold is group[0]
         }
-        self.axes = list(
-            dict.fromkeys([*nest.grid, *(a for fold in self.of_fold for a in fold.attr.axes)])
-        )
+        folded = (axis for fold in self.of_fold for axis in fold.attr.axes)
+        self.axes = list(dict.fromkeys([*nest.grid, *folded]))
 
     def _region(self, roots: Iterable[Value]) -> Region:
         seen = set(roots)
@@ -59,12 +58,8 @@ class Regions:
                 seen.update(value.args)
         ordered = sorted(seen, key=lambda value: value.number)
         operations = collections.Counter(value.free for value in ordered if is_arithmetic(value))
-        folds = dict.fromkeys(
-            self.siblings[value][0] for value in ordered if value in self.siblings
-        )
-        return Region(
-            seen, operations, [value for value in ordered if value.op == "load"], list(folds)
-        )
+        folds = dict.fromkeys(self.siblings[x][0] for x in ordered if x in self.siblings)
+        return Region(seen, operations, [x for x in ordered if x.op == "load"], list(folds))
 
     def trips(self, free: int) -> int:
         """How many different values something that depends on these axes takes."""

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jax_kiln.codegen.kernel.ir import Kernel, Nest, mask_of, reachable
+from jax_kiln.codegen.kernel.ir import Kernel, mask_of, reachable
 from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.ir import Instruction
@@ -48,14 +48,15 @@ class KernelTable:
         number = self.number(fusion)
         kernel = self.kernels[number]
         if number not in self._shareable:
-            self._shareable[number] = (
-                _shareable(kernel, kernel.nests[0]) if len(kernel.nests) == 1 else set()
-            )
+            self._shareable[number] = _shareable(kernel)
         return (operand, kernel.operand_count + result) in self._shareable[number]
 
 
-def _shareable(kernel: Kernel, nest: Nest) -> set[tuple[int, int]]:
+def _shareable(kernel: Kernel) -> set[tuple[int, int]]:
     """Pairs of buffers where each point of the grid reads only the element that it then writes."""
+    if len(kernel.nests) != 1:
+        return set()
+    (nest,) = kernel.nests
     values = nest.values()
     folds = [value for value in values if value.op in ("reduce", "dot", "scan", "argsort")]
     folded = {value.attr.buffer for value in reachable(folds) if value.op == "load"}

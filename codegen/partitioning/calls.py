@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from jax_kiln.codegen.partitioning.choices import Factors, names_except
 from jax_kiln.codegen.partitioning.rules import on_whole_arrays, replicated
-from jax_kiln.codegen.partitioning.shards import ShardBuilder, Spread, Tree
+from jax_kiln.codegen.partitioning.shards import Operands, ShardBuilder, Spread, Tree
 from jax_kiln.codegen.passes.inline_calls import inline_calls
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import S32
@@ -49,9 +49,7 @@ def _spread(
     return results if shape.is_tuple else results[0]
 
 
-def _as_it_says(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hints: list[Sharding]
-) -> Tree:
+def _as_it_says(b: ShardBuilder, x: Instruction, operands: Operands, hints: list[Sharding]) -> Tree:
     have = [each.sharding.reduced() for each in operands]
     module, wanted, results = custom_partitioners[x["target"]](x, have, hints, b.device_count)
     if module is None:
@@ -63,7 +61,7 @@ def _as_it_says(
     return _spread(b, x.shape, results, b.inline(module.entry, shards))
 
 
-def _on_one_device(b: ShardBuilder, x: Instruction, operands: Sequence[Spread]) -> Tree:
+def _on_one_device(b: ShardBuilder, x: Instruction, operands: Operands) -> Tree:
     def call(inner: Builder, arguments: Instruction) -> Instruction:
         return inner.append(x.clone(inner.unpack(arguments)))
 
@@ -84,9 +82,7 @@ def _on_one_device(b: ShardBuilder, x: Instruction, operands: Sequence[Spread]) 
     return replicated(b, x.shape, b.nested(x.shape, iter(shared)))
 
 
-def _in_batches(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding
-) -> Tree:
+def _in_batches(b: ShardBuilder, x: Instruction, operands: Operands, hint: Sharding) -> Tree:
     """Padding is not allowed, since a handler may refuse what it finds there."""
     batch = x["batch_rank"]
     shapes = [*(each.shape for each in operands), x.shape.leaves()[0]]
@@ -96,13 +92,12 @@ def _in_batches(
     leaves, splits = x.shape.leaves(), choice.result.dims[:batch]
     shardings = [Sharding(splits + (WHOLE,) * (leaf.rank - batch)) for leaf in leaves]
     shape = x.shape.with_leaves(map(Sharding.local_shape, shardings, leaves))
-    return _spread(
-        b, x.shape, shardings, b.make(x.opcode, choice.shards(b, operands), shape, **x.attrs)
-    )
+    made = b.make(x.opcode, choice.shards(b, operands), shape, **x.attrs)
+    return _spread(b, x.shape, shardings, made)
 
 
 def partition_call(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hints: list[Sharding]
+    b: ShardBuilder, x: Instruction, operands: Operands, hints: list[Sharding]
 ) -> Tree:
     if x["target"] in custom_partitioners:
         return _as_it_says(b, x, operands, hints)

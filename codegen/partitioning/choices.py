@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.cost.model import work_seconds
-from jax_kiln.codegen.partitioning.shards import ShardBuilder, Spread, total_ways
+from jax_kiln.codegen.partitioning.shards import Operands, ShardBuilder, Spread, Wish, total_ways
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.sharding import WHOLE, Sharding, Split, are_independent, joined
 
@@ -21,7 +21,7 @@ class Choice(NamedTuple):
     operands: list[Sharding]
     result: Sharding
 
-    def shards(self, b: ShardBuilder, operands: Sequence[Spread]) -> list[Instruction]:
+    def shards(self, b: ShardBuilder, operands: Operands) -> list[Instruction]:
         return [b.shard(x, sharding) for x, sharding in zip(operands, self.operands, strict=True)]
 
 
@@ -49,7 +49,7 @@ class Factors:
                     splits[name] = split
         return splits
 
-    def _choice(self, splits: dict[Hashable, Split], operands: Sequence[Spread]) -> Choice:
+    def _choice(self, splits: dict[Hashable, Split], operands: Operands) -> Choice:
         def sharding(names: Names, have: Sharding | None = None) -> Sharding:
             dims = [splits.get(name, WHOLE) for name in names]
             for dim, name in enumerate(names):
@@ -62,13 +62,9 @@ class Factors:
         result = sharding(self.result).with_terms(terms, self.reduction)
         return Choice([sharding(names, x.sharding) for names, x in pairs], result)
 
-    def choose(
-        self, b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-    ) -> Choice:
+    def choose(self, b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Choice:
         """Tries letting the result have its way, and letting each operand."""
-        wishes = [
-            (names, each.sharding) for names, each in zip(self.operands, operands, strict=True)
-        ]
+        wishes = list(zip(self.operands, (each.sharding for each in operands), strict=True))
         wishes = [wish for wish in wishes if not wish[1].reduced().is_replicated]
         last = [(self.result, hint)] if hint else []
         orders = [last + wishes, last + wishes[::-1], last] if hint else []
@@ -80,8 +76,8 @@ class Factors:
 def cheapest(
     b: ShardBuilder,
     x: Instruction,
-    operands: Sequence[Spread],
-    hint: Sharding | None,
+    operands: Operands,
+    hint: Wish,
     choices: Sequence[Choice],
 ) -> Choice:
     def seconds(choice: Choice) -> float:

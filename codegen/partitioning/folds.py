@@ -7,12 +7,12 @@ from jax_kiln.codegen.partitioning.choices import Choice, Factors, Names
 from jax_kiln.codegen.partitioning.halos import Reach, read_reach
 from jax_kiln.codegen.partitioning.movement import dilated
 from jax_kiln.codegen.partitioning.rules import on_shards, rule
-from jax_kiln.codegen.partitioning.shards import ShardBuilder, Spread, Tree
+from jax_kiln.codegen.partitioning.shards import Operands, ShardBuilder, Spread, Tree, Wish
 from jax_kiln.hlo.builder import Input
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops.reduction import identity, monoid
 from jax_kiln.hlo.ops.window import Window
-from jax_kiln.hlo.shape import Dims
+from jax_kiln.hlo.shape import placed
 from jax_kiln.hlo.sharding import WHOLE, Sharding, joined
 
 
@@ -20,7 +20,7 @@ def without_padding(
     b: ShardBuilder,
     factors: Factors,
     choice: Choice,
-    operands: Sequence[Spread],
+    operands: Operands,
     number: int,
     fill: Input,
 ) -> Instruction:
@@ -34,9 +34,7 @@ def without_padding(
 
 
 @rule("reduce")
-def _reduce(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _reduce(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     count, rank, opcode = len(operands) // 2, operands[0].shape.rank, monoid(x.called[0])
     kept = [dim for dim in range(rank) if dim not in x["dimensions"]]
     names: list[Names] = [*[range(rank)] * count, *[()] * count]
@@ -46,7 +44,7 @@ def _reduce(
     if opcode:
         shard = without_padding(b, factors, choice, operands, 0, identity(opcode, x.dtype))
         init = b.as_one_term(inits[0], terms, opcode)
-        return b.spread(x, choice.result, b.like(x, [shard, init], choice.result))
+        return b.share(x, [shard, init], choice.result)
 
     # Such as argmax: every device folds all the partial results, in the order of their parts.
     shards = [without_padding(b, factors, choice, operands, n, inits[n]) for n in range(count)]
@@ -62,9 +60,7 @@ def _reduce(
 
 
 @rule("dot")
-def _dot(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _dot(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     sides, result = [], dict[Hashable, None]()
     for side, operand in enumerate(operands):
         batch, free, inner = x["numbers"].roles(side, operand.shape.rank)
@@ -75,7 +71,7 @@ def _dot(
     factors = Factors(sides, list(result))
     choice = factors.choose(b, x, operands, hint)
     shards = [without_padding(b, factors, choice, operands, side, 0) for side in (0, 1)]
-    return b.spread(x, choice.result, b.like(x, shards, choice.result))
+    return b.share(x, shards, choice.result)
 
 
 def _under_windows(
@@ -112,16 +108,12 @@ def _local_windows(
 
 def _is_short(window: Window, size: int) -> bool:
     """A window as long as the array, such as a cumulative sum's, would need all of it anyway."""
-    return (
-        window.size == 1
-        or 2 * (window.size - 1) * window.window_dilation < size * window.base_dilation
-    )
+    span = (window.size - 1) * window.window_dilation
+    return window.size == 1 or 2 * span < size * window.base_dilation
 
 
 @rule("reduce-window")
-def _reduce_window(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _reduce_window(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     count, sizes = len(operands) // 2, operands[0].shape.dims
     names = [dim if _is_short(each, sizes[dim]) else None for dim, each in enumerate(x["window"])]
     shifted = [dim for dim, each in enumerate(x["window"]) if each != Window()]
@@ -131,33 +123,24 @@ def _reduce_window(
     windows, reaches = _local_windows(x, choice.result, dims, dims)
     for n, init in enumerate(shards[count:]):
         shards[n] = _under_windows(b, operands[n], shards[n], choice.operands[n], reaches, init)
-    return b.spread(x, choice.result, b.like(x, shards, choice.result, window=windows))
+    return b.share(x, shards, choice.result, window=windows)
 
 
 @rule("select-and-scatter")
-def _select_and_scatter(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _select_and_scatter(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     """Only windows that tile the input exactly stay within their shards."""
     counts = operands[1].shape.dims
-    names = [
-        dim
-        if each == Window(each.size, each.size) and x.dims[dim] == counts[dim] * each.size
-        else None
-        for dim, each in enumerate(x["window"])
+    tiling = [
+        each == Window(each.size, each.size) and size == count * each.size
+        for each, size, count in zip(x["window"], x.dims, counts, strict=True)
     ]
+    names = [dim if tiles else None for dim, tiles in enumerate(tiling)]
     even: dict[Hashable, int] = {dim: n for dim, n in enumerate(counts) if n != x.dims[dim]}
     return on_shards(b, x, operands, hint, Factors([names, names, ()], names, must_divide=even))
 
 
-def _placed(names: Names, order: Dims) -> Names:
-    return [names[order.index(dim)] for dim in range(len(order))]
-
-
 @rule("convolution")
-def _convolution(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _convolution(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     orders, sizes = x["numbers"].orders(), operands[0].shape.dims
     pairs = list(enumerate(zip(x["window"], orders[0][2:], strict=True)))
     space = [n if _is_short(window, sizes[dim]) else None for n, (window, dim) in pairs]
@@ -168,19 +151,14 @@ def _convolution(
     elif x["feature_groups"] > 1:
         roles = ("batch", "group"), ("group", None), ("batch", "group")
     tails: tuple[Sequence[Any], ...] = space, [None] * len(space), space
-    *names, result = (
-        _placed([*a, *c], order) for a, c, order in zip(roles, tails, orders, strict=True)
-    )
+    *names, result = (placed([*roles[n], *tails[n]], orders[n]) for n in range(3))
     shifted = [n for n, (window, _) in pairs if window != Window()]
     factors = Factors(names, result, must_divide={"group": x[kind]}, shifted=shifted)
     choice = factors.choose(b, x, operands, hint)
 
     image, kernel = (without_padding(b, factors, choice, operands, side, 0) for side in (0, 1))
     windows, reaches = _local_windows(x, choice.result, orders[0][2:], orders[2][2:])
-    image = _under_windows(
-        b, operands[0], image, choice.operands[0], reaches, b.full(0, image.dtype)
-    )
+    zero = b.full(0, image.dtype)
+    image = _under_windows(b, operands[0], image, choice.operands[0], reaches, zero)
     groups = {kind: choice.result.dims[orders[2][1]].size_of_part(x[kind])}
-    return b.spread(
-        x, choice.result, b.like(x, [image, kernel], choice.result, window=windows, **groups)
-    )
+    return b.share(x, [image, kernel], choice.result, window=windows, **groups)

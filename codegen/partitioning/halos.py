@@ -7,6 +7,7 @@ from jax_kiln.codegen.partitioning.shards import ShardBuilder
 from jax_kiln.hlo.builder import Input
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.sharding import WHOLE, Sharding, Split, joined
+from jax_kiln.support.integers import ceil_div
 
 
 class Reach(NamedTuple):
@@ -27,13 +28,11 @@ def _needed_from_neighbours(reach: Reach, length: int, limit: int) -> dict[int, 
     needed = {0: (0, length)}
     for part in range(reach.split.ways):
         first, end = reach.range_of(part, limit)
-        for other in range(first // length, -(-end // length)) if first < end else ():
+        for other in range(first // length, ceil_div(end, length)) if first < end else ():
             low, high = needed.get(other - part, (length, 0))
             base = other * length
-            needed[other - part] = (
-                min(low, max(first - base, 0)),
-                max(high, min(end - base, length)),
-            )
+            low, high = min(low, max(first - base, 0)), max(high, min(end - base, length))
+            needed[other - part] = low, high
     return needed
 
 
@@ -52,9 +51,8 @@ def _with_halos(
         for distance, (low, high) in needed.items()
         if distance
     )
-    if len(needed) > 3 and exchanging > transfer_seconds(
-        b.target, "all-gather", x.shape.nbytes, split.ways
-    ):
+    gathering = transfer_seconds(b.target, "all-gather", x.shape.nbytes, split.ways)
+    if len(needed) > 3 and exchanging > gathering:
         return b.make("all-gather", [x], groups=groups, dimension=dim), 0, 0
     pieces, start = [], min(needed) * length + needed[min(needed)][0]
     end = start
@@ -62,9 +60,7 @@ def _with_halos(
         piece = x
         if distance:
             parts = range(max(0, -distance), min(split.ways, split.ways - distance))
-            pairs = tuple(
-                (group[part + distance], group[part]) for group in groups for part in parts
-            )
+            pairs = tuple((group[n + distance], group[n]) for group in groups for n in parts)
             piece = b.make("collective-permute", [b.slice(x, dim, low, high)], pairs=pairs)
         pieces.append(b.pad(piece, dim, distance * length + low - end, 0))
         end = distance * length + high

@@ -1,25 +1,29 @@
 """Rules for ops whose indices come from data. The array that is indexed stays where it is."""
 
-from collections.abc import Sequence
-
 from jax_kiln.codegen.partitioning.choices import Factors, Names
 from jax_kiln.codegen.partitioning.folds import without_padding
 from jax_kiln.codegen.partitioning.rules import rule
-from jax_kiln.codegen.partitioning.shards import ShardBuilder, Spread, Tree, index_type
+from jax_kiln.codegen.partitioning.shards import (
+    Operands,
+    ShardBuilder,
+    Spread,
+    Tree,
+    Wish,
+    index_type,
+)
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops.indexing import GatherNumbers, scatter_window
 from jax_kiln.hlo.ops.reduction import identity, monoid
-from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.hlo.shape import Dims, Shape, picked
 from jax_kiln.hlo.sharding import WHOLE, Sharding, Split
 
 
 def _clamped(b: ShardBuilder, index: Instruction, low: int, high: int, dtype: DType) -> Instruction:
     """In a signed type that holds both bounds."""
-    wide = b.convert(
-        index, dtypes.integer(max(index.dtype.bits, dtype.bits), index.dtype.is_signed)
-    )
+    bits = max(index.dtype.bits, dtype.bits)
+    wide = b.convert(index, dtypes.integer(bits, index.dtype.is_signed))
     return b.convert(b.apply("clamp", max(low, wide.dtype.lowest), wide, high), dtype)
 
 
@@ -29,10 +33,12 @@ def _from_owners(
     sharding: Sharding,
     made: Instruction,
     owns: list[Instruction],
-    hint: Sharding | None,
+    hint: Wish,
 ) -> Tree:
     """Sums the devices' answers, which are 0 unless all of `owns` hold. It adds their bits, since
     a sum of floats would flush subnormals and quieten NaNs."""
+    if not owns:
+        return b.spread(x, sharding, made)
     is_exact = x.dtype.is_float and x.dtype.bits >= 8
     made = b.bitcast(made, x.dtype.storage) if is_exact else made
     for each in owns:
@@ -43,9 +49,7 @@ def _from_owners(
 
 
 @rule("dynamic-slice")
-def _dynamic_slice(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _dynamic_slice(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     sizes = operands[0].shape.dims
     result = [dim if x.dims[dim] == size else None for dim, size in enumerate(sizes)]
     names = [dim if x.dims[dim] in (1, size) else None for dim, size in enumerate(sizes)]
@@ -56,11 +60,7 @@ def _dynamic_slice(
             starts[dim] = _local_start(b, starts[dim], split, sizes[dim], 1)
             owns.append(b.is_within(starts[dim], shard.dims[dim]))
     made = b.like(x, [shard, *starts], choice.result, sizes=choice.result.local_dims(x.dims))
-    return (
-        _from_owners(b, x, choice.result, made, owns, hint)
-        if owns
-        else b.spread(x, choice.result, made)
-    )
+    return _from_owners(b, x, choice.result, made, owns, hint)
 
 
 def _local_start(
@@ -72,9 +72,7 @@ def _local_start(
 
 
 @rule("dynamic-update-slice")
-def _dynamic_update(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _dynamic_update(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     """Each device rewrites the box of the update's size that is nearest to it in its own shard."""
     lengths, names = operands[1].shape.dims, range(x.shape.rank)
     partial = [dim for dim in names if lengths[dim] < x.dims[dim]]
@@ -92,33 +90,26 @@ def _dynamic_update(
     if covers:
         old = b.make("dynamic-slice", [shard, *starts], sizes=update.dims)
         for dim, first in covers.items():
-            update = b.where(
-                b.is_within(b.positions(old.dims, dim, first), lengths[dim]), update, old
-            )
-    return b.spread(x, choice.result, b.like(x, [shard, update, *starts], choice.result))
+            is_covered = b.is_within(b.positions(old.dims, dim, first), lengths[dim])
+            update = b.where(is_covered, update, old)
+    return b.share(x, [shard, update, *starts], choice.result)
 
 
 def _names(
     numbers: GatherNumbers, array: Shape, indices: Shape, window: Dims
 ) -> tuple[Names, Names, Names]:
     """The factors of the array, the indices, and what is gathered or scattered."""
-    paired = dict(
-        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
-    )
+    pairs = zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    paired = dict(pairs)
     of_indices = [
         None if dim == numbers.index_vector_dim else paired.get(dim, ("index", dim))
         for dim in range(indices.rank)
     ]
-    is_looked_up = [dim in numbers.start_index_map for dim in range(array.rank)]
-    covered = [
-        dim for dim, n in enumerate(array.dims) if window[dim] == n and not is_looked_up[dim]
-    ]
-    single = [dim for dim in numbers.start_index_map if window[dim] == 1]
-    splittable = {
-        *(d for d in covered if d not in numbers.collapsed_slice_dims),
-        *single,
-        *paired.values(),
-    }
+    looked_up = numbers.start_index_map
+    covered = [dim for dim, n in enumerate(array.dims) if window[dim] == n and dim not in looked_up]
+    single = [dim for dim in looked_up if window[dim] == 1]
+    walked = [dim for dim in covered if dim not in numbers.collapsed_slice_dims]
+    splittable = {*walked, *single, *paired.values()}
     moved = [name for dim, name in enumerate(of_indices) if dim != numbers.index_vector_dim]
     for place, dim in zip(numbers.offset_dims, numbers.window_dims(array.rank), strict=True):
         moved.insert(place, dim if dim in covered else None)
@@ -149,36 +140,24 @@ def _local_indices(
 
 
 @rule("gather")
-def _gather(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _gather(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     (array, indices), numbers = operands, x["numbers"]
     *names, result = _names(numbers, array.shape, indices.shape, x["sizes"])
     choice = Factors(names, result).choose(b, x, operands, hint)
     shard, starts = choice.shards(b, operands)
-    starts, components = _local_indices(b, numbers, starts, array, choice.operands[0], True)
+    starts, components = _local_indices(b, numbers, starts, array, choice.operands[0], clamps=True)
     sizes = tuple(map(min, x["sizes"], shard.dims))
     made = b.like(x, [shard, starts], choice.result, sizes=sizes)
     batch = numbers.batch_part(range(x.shape.rank))
-    owns = [
-        b.broadcast(
-            b.reshape(b.is_within(each, shard.dims[dim]), [made.dims[d] for d in batch]),
-            made.dims,
-            batch,
-        )
-        for dim, each in components.items()
-    ]
-    return (
-        _from_owners(b, x, choice.result, made, owns, hint)
-        if owns
-        else b.spread(x, choice.result, made)
-    )
+    owns = []
+    for dim, each in components.items():
+        is_here = b.reshape(b.is_within(each, shard.dims[dim]), picked(made.dims, batch))
+        owns.append(b.broadcast(is_here, made.dims, batch))
+    return _from_owners(b, x, choice.result, made, owns, hint)
 
 
 @rule("scatter")
-def _scatter(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _scatter(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     """A device drops the updates that miss its shard. If their order does not matter, devices can
     also each apply some of the updates."""
     count, numbers, opcode = len(operands) // 2, x["numbers"], monoid(x.called[0])
@@ -188,11 +167,10 @@ def _scatter(
     factors = Factors([*[result] * count, names[0], *[names[1]] * count], result, opcode or "add")
     choice = factors.choose(b, x, operands, hint)
     shards, unique = choice.shards(b, operands), x["unique"]
-    shards[count], _ = _local_indices(
-        b, numbers, shards[count], operands[0], choice.operands[0], False
-    )
+    array, sharding = operands[0], choice.operands[0]
+    shards[count], _ = _local_indices(b, numbers, shards[count], array, sharding, clamps=False)
     if opcode and choice.result.unreduced != WHOLE:
         shards[0] = b.as_one_term(shards[0], choice.result.unreduced, opcode)
         shards[2] = without_padding(b, factors, choice, operands, 2, identity(opcode, x.dtype))
         unique = False  # The padding's indices may be anything.
-    return b.spread(x, choice.result, b.like(x, shards, choice.result, unique=unique))
+    return b.share(x, shards, choice.result, unique=unique)

@@ -1,47 +1,39 @@
 """Rules for elementwise ops, and for those that move data by fixed distances."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from jax_kiln.codegen.partitioning.choices import Choice, Factors, cheapest, names_except
 from jax_kiln.codegen.partitioning.halos import Reach, read_reach
 from jax_kiln.codegen.partitioning.rules import on_shards, rule
-from jax_kiln.codegen.partitioning.shards import ShardBuilder, Spread, Tree
+from jax_kiln.codegen.partitioning.shards import Operands, ShardBuilder, Tree, Wish
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import Family
-from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops import ELEMENTWISE
 from jax_kiln.hlo.ops.movement import Padding, Range, padded_size
 from jax_kiln.hlo.shape import Dims
 from jax_kiln.hlo.sharding import WHOLE, Sharding
 
 _MOST_SHIFTED_PIECES = 4
 
-_ELEMENTWISE = [opcode for opcode, op in OPS.items() if op.family is Family.ELEMENTWISE]
 _SAME_PLACES = """all-reduce bitcast-convert collective-broadcast collective-permute copy
     copy-to-memory layout-constraint""".split()
 
 
-@rule(*_ELEMENTWISE, *_SAME_PLACES)
-def _in_place(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+@rule(*ELEMENTWISE, *_SAME_PLACES)
+def _in_place(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     shared = min(x.shape.rank, operands[0].shape.rank)  # A bitcast may add or drop a dimension.
     *names, result = (names_except(each.shape.rank, [shared]) for each in (*x.operands, x))
     return on_shards(b, x, operands, hint, Factors(names, result))
 
 
 @rule("all-gather", "all-to-all", "reduce-scatter", "sort")
-def _along_one_dimension(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _along_one_dimension(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     names = names_except(operands[0].shape.rank, [x["dimension"]])
     return on_shards(b, x, operands, hint, Factors([names] * len(operands), names))
 
 
 @rule("cholesky", "fft", "topk", "triangular-solve")
-def _batched(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _batched(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     rank = operands[0].shape.rank
     inner = len(x["lengths"]) if x.opcode == "fft" else 1 if x.opcode == "topk" else 2
     names = names_except(rank, range(rank - inner, rank))
@@ -49,26 +41,20 @@ def _batched(
 
 
 @rule("broadcast")
-def _broadcast(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _broadcast(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     return on_shards(b, x, operands, hint, Factors([x["dimensions"]], range(x.shape.rank)))
 
 
 @rule("transpose")
-def _transpose(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _transpose(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     return on_shards(b, x, operands, hint, Factors([range(x.shape.rank)], x["dimensions"]))
 
 
 @rule("iota")
-def _iota(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _iota(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     sharding, dim = hint.reduced() if hint else Sharding.replicated(x.shape.rank), x["dimension"]
     if sharding.dims[dim] == WHOLE:
-        return b.spread(x, sharding, b.like(x, [], sharding))
+        return b.share(x, [], sharding)
     dims = sharding.local_dims(x.dims)
     positions = b.positions(dims, dim, b.offset(sharding.dims[dim], dims[dim]))
     return b.spread(x, sharding, b.convert(positions, x.dtype))
@@ -106,34 +92,30 @@ def _reshaped(sharding: Sharding, old: Dims, new: Dims) -> Sharding:
 
 
 @rule("reshape")
-def _reshape(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _reshape(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     old, new = operands[0].shape.dims, x.dims
     results = [_reshaped(_reshaped(hint, new, old), old, new)] if hint else []
     results.append(_reshaped(operands[0].sharding, old, new))
     choices = [Choice([_reshaped(each, new, old)], each) for each in dict.fromkeys(results)]
     choice = cheapest(b, x, operands, hint, choices)
-    return b.spread(x, choice.result, b.like(x, choice.shards(b, operands), choice.result))
+    return b.share(x, choice.shards(b, operands), choice.result)
 
 
 @rule("reverse")
-def _reverse(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _reverse(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     names, sizes = range(x.shape.rank), {dim: x.dims[dim] for dim in x["dimensions"]}
     choice = Factors([names], names, must_divide=sizes).choose(b, x, operands, hint)
     sharding = choice.result
     for dim in sizes:
         sharding = sharding.with_dim(dim, sharding.dims[dim].backwards())
-    return b.spread(x, sharding, b.like(x, choice.shards(b, operands), sharding))
+    return b.share(x, choice.shards(b, operands), sharding)
 
 
 def _shifting(
     b: ShardBuilder,
     x: Instruction,
-    operands: Sequence[Spread],
-    hint: Sharding | None,
+    operands: Operands,
+    hint: Wish,
     dims: list[int],
 ) -> Choice:
     names = [range(each.shape.rank) for each in operands]
@@ -141,9 +123,7 @@ def _shifting(
 
 
 @rule("slice")
-def _slice(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _slice(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     sizes, ranges = operands[0].shape.dims, list(x["ranges"])
     shifted = [dim for dim, size in enumerate(sizes) if ranges[dim] != Range(0, size)]
     choice = _shifting(b, x, operands, hint, shifted)
@@ -154,7 +134,7 @@ def _slice(
             reach = Reach(split, start, count * stride, (count - 1) * stride + 1)
             shard = read_reach(b, shard, have, dim, reach, limit)
             have, ranges[dim] = have.with_dim(dim, split), Range(0, reach.size, stride)
-    return b.spread(x, choice.result, b.like(x, [shard], choice.result, ranges=tuple(ranges)))
+    return b.share(x, [shard], choice.result, ranges=tuple(ranges))
 
 
 def dilated(
@@ -166,9 +146,7 @@ def dilated(
 
 
 @rule("pad")
-def _pad(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _pad(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     sizes, padding = operands[0].shape.dims, list(x["padding"])
     shifted = [dim for dim, each in enumerate(padding) if each != Padding()]
     choice = _shifting(b, x, operands, hint, shifted)
@@ -180,22 +158,18 @@ def _pad(
             reach = Reach(split, -low, count, count)
             shard = read_reach(b, dilated(b, shard, dim, gap, fill), have, dim, reach, limit, fill)
             have, padding[dim] = have.with_dim(dim, split), Padding()
-    return b.spread(
-        x, choice.result, b.like(x, [shard, fill], choice.result, padding=tuple(padding))
-    )
+    return b.share(x, [shard, fill], choice.result, padding=tuple(padding))
 
 
 @rule("concatenate")
-def _concatenate(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def _concatenate(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     dim = x["dimension"]
     if len(operands) > _MOST_SHIFTED_PIECES:
         return _along_one_dimension(b, x, operands, hint)
     choice = _shifting(b, x, operands, hint, [dim])
     shards, split = choice.shards(b, operands), choice.result.dims[dim]
     if split == WHOLE:
-        return b.spread(x, choice.result, b.like(x, shards, choice.result))
+        return b.share(x, shards, choice.result)
     count, start, result = split.size_of_part(x.dims[dim]), 0, None
     for piece, shard, have in zip(x.operands, shards, choice.operands, strict=True):
         reach = Reach(split, -start, count, count)

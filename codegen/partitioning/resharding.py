@@ -126,8 +126,7 @@ def plan(
         if now == goal:
             return so_far
         for move in moves.after(now) if now not in seen else ():
-            longer = Plan(
-                so_far.seconds + _seconds(target, shape, now, move), (*so_far.moves, move)
-            )
+            seconds = so_far.seconds + _seconds(target, shape, now, move)
+            longer = Plan(seconds, (*so_far.moves, move))
             heapq.heappush(pending, (longer.seconds, next(ties), move.result, longer))
         seen.add(now)

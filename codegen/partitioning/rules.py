@@ -1,14 +1,14 @@
 """The table of how each op runs on shards. An op without a rule runs on whole arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from jax_kiln.codegen.partitioning.choices import Factors
-from jax_kiln.codegen.partitioning.shards import ShardBuilder, Spread, Tree
+from jax_kiln.codegen.partitioning.shards import Operands, ShardBuilder, Spread, Tree, Wish
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.hlo.sharding import Sharding
 
-Rule = Callable[[ShardBuilder, Instruction, Sequence[Spread], Sharding | None], Tree]
+Rule = Callable[[ShardBuilder, Instruction, Operands, Wish], Tree]
 """Its last argument is the sharding that the result's user wants. It may return another."""
 
 RULES: dict[str, Rule] = {}
@@ -29,19 +29,17 @@ def replicated(b: ShardBuilder, shape: Shape, made: Instruction) -> Tree:
     return tuple(replicated(b, *pair) for pair in pairs)
 
 
-def on_whole_arrays(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None
-) -> Tree:
+def on_whole_arrays(b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish) -> Tree:
     return replicated(b, x.shape, b.append(x.clone([b.whole(each) for each in operands])))
 
 
 def on_shards(
     b: ShardBuilder,
     x: Instruction,
-    operands: Sequence[Spread],
-    hint: Sharding | None,
+    operands: Operands,
+    hint: Wish,
     factors: Factors,
 ) -> Tree:
     """For an op that is the same on a shard as on the whole."""
     choice = factors.choose(b, x, operands, hint)
-    return b.spread(x, choice.result, b.like(x, choice.shards(b, operands), choice.result))
+    return b.share(x, choice.shards(b, operands), choice.result)

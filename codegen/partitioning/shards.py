@@ -10,7 +10,7 @@ from jax_kiln.hlo.builder import Builder, Input
 from jax_kiln.hlo.dtypes import PRED, S32, S64, DType
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops.reduction import identity
-from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.shape import Shape, with_size
 from jax_kiln.hlo.sharding import WHOLE, Sharding, Split, joined
 
 
@@ -39,6 +39,9 @@ class Spread:
 Tree = Spread | tuple["Tree", ...]
 Hint = Sharding | dict[int, "Hint"] | None
 """The sharding that a value's user wants. A tuple's is by element."""
+Wish = Sharding | None
+"""The same, for one array."""
+Operands = Sequence[Spread]
 
 
 def index_type(size: int) -> DType:
@@ -71,6 +74,12 @@ class ShardBuilder(Builder):
         pairs = zip(x.shape.elements, self.unpack(made), strict=True)
         return tuple(Spread(shape, sharding, each) for shape, each in pairs)
 
+    def share(
+        self, x: Instruction, shards: Sequence[Instruction], result: Sharding, **attrs: Any
+    ) -> Tree:
+        """This device's share of `x`, which is its op on `shards`."""
+        return self.spread(x, result, self.like(x, shards, result, **attrs))
+
     # What differs between devices
 
     def offset(self, split: Split, step: int, start: int = 0) -> Instruction:
@@ -82,9 +91,8 @@ class ShardBuilder(Builder):
         return self.apply("add", self.iota(dims, dim, first.dtype), first)
 
     def is_within(self, positions: Instruction, size: int) -> Instruction:
-        return self.apply(
-            "and", self.compare(positions, "GE", 0), self.compare(positions, "LT", size)
-        )
+        above, below = self.compare(positions, "GE", 0), self.compare(positions, "LT", size)
+        return self.apply("and", above, below)
 
     def where(self, condition: Instruction, x: Instruction, otherwise: Input) -> Instruction:
         condition = condition if condition.dims else self.broadcast(condition, x.dims, ())
@@ -148,7 +156,7 @@ class ShardBuilder(Builder):
         if kind == "collective-permute":
             return self.make(kind, [x], pairs=self._pairs(before, after))
         if kind == "place":
-            padded = (*dims[:coarser], x.dims[coarser] * across.ways, *dims[coarser + 1 :])
+            padded = with_size(dims, coarser, x.dims[coarser] * across.ways)
             start, blank = self.offset(across, x.dims[coarser]), identity(after.reduction, x.dtype)
             x = self.dynamic_update(self.full(blank, x.dtype, padded), x, coarser, start)
             return self.slice(x, coarser, 0, dims[coarser])

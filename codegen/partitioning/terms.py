@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 
 from jax_kiln.codegen.partitioning.rules import Rule
-from jax_kiln.codegen.partitioning.shards import ShardBuilder, Spread, Tree
+from jax_kiln.codegen.partitioning.shards import Operands, ShardBuilder, Spread, Tree, Wish
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops.reduction import monoid
 from jax_kiln.hlo.sharding import WHOLE, Sharding, are_independent
 
 _ONLY_MOVING = ("broadcast", "reshape", "transpose")
+_LINEAR_IN_ALL = ("add", "concatenate", "negate", "pad", "reverse", "slice", "subtract")
 _LINEAR_IN = {
     **dict.fromkeys((*_ONLY_MOVING, "convert", "divide", "dynamic-slice", "gather"), slice(1)),
-    **dict.fromkeys(
-        ("add", "concatenate", "negate", "pad", "reverse", "slice", "subtract"), slice(None)
-    ),
+    **dict.fromkeys(_LINEAR_IN_ALL, slice(None)),
     "dynamic-update-slice": slice(2),
     "select": slice(1, 3),
 }
@@ -31,24 +30,20 @@ def _linear_operands(x: Instruction, unreduced: list[int]) -> Sequence[int]:
 
 
 def term_by_term(
-    b: ShardBuilder, x: Instruction, operands: Sequence[Spread], hint: Sharding | None, rule: Rule
+    b: ShardBuilder, x: Instruction, operands: Operands, hint: Wish, rule: Rule
 ) -> Tree | None:
     """Only where the program asks for an unreduced result, since the rounding differs."""
     wanted = hint or (operands[0].sharding if x.opcode in _ONLY_MOVING else None)
     if wanted is None or wanted.unreduced == WHOLE:
         return None
     unreduced = [n for n, each in enumerate(operands) if each.sharding.unreduced != WHOLE]
-    linear = (
-        _linear_operands(x, unreduced)
-        if wanted.reduction == "add" or x.opcode in _ONLY_MOVING
-        else ()
-    )
+    if wanted.reduction != "add" and x.opcode not in _ONLY_MOVING:
+        return None
+    linear = _linear_operands(x, unreduced)
     held = [operands[n].sharding for n in linear if n in unreduced]
-    if (
-        not held
-        or held[0].reduction != wanted.reduction
-        or not wanted.unreduced.determines(held[0].unreduced)
-    ):
+    if not held or held[0].reduction != wanted.reduction:
+        return None
+    if not wanted.unreduced.determines(held[0].unreduced):
         return None
 
     terms, outside, inputs = held[0].unreduced, b.manual, []
@@ -56,10 +51,8 @@ def term_by_term(
         sharding = each.sharding.reduced()
         if not are_independent([terms, *sharding.dims]):
             sharding = Sharding.replicated(each.shape.rank)
-        shard = b.shard(
-            each, sharding.with_terms(terms, wanted.reduction) if n in linear else sharding
-        )
-        inputs.append(Spread(each.shape, sharding, shard))
+        goal = sharding.with_terms(terms, wanted.reduction) if n in linear else sharding
+        inputs.append(Spread(each.shape, sharding, b.shard(each, goal)))
     b.manual = outside.then(terms)
     result = rule(b, x, inputs, hint and hint.reduced())
     b.manual = outside

@@ -4,10 +4,12 @@ Kernels read and write any layout, so only the program's signature, constraints,
 transfers and updates in place require one.
 """
 
+from collections.abc import Sequence
+
 from jax_kiln.codegen import dataflow
 from jax_kiln.codegen.dataflow import Array, array_of, inputs_of, made_by, overwritten_inputs
 from jax_kiln.codegen.target import Target
-from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import TRANSFERS
@@ -16,9 +18,8 @@ from jax_kiln.support.errors import InvalidArgument
 
 
 def with_minor(shape: Shape, order: list[int]) -> Shape:
-    return shape.with_layout(
-        [*order, *(dim for dim in reversed(range(shape.rank)) if dim not in order)]
-    )
+    others = [dim for dim in reversed(range(shape.rank)) if dim not in order]
+    return shape.with_layout([*order, *others])
 
 
 def _preferred(shape: Shape, target: Target) -> Shape:
@@ -64,10 +65,8 @@ class _Assigner:
             for leaf, number in overwritten_inputs(each).items():
                 if Array(each, leaf) in wishes:
                     wishes[array_of(inputs[number])] = wishes[Array(each, leaf)]
-            wishes.update(
-                (array_of(inputs[n]), shape)
-                for n, shape in required_inputs(each, self.target).items()
-            )
+            for number, shape in required_inputs(each, self.target).items():
+                wishes[array_of(inputs[number])] = shape
         return wishes
 
     def assign(self, computation: Computation, results: list[Shape]) -> None:
@@ -77,33 +76,25 @@ class _Assigner:
             inputs, required = inputs_of(each), required_inputs(each, self.target)
             if each.opcode == "fusion":
                 overwritten = overwritten_inputs(each).items()
-                required = {
-                    n: wishes.get(Array(each, leaf), inputs[n].shape) for leaf, n in overwritten
-                }
+                required = {n: wishes.get(Array(each, k), inputs[n].shape) for k, n in overwritten}
             copies = {
-                n: self._as(b, inputs[n], shape)
+                n: dataflow.copy(b, inputs[n], shape)
                 for n, shape in required.items()
                 if not _fits(inputs[n], shape)
             }
             dataflow.replace_inputs(b, each, copies)
             self._assign_results(each, wishes)
             b.append(each)
-        finished = [
-            self._as(b, x, shape) for x, shape in zip(computation.results, results, strict=True)
-        ]
+        pairs = zip(computation.results, results, strict=True)
+        finished = [x if _fits(x, shape) else dataflow.copy(b, x, shape) for x, shape in pairs]
         dataflow.replace_results(b, computation, finished)
-
-    @staticmethod
-    def _as(b: Builder, x: Instruction, shape: Shape) -> Instruction:
-        return x if _fits(x, shape) else dataflow.copy(b, x, shape)
 
     def _assign_results(self, x: Instruction, wishes: dict[Array, Shape]) -> None:
         if dataflow.is_plumbing(x) or x.opcode == "layout-constraint":
             x.shape = OPS[x.opcode].infer(x)
         elif x.opcode == "custom-call":
-            x.shape = x.shape.with_leaves(
-                map(Shape.with_layout, x.shape.leaves(), x["result_layouts"])
-            )
+            leaves = map(Shape.with_layout, x.shape.leaves(), x["result_layouts"])
+            x.shape = x.shape.with_leaves(leaves)
         elif x.opcode == "fusion":
             overwritten = overwritten_inputs(x)
             x.shape = x.shape.with_leaves(
@@ -122,9 +113,8 @@ class _Assigner:
             self.assign(condition, [condition.root.shape])
             self.assign(body, x.shape.leaves())
         elif x.opcode == "conditional":
-            x.shape = x.shape.with_leaves(
-                wishes.get(a) or _preferred(a.shape, self.target) for a in made_by(x)
-            )
+            shapes = [wishes.get(a) or _preferred(a.shape, self.target) for a in made_by(x)]
+            x.shape = x.shape.with_leaves(shapes)
             for branch, argument in zip(x.called, x.operands[1:], strict=True):
                 branch.parameters[0].shape = argument.shape
                 self.assign(branch, x.shape.leaves())
@@ -134,28 +124,21 @@ def _fits(x: Instruction, shape: Shape) -> bool:
     """Where dimensions of size 1 go makes no difference to memory."""
     if x.shape.layout == shape.layout or not shape.nbytes:
         return True
-    return all(
-        size == 1 or a == b
-        for size, a, b in zip(shape.dims, x.shape.strides, shape.strides, strict=True)
-    )
+    strides = zip(shape.dims, x.shape.strides, shape.strides, strict=True)
+    return all(size == 1 or have == wanted for size, have, wanted in strides)
 
 
-def _requested(shape: Shape, layout: Dims | None) -> Shape:
-    if layout is not None and sorted(layout) != list(range(shape.rank)):
-        raise InvalidArgument(f"The layout {layout} does not fit an array of shape {shape}.")
-    return shape.with_layout(layout)
+def _requested(shapes: Sequence[Shape], layouts: dict[int, Dims]) -> list[Shape]:
+    for number, shape in enumerate(shapes):
+        if sorted(layout := layouts.get(number, shape.minor_to_major)) != list(range(shape.rank)):
+            raise InvalidArgument(f"The layout {layout} does not fit an array of shape {shape}.")
+    return [shape.with_layout(layouts.get(number)) for number, shape in enumerate(shapes)]
 
 
 def signature(module: Module) -> tuple[list[Shape], list[Shape]]:
     """The shapes of the parameters and results, with the layouts that the caller asked for."""
-    entry = module.entry
-    parameters = [
-        _requested(x.shape, module.parameter_layouts.get(n)) for n, x in enumerate(entry.parameters)
-    ]
-    results = [
-        _requested(x, module.result_layouts.get(n)) for n, x in enumerate(entry.root.shape.leaves())
-    ]
-    return parameters, results
+    parameters = _requested([x.shape for x in module.entry.parameters], module.parameter_layouts)
+    return parameters, _requested(module.entry.root.shape.leaves(), module.result_layouts)
 
 
 def assign_layouts(module: Module, target: Target) -> bool:
@@ -163,8 +146,5 @@ def assign_layouts(module: Module, target: Target) -> bool:
     for parameter, shape in zip(module.entry.parameters, parameters, strict=True):
         parameter.shape = shape
     _Assigner(target).assign(module.entry, results)
-    for computation in module.host_computations():
-        rewrite(
-            computation, lambda _, x: x.operands[0] if x.opcode == "layout-constraint" else None
-        )
+    rewrite_all(module, lambda _, x: x.operands[0] if x.opcode == "layout-constraint" else None)
     return True

@@ -43,9 +43,8 @@ def _best(
 
     minors = (with_minor(plain, [dim]) for dim in range(plain.rank) if plain.dims[dim] > 1)
     orders = itertools.permutations(range(plain.rank)) if plain.rank <= 4 else ()
-    return min(
-        dict.fromkeys([plain, *needs, *minors, *map(plain.with_layout, orders)]), key=seconds
-    )
+    candidates = dict.fromkeys([plain, *needs, *minors, *map(plain.with_layout, orders)])
+    return min(candidates, key=seconds)
 
 
 def choose_layouts(module: Module, target: Target) -> bool:

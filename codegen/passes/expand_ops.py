@@ -13,7 +13,7 @@ from jax_kiln.codegen.expansions import (
     sorts,
 )
 from jax_kiln.codegen.target import Target
-from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Instruction, Module
 
 Expansion = Callable[[Builder, Instruction, Target], Instruction | None]
@@ -28,21 +28,20 @@ def _in_groups(b: Builder, x: Instruction, target: Target) -> Instruction | None
         return None
     while len(pieces) > 1:
         starts = range(0, len(pieces), _MOST_PIECES)
-        pieces = [
-            b.concatenate(pieces[start : start + _MOST_PIECES], x["dimension"]) for start in starts
-        ]
+        pieces = [b.concatenate(pieces[n : n + _MOST_PIECES], x["dimension"]) for n in starts]
     return pieces[0]
 
 
 _EXPANSIONS: dict[str, Expansion] = {
-    **dict.fromkeys(
-        ("all-gather", "all-reduce", "all-to-all", "reduce-scatter"), collectives.expand
-    ),
+    "all-gather": collectives.expand,
+    "all-reduce": collectives.expand,
+    "all-to-all": collectives.expand,
     "cholesky": linear_algebra.expand_cholesky,
     "concatenate": _in_groups,
     "convolution": products.expand_convolution,
     "dot": products.expand_complex,
     "fft": fft.expand,
+    "reduce-scatter": collectives.expand,
     "reduce-window": scans.expand_cumulative_window,
     "rng-bit-generator": random_bits.expand,
     "scatter": scatters.expand_colliding_scatter,
@@ -59,4 +58,4 @@ def expand_ops(module: Module, target: Target) -> bool:
         expansion = _EXPANSIONS.get(x.opcode)
         return expansion(b, x, target) if expansion else None
 
-    return any([rewrite(computation, expand) for computation in module.host_computations()])
+    return rewrite_all(module, expand)

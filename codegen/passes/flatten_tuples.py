@@ -4,7 +4,7 @@ A loop's state, and a branch's argument and result, is a flat tuple. It is built
 where it is passed, and taken apart only by `get-tuple-element`.
 """
 
-from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.builder import Builder, rewrite, rewrite_all
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.shape import tuple_shape
 from jax_kiln.support.errors import Unimplemented
@@ -41,8 +41,7 @@ def _flatten(b: Builder, each: Instruction) -> Instruction | None:
 def flatten_tuples(module: Module) -> bool:
     if any(parameter.shape.is_tuple for parameter in module.entry.parameters):
         raise Unimplemented(f"kiln cannot compile {module.name}: one of its parameters is a tuple.")
-    for computation in module.host_computations():
-        rewrite(computation, _flatten)
+    rewrite_all(module, _flatten)
     if module.entry.root.shape.is_tuple:
         _flat_root(module.entry)
     return True

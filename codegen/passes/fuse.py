@@ -33,13 +33,10 @@ def _outline(group: Group, members: list[Instruction]) -> Instruction:
             elif operand not in inside:
                 inside[operand] = b.parameter(operand.shape)
                 operands.append(operand)
-        inside[member] = b.append(
-            member.clone(updated[:first] + [inside[x] for x in member.operands[first:]])
-        )
+        inputs = updated[:first] + [inside[x] for x in member.operands[first:]]
+        inside[member] = b.append(member.clone(inputs))
     fused = b.finish("fused", b.one_or_tuple([inside[result] for result in group.results]))
-    heavy = [
-        each for each in members if OPS[each.opcode].family in (Family.REDUCTION, Family.WHOLE)
-    ]
+    heavy = [x for x in members if OPS[x.opcode].family in (Family.REDUCTION, Family.WHOLE)]
     kind = "kOutput" if group.has_tiled_product else "kInput" if group.has_rows else "kLoop"
     attrs = {"kind": kind, "reason": group.reason}
     fusion = Instruction("fusion", fused.root.shape, operands, attrs, (fused,), root.source)

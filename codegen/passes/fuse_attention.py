@@ -16,6 +16,7 @@ from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.reduction import identity, monoid
 
+_RESHUFFLES = ("convert", "reshape", "transpose")
 _MOVES = ("broadcast", "convert", "iota", "reshape", "slice", "transpose")
 _MOST_MEMBERS = 64
 
@@ -121,9 +122,7 @@ def _outlined(root: Instruction, members: set[Instruction]) -> Instruction:
 def _attention(last: Instruction, users: Users, target: Target) -> Instruction | None:
     """The fusion that ends in `last`: the second product, or moves of its result."""
     moves, second = [], last
-    while (
-        second.opcode in ("convert", "reshape", "transpose") and len(users[second.operands[0]]) == 1
-    ):
+    while second.opcode in _RESHUFFLES and len(users[second.operands[0]]) == 1:
         moves.append(second)
         second = second.operands[0]
     if second.opcode != "dot" or not target.is_tiled(second) or second.dtype.wide.bits != 32:

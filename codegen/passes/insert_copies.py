@@ -25,10 +25,8 @@ def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Array]) 
         for number in dataflow.overwritten_inputs(each).values():
             array = arrays[number]
             is_ours = array in writable or not _is_borrowed(array)
-            is_last = (
-                last_reader[array] is each and array not in results and arrays.count(array) == 1
-            )
-            if array.shape.nbytes and not (is_ours and is_last):
+            is_last = last_reader[array] is each and array not in results
+            if array.shape.nbytes and not (is_ours and is_last and arrays.count(array) == 1):
                 copies[number] = dataflow.copy(b, inputs[number], inputs[number].shape)
                 arrays[number] = Array(copies[number])
         dataflow.replace_inputs(b, each, copies)

@@ -48,14 +48,10 @@ class _Scheduler:
         self.listed, self.seconds, self.limit = computation.instructions, seconds, limit
         self.places = places = {each: place for place, each in enumerate(self.listed)}
         preferred = preferred_predecessors(computation, homes)
-        self.awaited = {
-            each: {
-                x
-                for x in (*each.operands, *each.after, *preferred.get(each, ()))
-                if places[x] < place
-            }
-            for each, place in places.items()
-        }
+        self.awaited: dict[Instruction, set[Instruction]] = {}
+        for each, place in places.items():
+            wanted = *each.operands, *each.after, *preferred.get(each, ())
+            self.awaited[each] = {x for x in wanted if places[x] < place}
         self.followers = collections.defaultdict(list)
         for each, earlier in self.awaited.items():
             for x in earlier:

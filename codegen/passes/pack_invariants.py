@@ -3,6 +3,7 @@
 It leaves the packing in the body as a copy, which `simplify_loops` then hoists.
 """
 
+from jax_kiln.codegen.cpu.gemm_schedule import panel_width
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.passes.simplify_loops import invariant_numbers, state_number, trips_of
 from jax_kiln.codegen.target import Target
@@ -26,22 +27,26 @@ def _packed(b: Builder, matrix: Instruction, depth_dim: int, width: int) -> Inst
 
 def _pack(loop: Instruction, target: CpuTarget) -> bool:
     body, invariant, room = loop.called[1], invariant_numbers(loop), _MOST_BYTES
+    copies: dict[tuple[Instruction, int, int], Instruction] = {}
 
     def pack(b: Builder, x: Instruction) -> Instruction | None:
         nonlocal room
         if x.opcode != "dot" or x.dtype not in (F32, F64) or not target.is_tiled(x):
             return None
-        width = target.lanes_of(x.dtype) * target.registers // 8
+        width = panel_width(target, x.dtype)
         for side, matrix in enumerate(x.operands):
             source = matrix.operands[0] if matrix.opcode == "transpose" else matrix
             batch, free, inner = x["numbers"].roles(side, matrix.shape.rank)
             if state_number(body, source) not in invariant or batch or len(free) * len(inner) != 1:
                 continue
             columns, nbytes = matrix.dims[free[0]], matrix.shape.nbytes
-            if columns % width == 0 and x.shape.size // columns <= _MOST_ROWS and nbytes <= room:
-                room -= nbytes
+            if columns % width or x.shape.size // columns > _MOST_ROWS:
+                continue
+            if (way := (matrix, inner[0], width)) not in copies and nbytes <= room:
+                copies[way], room = _packed(b, *way), room - nbytes
+            if way in copies:
                 operands = list(x.operands)
-                operands[side] = _packed(b, matrix, inner[0], width)
+                operands[side] = copies[way]
                 return b.append(x.clone(operands))
         return None
 
@@ -51,6 +56,5 @@ def _pack(loop: Instruction, target: CpuTarget) -> bool:
 def pack_invariants(module: Module, target: Target) -> bool:
     if not isinstance(target, CpuTarget):
         return False
-    instructions = (x for each in module.host_computations() for x in each.instructions)
-    loops = [x for x in instructions if x.opcode == "while"]
+    loops = [x for x in module.host_instructions() if x.opcode == "while"]
     return any([_pack(x, target) for x in loops if trips_of(x) not in range(_FEWEST_TRIPS)])

@@ -24,9 +24,9 @@ def _leaves(tree: Tree) -> list[Spread]:
 
 
 def _nested(shape: Shape, leaves: Iterator[Spread]) -> Tree:
-    return (
-        tuple(_nested(each, leaves) for each in shape.elements) if shape.is_tuple else next(leaves)
-    )
+    if not shape.is_tuple:
+        return next(leaves)
+    return tuple(_nested(each, leaves) for each in shape.elements)
 
 
 def _hint_for(shape: Shape, shardings: Iterator[Sharding | None]) -> Hint:
@@ -56,9 +56,8 @@ def _hints(computation: Computation, of_root: Hint) -> dict[Instruction, Hint]:
             hints[each.operands[0]] = each["sharding"]
         elif each.opcode == "get-tuple-element" and hint:
             siblings = hints.get(each.operands[0])
-            hints[each.operands[0]] = (siblings if isinstance(siblings, dict) else {}) | {
-                each["index"]: hint
-            }
+            others = siblings if isinstance(siblings, dict) else {}
+            hints[each.operands[0]] = others | {each["index"]: hint}
         elif each.opcode == "tuple" and isinstance(hint, dict):
             hints |= {each.operands[n]: wish for n, wish in hint.items() if wish}
     return hints
@@ -85,9 +84,8 @@ def _function(
     """`inputs` has the shardings of each parameter's leaves."""
     inner, args, shape = b.inner(), [], callee.root.shape
     for parameter, shardings in zip(callee.parameters, inputs, strict=True):
-        local = parameter.shape.with_leaves(
-            map(Sharding.local_shape, shardings, parameter.shape.leaves())
-        )
+        leaves = map(Sharding.local_shape, shardings, parameter.shape.leaves())
+        local = parameter.shape.with_leaves(leaves)
         inner.source = parameter.source
         args.append(_unpacked(inner, parameter.shape, inner.parameter(local), shardings))
     result = _run(inner, callee, args, _hint_for(shape, iter(results)))
@@ -98,9 +96,7 @@ def _function(
 
 def _loop(b: ShardBuilder, x: Instruction, state: Tree, hint: Hint) -> Tree:
     # Results that nothing reads have no hint, but the body still says how it leaves them.
-    left = [
-        each["sharding"] if each.opcode == "sharding" else None for each in _ends(x.called[1].root)
-    ]
+    left = [each.attrs.get("sharding") for each in _ends(x.called[1].root)]
     wishes = zip(_leaf_hints(x.shape, hint), left, _leaves(state), strict=True)
     shardings = [wanted or given or start.sharding.reduced() for wanted, given, start in wishes]
     called = [
@@ -144,9 +140,8 @@ def _manual(b: ShardBuilder, x: Instruction, operands: Sequence[Spread]) -> Tree
     result = _run(b, body, args, _hint_for(body.root.shape, iter(inside)))
     shards = list(map(b.shard, _leaves(result), inside))
     b.manual = outside
-    return _nested(
-        x.shape, map(Spread, x.shape.leaves(), (e.outside for e in x["outputs"]), shards)
-    )
+    shardings = [edge.outside for edge in x["outputs"]]
+    return _nested(x.shape, map(Spread, x.shape.leaves(), shardings, shards))
 
 
 def _partition(b: ShardBuilder, x: Instruction, args: list[Tree], hint: Hint) -> Tree:
@@ -173,12 +168,10 @@ def _partition(b: ShardBuilder, x: Instruction, args: list[Tree], hint: Hint) ->
         return partition_call(b, x, operands, _or_replicated(x.shape, hint))
 
     wanted = next(filter(None, _leaf_hints(x.shape, hint)), None)
-    is_spread = any(
-        not s.is_replicated for s in (*(each.sharding for each in operands), wanted) if s
-    )
-    is_empty = any(
-        0 in shape.dims for shape in (*x.shape.leaves(), *(each.shape for each in operands))
-    )
+    is_spread = not all(each.sharding.is_replicated for each in operands)
+    is_spread |= wanted is not None and not wanted.is_replicated
+    shapes = *x.shape.leaves(), *(each.shape for each in operands)
+    is_empty = any(0 in shape.dims for shape in shapes)
     if x.opcode not in RULES or is_empty or not is_spread:
         return on_whole_arrays(b, x, operands, None)
     rule = RULES[x.opcode]
@@ -196,9 +189,7 @@ def _run(b: ShardBuilder, computation: Computation, args: Sequence[Tree], of_roo
 
 
 def _signature(shapes: Sequence[Shape], given: dict[int, Sharding]) -> dict[int, Sharding]:
-    shardings = {
-        n: given.get(n) or Sharding.replicated(shape.rank) for n, shape in enumerate(shapes)
-    }
+    shardings = {n: given.get(n) or Sharding.replicated(x.rank) for n, x in enumerate(shapes)}
     for shape, sharding in zip(shapes, shardings.values(), strict=True):
         if any(size % split.ways for size, split in zip(shape.dims, sharding.dims, strict=True)):
             ways = [split.ways for split in sharding.dims]
@@ -212,9 +203,8 @@ def partition(module: Module, target: Target) -> bool:
     if module.partitions == 1:
         return False
     entry = module.entry
-    module.parameter_shardings = _signature(
-        [x.shape for x in entry.parameters], module.parameter_shardings
-    )
+    parameters = [x.shape for x in entry.parameters]
+    module.parameter_shardings = _signature(parameters, module.parameter_shardings)
     module.result_shardings = _signature(entry.root.shape.leaves(), module.result_shardings)
     inputs = [[each] for each in module.parameter_shardings.values()]
     b = ShardBuilder(target, module.partitions)

@@ -1,6 +1,6 @@
 """Drops optimisation barriers. After fusion there is nothing left for them to prevent."""
 
-from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Instruction, Module
 
 
@@ -13,4 +13,4 @@ def _look_through(b: Builder, x: Instruction) -> Instruction | None:
 
 
 def remove_barriers(module: Module) -> bool:
-    return any([rewrite(computation, _look_through) for computation in module.host_computations()])
+    return rewrite_all(module, _look_through)

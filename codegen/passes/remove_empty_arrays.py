@@ -1,6 +1,6 @@
 """Leaves no computation that reads or makes an array without elements, so kernels need not care."""
 
-from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
@@ -28,9 +28,8 @@ def _remove(b: Builder, x: Instruction) -> Instruction | None:
     if x.opcode == "concatenate":
         return b.concatenate(present, x["dimension"])
     if x.opcode in ("reduce", "reduce-window"):
-        return b.one_or_tuple(
-            [b.broadcast(init, leaves[0].dims, ()) for init in inputs_and_inits(x)[1]]
-        )
+        _, inits = inputs_and_inits(x)
+        return b.one_or_tuple([b.broadcast(init, leaves[0].dims, ()) for init in inits])
     if x.opcode in ("pad", "select-and-scatter"):
         return b.broadcast(x.operands[-1], x.dims, ())
     updated = x.operands[: OPS[x.opcode].updated_operands(x)]
@@ -40,4 +39,4 @@ def _remove(b: Builder, x: Instruction) -> Instruction | None:
 
 
 def remove_empty_arrays(module: Module) -> bool:
-    return any([rewrite(computation, _remove) for computation in module.host_computations()])
+    return rewrite_all(module, _remove)

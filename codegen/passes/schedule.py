@@ -57,6 +57,4 @@ def _schedule(computation: Computation, homes: dict[int, Array]) -> bool:
 
 
 def schedule(module: Module) -> bool:
-    return any(
-        [_schedule(computation, homes) for computation, homes in result_homes(module).items()]
-    )
+    return any([_schedule(*each) for each in result_homes(module).items()])

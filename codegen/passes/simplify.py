@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from jax_kiln.hlo.builder import Builder, remove_dead_code
+from jax_kiln.hlo.builder import Builder, Rule, remove_dead_code
 from jax_kiln.hlo.evaluator import evaluate_instruction
 from jax_kiln.hlo.ir import Computation, Instruction, Module
-from jax_kiln.hlo.op import Family
-from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops import ELEMENTWISE, OPS
+from jax_kiln.hlo.shape import picked
 
 _LARGEST_FOLDED = 64  # Elements. Compiled code is better at large arrays than the evaluator.
 
-Rule = Callable[[Builder, Instruction], Instruction | None]
 _RULES: dict[str, list[Rule]] = {}
 
 
@@ -44,11 +43,11 @@ def splat_value(x: Instruction) -> Any:
     return source["literal"].array.astype(source.dtype.wide.numpy).item()
 
 
-_ELEMENTWISE = [opcode for opcode, op in OPS.items() if op.family is Family.ELEMENTWISE]
+_NEVER_MERGED = ("while", "conditional", "opt-barrier", "fusion")
 _RESHAPES = ("reshape", "transpose", "slice", "reverse", "dynamic-slice")
 
 
-@_rule(*_ELEMENTWISE, *_RESHAPES, "concatenate", "bitcast-convert")
+@_rule(*ELEMENTWISE, *_RESHAPES, "concatenate", "bitcast-convert")
 def fold_constants(b: Builder, x: Instruction) -> Instruction | None:
     """Not transcendentals, whose last bit would differ from the one that compiled code gives."""
     if any(each.opcode != "constant" for each in x.operands) or OPS[x.opcode].is_transcendental:
@@ -66,7 +65,7 @@ def shrink_splat(b: Builder, x: Instruction) -> Instruction | None:
     return None
 
 
-@_rule(*_ELEMENTWISE)
+@_rule(*ELEMENTWISE)
 def compute_splats_once(b: Builder, x: Instruction) -> Instruction | None:
     """f(broadcast(s), broadcast(t)) -> broadcast(f(s, t)), for scalars s and t."""
     if not x.dims or x.operands[0].opcode != "broadcast":
@@ -84,9 +83,8 @@ def move_splat(b: Builder, x: Instruction) -> Instruction | None:
     return scalar and b.broadcast(scalar, x.dims, ())
 
 
-@_rule(
-    "reshape", "slice", "dynamic-slice", "convert", "bitcast-convert", "copy", "concatenate", "real"
-)
+@_rule("reshape", "slice", "dynamic-slice", "concatenate")
+@_rule("convert", "bitcast-convert", "copy", "real")
 def drop_no_op(b: Builder, x: Instruction) -> Instruction | None:
     return x.operands[0] if x.operands[0].shape == x.shape else None
 
@@ -103,21 +101,16 @@ def merge_transposes(b: Builder, x: Instruction) -> Instruction | None:
     (inner,) = x.operands
     if inner.opcode != "transpose":
         return inner if x["dimensions"] == tuple(range(x.shape.rank)) else None
-    return b.transpose(inner.operands[0], [inner["dimensions"][dim] for dim in x["dimensions"]])
+    return b.transpose(inner.operands[0], picked(inner["dimensions"], x["dimensions"]))
 
 
 @_rule("broadcast")
 def merge_broadcasts(b: Builder, x: Instruction) -> Instruction | None:
     (inner,) = x.operands
     if inner.opcode == "broadcast":
-        return b.broadcast(
-            inner.operands[0], x.dims, [x["dimensions"][d] for d in inner["dimensions"]]
-        )
-    if (
-        inner.dims
-        and inner.shape.size == x.shape.size
-        and list(x["dimensions"]) == sorted(x["dimensions"])
-    ):
+        return b.broadcast(inner.operands[0], x.dims, picked(x["dimensions"], inner["dimensions"]))
+    is_in_order = list(x["dimensions"]) == sorted(x["dimensions"])
+    if inner.dims and inner.shape.size == x.shape.size and is_in_order:
         return b.reshape(inner, x.dims)
     return None
 
@@ -183,22 +176,11 @@ class _Simplifier(Builder):
         for rule in _RULES.get(instruction.opcode, ()):
             if replacement := rule(self, instruction):
                 return replacement
-        if instruction.has_side_effect or instruction.opcode in (
-            "while",
-            "conditional",
-            "opt-barrier",
-            "fusion",
-        ):
+        if instruction.has_side_effect or instruction.opcode in _NEVER_MERGED:
             return super().append(instruction)
         operands = tuple(instruction.operands)
         callees = tuple(map(self._structure, instruction.called))
-        key = (
-            instruction.opcode,
-            instruction.shape,
-            operands,
-            *instruction.attrs.values(),
-            callees,
-        )
+        key = instruction.opcode, instruction.shape, operands, *instruction.attrs.values(), callees
         if key not in self._known:
             self._known[key] = super().append(instruction)
         return self._known[key]

@@ -3,22 +3,13 @@
 from typing import Any
 
 from jax_kiln.codegen.passes.simplify import splat_value
-from jax_kiln.hlo.builder import Builder, remove_dead_code, rewrite
+from jax_kiln.hlo.builder import Builder, remove_dead_code, rewrite, rewrite_all
 from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.shape import tuple_shape
 
-_FREE = (
-    "broadcast",
-    "reshape",
-    "transpose",
-    "slice",
-    "reverse",
-    "iota",
-    "constant",
-    "get-tuple-element",
-)
+_FREE = "broadcast constant get-tuple-element iota reshape reverse slice transpose".split()
 
 
 def state_number(computation: Computation, x: Instruction) -> int | None:
@@ -37,18 +28,14 @@ def trips_of(loop: Instruction) -> int | None:
     """The count of `for (i = start; i < limit; i += 1)`, when both ends are constants."""
     condition, body = loop.called
     test, state = condition.root, loop.operands[0].operands
-    if (
-        test.opcode != "compare"
-        or test["direction"] != "LT"
-        or not test.operands[0].dtype.is_integer
-    ):
+    if test.opcode != "compare" or test["direction"] != "LT":
         return None
     counter, bound = (state_number(condition, x) for x in test.operands)
-    if counter is None or condition.has_side_effect:
+    if counter is None or not test.operands[0].dtype.is_integer or condition.has_side_effect:
         return None
-    limit = splat_value(
-        state[bound] if bound in invariant_numbers(loop) and bound is not None else test.operands[1]
-    )
+    limit = splat_value(test.operands[1])
+    if bound is not None and bound in invariant_numbers(loop):
+        limit = splat_value(state[bound])
     start, step = splat_value(state[counter]), body.root.operands[counter]
     counts_up = step.opcode == "add" and state_number(body, step.operands[0]) == counter
     if start is None or limit is None or not counts_up or splat_value(step.operands[1]) != 1:
@@ -61,19 +48,18 @@ def _is_filled_in(x: Instruction) -> bool:
     return x.opcode == "iota" or splat_value(x) is not None
 
 
+def _is_movable(x: Instruction) -> bool:
+    return OPS[x.opcode].family is not Family.HOST and not x.shape.is_tuple and not x.after
+
+
 def _worth_hoisting(body: Computation, invariant: set[int]) -> list[Instruction]:
     """The last real work on each invariant path, unless keeping its result takes more memory."""
     input_bytes: dict[Instruction, int] = {}
     for each in body.instructions:
         if state_number(body, each) in invariant or each.opcode == "constant":
             input_bytes[each] = each.shape.nbytes
-        elif (
-            OPS[each.opcode].family is not Family.HOST
-            and not each.shape.is_tuple
-            and not each.after
-        ):
-            if all(x in input_bytes for x in each.operands):
-                input_bytes[each] = sum(input_bytes[x] for x in each.operands)
+        elif _is_movable(each) and all(x in input_bytes for x in each.operands):
+            input_bytes[each] = sum(input_bytes[x] for x in each.operands)
     needed = {x for each in body.instructions if each not in input_bytes for x in each.operands}
     hoisted = []
     for each in reversed(body.instructions):
@@ -123,11 +109,9 @@ def _simplify(b: Builder, loop: Instruction) -> Instruction | None:
                 return inner.element(parameter, extras[x])
             if (n := state_number(callee, x)) is None:
                 return None
-            return (
-                inner.element(parameter, places[n])
-                if n in places
-                else _copy_chain(inner, state[n], {})
-            )
+            if n in places:
+                return inner.element(parameter, places[n])
+            return _copy_chain(inner, state[n], {})
 
         callee.instructions.remove(parameter)
         callee.instructions.insert(0, parameter)
@@ -140,4 +124,4 @@ def _simplify(b: Builder, loop: Instruction) -> Instruction | None:
 
 
 def simplify_loops(module: Module) -> bool:
-    return any([rewrite(computation, _simplify) for computation in module.host_computations()])
+    return rewrite_all(module, _simplify)

@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 
 from jax_kiln.codegen.target import Target
-from jax_kiln.hlo.builder import Builder, rewrite
+from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops import OPS
-from jax_kiln.hlo.ops.contraction import Dot
+from jax_kiln.hlo.ops.contraction import Dot, DotNumbers
 from jax_kiln.hlo.ops.reduction import identity, inputs_and_inits, monoid
 
 
@@ -50,14 +50,11 @@ def _reduce_in_stages(
         if reduced and (room >= 4 or math.prod(dims[dim] for dim in stage) == 1):
             dim = reduced[-1]
             chunk = _even_chunk(dims[dim], room)
-            inputs = [
-                in_chunks(b, x, dim, chunk, init) for x, init in zip(inputs, inits, strict=True)
-            ]
+            pairs = zip(inputs, inits, strict=True)
+            inputs = [in_chunks(b, x, dim, chunk, init) for x, init in pairs]
             stage = [later + 1 for later in (*stage, dim)]
-        operands = [*inputs, *inits]
-        inputs = b.unpack(
-            b.make("reduce", operands, called=[reducer], dimensions=tuple(sorted(stage)))
-        )
+        operands, dimensions = [*inputs, *inits], tuple(sorted(stage))
+        inputs = b.unpack(b.make("reduce", operands, called=[reducer], dimensions=dimensions))
     return inputs
 
 
@@ -80,9 +77,7 @@ def _split_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None
     op, numbers = OPS["dot"], x["numbers"]
     assert isinstance(op, Dot)
     k = op.sizes(x).k
-    is_contiguous = all(
-        each.shape.rank - 1 in numbers[side] for side, each in enumerate(x.operands)
-    )
+    is_contiguous = all(x.operands[side].shape.rank - 1 in numbers[side] for side in (0, 1))
     limit = target.contraction_chunk(op.sizes(x), target.is_tiled(x), is_contiguous)
     if k <= limit or not x.dtype.part.is_float:
         return None
@@ -95,13 +90,9 @@ def _split_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None
         for each, dim in zip(x.operands, chosen, strict=True)
     ]
     inner = [tuple(d + (d >= chosen[side]) for d in numbers[side]) for side in (0, 1)]
-    outer = [
-        (chosen[side], *(d + (d > chosen[side]) for d in numbers[2 + side])) for side in (0, 1)
-    ]
-    shape = x.shape._replace(dtype=x.dtype.wide)
-    partial = b.make(
-        "dot", operands, shape, numbers=type(numbers)(*inner, *outer), precision=x["precision"]
-    )
+    outer = [(at, *(d + (d > at) for d in numbers[2 + side])) for side, at in enumerate(chosen)]
+    shape, numbers = x.shape._replace(dtype=x.dtype.wide), DotNumbers(*inner, *outer)
+    partial = b.make("dot", operands, shape, numbers=numbers, precision=x["precision"])
     total = b.sum(partial, [0])
     return b.convert(_split_reduce(b, total, target) or total, x.dtype)
 
@@ -113,5 +104,4 @@ def _split(b: Builder, x: Instruction, target: Target) -> Instruction | None:
 
 
 def split_reductions(module: Module, target: Target) -> bool:
-    rule = functools.partial(_split, target=target)
-    return any([rewrite(computation, rule) for computation in module.host_computations()])
+    return rewrite_all(module, functools.partial(_split, target=target))

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from jax_kiln.hlo.formats import proto_reader, stablehlo, text
+from jax_kiln.hlo.formats import mlir, proto_reader, stablehlo, text
 from jax_kiln.hlo.formats.stablehlo_operation import Devices
 from jax_kiln.hlo.ir import Module
 from jax_kiln.hlo.verifier import verify, verify_aliases
@@ -30,7 +30,7 @@ def _read(code: bytes, form: str, devices: Devices | None) -> Module:
         return proto_reader.read(code, device_count)
     if form not in ("mlir", "hlo_text"):
         raise InvalidArgument(f"kiln reads mlir, hlo and hlo_text programs, not {form!r}.")
-    if not code.startswith(b"ML\xefR"):
+    if not mlir.is_bytecode(code):
         _check_nesting(code)
     if form == "mlir":
         return stablehlo.read(code, devices)
@@ -44,7 +44,7 @@ def read_module(code: bytes, form: str, devices: Devices | None = None) -> Modul
         if devices:
             module.replicas, module.partitions = devices
         # MLIR has verified its operations, and each instruction's shape came from its rule.
-        verify_aliases(module) if form == "mlir" else verify(module)
+        (verify_aliases if form == "mlir" else verify)(module)
     except RecursionError:
         raise InvalidArgument("The program's calls or tuples nest too deeply.") from None
     return module

@@ -37,12 +37,16 @@ def context() -> Any:
     return _per_thread.context
 
 
+def is_bytecode(code: bytes) -> bool:
+    return code.startswith(b"ML\xefR")
+
+
 def parse_module(code: bytes) -> Any:
     current = context()
     if len(code) > 1 << 20:
         _per_thread.uses_left = 0
     try:
-        if code.startswith(b"ML\xefR"):
+        if is_bytecode(code):
             return stablehlo.deserialize_portable_artifact(current, code)
         module = ir.Module.parse(code.decode("utf-8-sig"), current)
         if b"chlo." in code:  # jaxlib expands these before it serialises, but not before it prints.

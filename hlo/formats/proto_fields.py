@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.formats.op_sharding import iota_devices
-from jax_kiln.hlo.literal import Literal
+from jax_kiln.hlo.literal import Literal, from_physical
 from jax_kiln.hlo.ops.contraction import ConvolutionNumbers, DotNumbers
 from jax_kiln.hlo.ops.indexing import GatherNumbers
 from jax_kiln.hlo.ops.movement import Padding, Range
@@ -65,9 +65,7 @@ def read_literal(proto: Message) -> Literal:
         flat = np.array(stored, dtype.part.numpy).view(dtype.numpy)
     if flat.size != shape.size:
         raise InvalidArgument(f"A constant of shape {shape} holds {flat.size} elements.")
-    major_to_minor = shape.minor_to_major[::-1]
-    physical = flat.reshape([shape.dims[dim] for dim in major_to_minor])
-    return Literal(physical.transpose(np.argsort(major_to_minor).tolist()))
+    return Literal(from_physical(flat, shape))
 
 
 def write_literal(literal: Literal, proto: Message) -> None:
@@ -77,6 +75,9 @@ def write_literal(literal: Literal, proto: Message) -> None:
         setattr(proto, f"{dtype}s", literal.bytes.tobytes())
     else:
         getattr(proto, f"{dtype}s").extend(literal.bytes.view(dtype.part.numpy).tolist())
+
+
+Conversion = Callable[[Any], Any]
 
 
 class Field(NamedTuple):
@@ -105,12 +106,11 @@ def _write(value: Any, proto: Message, path: str) -> None:
         setattr(_get(proto, parent) if parent else proto, name, value)
 
 
-def _at(
-    path: str, read: Callable[[Any], Any] = lambda x: x, write: Callable[[Any], Any] = lambda x: x
-) -> Field:
-    return Field(
-        lambda proto: read(_read(proto, path)), lambda x, proto: _write(write(x), proto, path)
-    )
+def _at(path: str, read: Conversion = lambda x: x, write: Conversion = lambda x: x) -> Field:
+    def store(value: Any, proto: Message) -> None:
+        _write(write(value), proto, path)
+
+    return Field(lambda proto: read(_read(proto, path)), store)
 
 
 def _enum(path: str, names: Sequence[str]) -> Field:
@@ -136,9 +136,8 @@ def _records(path: str, kind: Any) -> Field:
             _get(proto, path).add(**record._asdict())
 
     def read(proto: Message) -> tuple[Any, ...]:
-        return tuple(
-            kind(*(getattr(each, name) for name in kind._fields)) for each in _get(proto, path)
-        )
+        records = _get(proto, path)
+        return tuple(kind(*(getattr(each, name) for name in kind._fields)) for each in records)
 
     return Field(read, write)
 
@@ -149,6 +148,7 @@ _PRECISION = _at(
     lambda levels: _PRECISIONS[max(levels, default=0)],
     lambda name: (_PRECISIONS.index(name),) * 2,
 )
+_TOTAL, _TRANSPOSE = "TOTALORDER", "triangular_solve_options.transpose_a"
 _DIMENSIONS = {"dimensions": _at("dimensions")}
 _DIMENSION = {"dimension": _at("dimensions", lambda dims: dims[0], lambda dim: (dim,))}
 _WINDOW = {"window": _records("window.dimensions", Window)}
@@ -194,9 +194,7 @@ FIELDS: dict[str, dict[str, Field]] = {
     "collective-permute": {"pairs": _PAIRS},
     "compare": {
         "direction": _at("comparison_direction"),
-        "total_order": _at(
-            "comparison_type", "TOTALORDER".__eq__, lambda is_total: "TOTALORDER" * is_total
-        ),
+        "total_order": _at("comparison_type", _TOTAL.__eq__, lambda yes: _TOTAL * yes),
     },
     "concatenate": _DIMENSION,
     "constant": {
@@ -250,12 +248,8 @@ FIELDS: dict[str, dict[str, Field]] = {
         "lower": _at("triangular_solve_options.lower"),
         "unit_diagonal": _at("triangular_solve_options.unit_diagonal"),
         # One enum holds both: 1 is neither, 2 a transpose, and 3 a conjugate transpose.
-        "transpose": _at(
-            "triangular_solve_options.transpose_a", lambda n: n > 1, lambda yes: 1 + yes
-        ),
-        "conjugate": Field(
-            lambda proto: proto.triangular_solve_options.transpose_a == 3, _write_conjugate
-        ),
+        "transpose": _at(_TRANSPOSE, lambda n: n > 1, lambda yes: 1 + yes),
+        "conjugate": Field(lambda proto: _read(proto, _TRANSPOSE) == 3, _write_conjugate),
     },
 }
 

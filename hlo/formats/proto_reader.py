@@ -7,8 +7,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from jax_kiln import protos
-from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.dtypes import PRED, S32, TOKEN, U32
+from jax_kiln.hlo.builder import Builder, branch_number
+from jax_kiln.hlo.dtypes import PRED, TOKEN, U32
 from jax_kiln.hlo.formats.proto_fields import (
     FIELDS,
     HOST_MEMORY_SPACE,
@@ -39,8 +39,7 @@ def read(code: bytes, device_count: int = 1) -> Module:
 
 def _settle_devices(module: Module, at_least: int) -> None:
     """The proto does not say how many devices it is for, so its collectives have to."""
-    instructions = (x for each in module.computations() for x in each.instructions)
-    collectives = [x for x in instructions if x.opcode in COLLECTIVES]
+    collectives = [x for x in module.instructions() if x.opcode in COLLECTIVES]
     if collectives:
         named = (device for x in collectives for group in groups_of(x) for device in group)
         module.replicas = max(at_least, 1 + max(named, default=0))
@@ -55,14 +54,12 @@ def from_proto(proto: Message) -> Module:
     computations: dict[int, Computation] = {}
 
     def callees(number: int) -> list[int]:
-        return [
-            callee for each in by_id[number].instructions for callee in each.called_computation_ids
-        ]
+        instructions = by_id[number].instructions
+        return [callee for each in instructions for callee in each.called_computation_ids]
 
     for number in post_order([proto.entry_computation_id], callees):
-        computations[number] = _read_computation(
-            by_id[number], computations, proto.stack_frame_index
-        )
+        frames = proto.stack_frame_index
+        computations[number] = _read_computation(by_id[number], computations, frames)
     module = Module(proto.name, computations[proto.entry_computation_id])
     for alias in proto.input_output_alias.entries:
         module.aliases[sum(alias.output_shape_index)] = alias.parameter_number
@@ -85,9 +82,8 @@ def _host_memories(shapes: Iterable[Message]) -> dict[int, str]:
 def _source(metadata: Message, frames: Message) -> Source:
     if not 0 < metadata.stack_frame_id <= len(frames.stack_frames):
         return Source(metadata.op_name, metadata.source_file, metadata.source_line)
-    place = frames.file_locations[
-        frames.stack_frames[metadata.stack_frame_id - 1].file_location_id - 1
-    ]
+    frame = frames.stack_frames[metadata.stack_frame_id - 1]
+    place = frames.file_locations[frame.file_location_id - 1]
     return Source(metadata.op_name, frames.file_names[place.file_name_id - 1], place.line)
 
 
@@ -101,9 +97,8 @@ def _read_computation(
         called = tuple(callees[number] for number in each.called_computation_ids)
         instruction = by_id[each.id & _LOCAL_ID] = _read_instruction(b, each, operands, called)
         instruction.name = instruction.name or each.name
-        instruction.after = tuple(
-            by_id[number & _LOCAL_ID] for number in each.control_predecessor_ids
-        )
+        earlier = each.control_predecessor_ids
+        instruction.after = tuple(by_id[number & _LOCAL_ID] for number in earlier)
     parameters = [each for each in b.instructions if each.opcode == "parameter"]
     b.parameters = sorted(parameters, key=lambda each: each["number"])
     return b.finish(proto.name, by_id[proto.root_id & _LOCAL_ID])
@@ -132,7 +127,7 @@ def _read_instruction(
     if opcode == "while":
         called = called[::-1]  # XLA lists the body first.
     elif opcode == "conditional" and operands[0].dtype is PRED:
-        operands[0] = b.convert(b.apply("not", operands[0]), S32)
+        operands[0] = branch_number(b, operands[0])
     elif opcode in ("clamp", "select"):
         operands = [x if x.dims else b.broadcast(x, shape.dims, ()) for x in operands]
     elif opcode == "compare":

@@ -17,7 +17,7 @@ from jax_kiln.hlo.formats.proto_fields import (
 )
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
 from jax_kiln.hlo.ops.collectives import COLLECTIVES, DONES, STARTS, transfer_kind
-from jax_kiln.hlo.shape import tuple_shape
+from jax_kiln.hlo.shape import Shape, tuple_shape
 from jax_kiln.protos import Message
 
 _MAY_ALIAS = 1
@@ -54,9 +54,8 @@ class _Writer:
             index.file_names.append(source.file)
             self.files[source.file] = len(index.file_names)
         if source[1:] not in self.frames:
-            index.file_locations.add(
-                file_name_id=self.files[source.file], function_name_id=1, line=source.line
-            )
+            file = self.files[source.file]
+            index.file_locations.add(file_name_id=file, function_name_id=1, line=source.line)
             index.stack_frames.add(file_location_id=len(index.file_locations))
             index.function_names[:] = ["<function>"]
             self.frames[source[1:]] = len(index.stack_frames)
@@ -67,10 +66,8 @@ class _Writer:
             if each.opcode in STARTS and STARTS[each.opcode] in _WRAPPED:
                 self.wrapped[each] = _wrapped(each)
                 self.computation(self.wrapped[each])
-        self.ids[computation] = len(self.ids) + 1
-        proto = self.proto.computations.add(
-            name=self.name(computation.name), id=self.ids[computation]
-        )
+        number = self.ids[computation] = len(self.ids) + 1
+        proto = self.proto.computations.add(name=self.name(computation.name), id=number)
         for each in computation.instructions:
             self.ids[each] = len(self.ids) + 1
             self.instruction(each, proto.instructions.add(id=self.ids[each]))
@@ -137,11 +134,9 @@ def _write_custom_call(call: Instruction, proto: Message) -> None:
     proto.custom_call_api_version, proto.constrain_layout = _TYPED_FFI, True
     for operand, layout in zip(call.operands, call["operand_layouts"], strict=True):
         write_shape(operand.shape.with_layout(layout), proto.operand_shapes_with_layout.add())
-    leaves = zip(call.shape.leaves(), call["result_layouts"], strict=True)
+    leaves = map(Shape.with_layout, call.shape.leaves(), call["result_layouts"])
     proto.ClearField("shape")
-    write_shape(
-        call.shape.with_leaves(leaf.with_layout(layout) for leaf, layout in leaves), proto.shape
-    )
+    write_shape(call.shape.with_leaves(leaves), proto.shape)
     for result, operand_number in call["aliases"]:
         index = [result] if call.shape.is_tuple else []
         proto.output_operand_aliasing.add(output_shape_index=index, operand_index=operand_number)
@@ -171,9 +166,8 @@ def to_proto(module: Module, written: dict[Instruction, Message] | None = None) 
         [leaf for each in signature.parameters for leaf in leaves_of(each)],
         leaves_of(signature.result),
     )
-    for shapes, kinds in zip(
-        sides, (module.parameter_memories, module.result_memories), strict=True
-    ):
+    memories = module.parameter_memories, module.result_memories
+    for shapes, kinds in zip(sides, memories, strict=True):
         for number in (number for number, kind in kinds.items() if kind != "device"):
             shapes[number].layout.memory_space = HOST_MEMORY_SPACE
     for result, number in sorted(module.aliases.items()):

@@ -15,7 +15,7 @@ from jax_kiln import protos
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.formats.proto_fields import read_shape, write_shape
-from jax_kiln.hlo.literal import Array
+from jax_kiln.hlo.literal import Array, from_physical
 from jax_kiln.hlo.shape import Shape, tuple_shape
 from jax_kiln.protos import Message
 from jax_kiln.support.errors import DataLoss
@@ -155,13 +155,12 @@ class _Reader:
     def _array(self, shape: Shape, length: int) -> Array:
         if length < shape.size if _is_varint(shape.dtype) else length != shape.nbytes:
             raise _damaged(f"{length} bytes cannot hold a {shape}")
-        flat, major_to_minor = np.empty(shape.size, shape.dtype.numpy), shape.minor_to_major[::-1]
+        flat = np.empty(shape.size, shape.dtype.numpy)
         if _is_varint(shape.dtype):
             self._fill_from_varints(flat, length)
         else:
             self.file.readinto(flat.view(np.uint8).data)  # type: ignore[attr-defined]
-        physical = flat.reshape([shape.dims[dim] for dim in major_to_minor])
-        return physical.transpose(np.argsort(major_to_minor).tolist())
+        return from_physical(flat, shape)
 
     def literal(self, length: int, depth: int = 0) -> list[Array]:
         """Its arrays, depth first."""
@@ -191,9 +190,8 @@ def read_snapshot(file: BinaryIO) -> Snapshot:
         if field == _HLO:
             snapshot = snapshot._replace(module=reader.message(protos.HloProto, length).hlo_module)
         elif field in (_ARGUMENT, _RESULT):
-            (snapshot.results if field == _RESULT else snapshot.arguments).extend(
-                reader.literal(length)
-            )
+            arrays = snapshot.results if field == _RESULT else snapshot.arguments
+            arrays += reader.literal(length)
     if snapshot.module is None:
         raise _damaged("the snapshot has no module")
     return snapshot

@@ -22,10 +22,9 @@ def _layouts(op: Operation, name: str, shapes: Sequence[Shape]) -> tuple[Dims | 
     attribute = op.attribute(name)
     if attribute is None:
         return (None,) * len(shapes)
-    orders = [map(int, re.findall(r"\d+", str(each).partition(":")[0])) for each in attribute]
-    return tuple(
-        shape.with_layout(list(order)).layout for shape, order in zip(shapes, orders, strict=True)
-    )
+    orders = [re.findall(r"\d+", str(each).partition(":")[0]) for each in attribute]
+    pairs = zip(shapes, orders, strict=True)
+    return tuple(shape.with_layout(list(map(int, order))).layout for shape, order in pairs)
 
 
 def _text(config: Any) -> str:

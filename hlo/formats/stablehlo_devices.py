@@ -58,9 +58,8 @@ def _reduce_across(b: Builder, op: Operation) -> list[Instruction]:
     inputs = [promoted(b, [x, x], reducer)[0] for x in op.operands]
     if dimension is None:
         return [_all_reduce(b, x, reducer, _groups(op)) for x in inputs]
-    return [
-        b.make("reduce-scatter", inputs, called=[reducer], groups=_groups(op), dimension=dimension)
-    ]
+    attrs = {"groups": _groups(op), "dimension": dimension}
+    return [b.make("reduce-scatter", inputs, called=[reducer], **attrs)]
 
 
 def _all_reduce(b: Builder, x: Instruction, reducer: Computation, groups: Groups) -> Instruction:
@@ -100,9 +99,8 @@ def _send_or_receive(b: Builder, op: Operation) -> Instruction | list[Instructio
         raise Unimplemented("a send or recv that names neither the host nor devices")
     pairs, (*data, token) = _groups(op, "source_target_pairs"), op.operands
     if data:
-        op.scope.sent[pairs] = b.tuple(
-            [b.make("collective-permute", [x], pairs=pairs) for x in data]
-        )
+        permuted = [b.make("collective-permute", [x], pairs=pairs) for x in data]
+        op.scope.sent[pairs] = b.tuple(permuted)
         return [token]
     if pairs not in op.scope.sent:
         raise Unimplemented("a recv whose send is not before it in the same function")

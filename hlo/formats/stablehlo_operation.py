@@ -68,9 +68,8 @@ CONVERTERS: dict[str, Converter] = {}
 
 def converts(*names: str) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
-        CONVERTERS.update(
-            {name if "." in name else f"stablehlo.{name}": converter for name in names}
-        )
+        for name in names:
+            CONVERTERS[name if "." in name else f"stablehlo.{name}"] = converter
         return converter
 
     return register

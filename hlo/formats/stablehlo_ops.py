@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.builder import Builder, branch_number
 from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.formats import mlir
 from jax_kiln.hlo.formats.stablehlo_operation import Operation, converts, promoted
@@ -45,25 +45,7 @@ _plain("dynamic_slice", "dynamic-slice", sizes=lambda op: op.integers("slice_siz
 _plain("get_tuple_element", "get-tuple-element", index=lambda op: op.value("index"))
 _plain("cholesky", "cholesky", lower=lambda op: op.value("lower", False))
 _plain("rng_bit_generator", "rng-bit-generator", algorithm=lambda op: op.enum("rng_algorithm"))
-_plain(
-    "fft", "fft", kind=lambda op: op.enum("fft_type"), lengths=lambda op: op.integers("fft_length")
-)
-_plain(
-    "slice",
-    "slice",
-    ranges=lambda op: tuple(
-        map(Range, *map(op.integers, ("start_indices", "limit_indices", "strides")))
-    ),
-)
 _plain("pad", "pad", padding=lambda op: tuple(map(Padding, *map(op.integers, Padding._fields))))
-_plain(
-    "compare",
-    "compare",
-    direction=lambda op: op.enum("comparison_direction"),
-    total_order=lambda op: (
-        op.operands[0].dtype.is_float and op.enum("compare_type") == "TOTALORDER"
-    ),
-)
 _plain(
     "reduce_precision",
     "reduce-precision",
@@ -79,6 +61,24 @@ _plain(
     transpose=lambda op: op.enum("transpose_a") != "NO_TRANSPOSE",
     conjugate=lambda op: op.enum("transpose_a") == "ADJOINT",
 )
+
+
+@converts("fft")
+def _fft(b: Builder, op: Operation) -> Instruction:
+    return b.make("fft", op.operands, kind=op.enum("fft_type"), lengths=op.integers("fft_length"))
+
+
+@converts("slice")
+def _slice(b: Builder, op: Operation) -> Instruction:
+    starts, limits, strides = map(op.integers, ("start_indices", "limit_indices", "strides"))
+    return b.make("slice", op.operands, ranges=tuple(map(Range, starts, limits, strides)))
+
+
+@converts("compare")
+def _compare(b: Builder, op: Operation) -> Instruction:
+    direction = op.enum("comparison_direction")
+    is_total = op.operands[0].dtype.is_float and op.enum("compare_type") == "TOTALORDER"
+    return b.make("compare", op.operands, direction=direction, total_order=is_total)
 
 
 @converts("constant", "sdy.constant")
@@ -193,18 +193,16 @@ def _scatter(b: Builder, op: Operation) -> Instruction:
 @converts("reduce")
 def _reduce(b: Builder, op: Operation) -> Instruction:
     reducer, dimensions = op.function("reducer"), op.integers("dimensions")
-    return b.make(
-        "reduce", promoted(b, op.operands, reducer), called=[reducer], dimensions=dimensions
-    )
+    operands = promoted(b, op.operands, reducer)
+    return b.make("reduce", operands, called=[reducer], dimensions=dimensions)
 
 
 @converts("reduce_window")
 def _reduce_window(b: Builder, op: Operation) -> Instruction:
     reducer = op.function("reducer")
     window = _window(op, op.integers("window_dimensions"), "window_dilations", "base_dilations")
-    return b.make(
-        "reduce-window", promoted(b, op.operands, reducer), called=[reducer], window=window
-    )
+    operands = promoted(b, op.operands, reducer)
+    return b.make("reduce-window", operands, called=[reducer], window=window)
 
 
 @converts("select_and_scatter")
@@ -270,7 +268,7 @@ def _while(b: Builder, op: Operation) -> Instruction | list[Instruction]:
 def _conditional(b: Builder, op: Operation) -> Instruction:
     (selector,), branches, args = op.operands, [], []
     if selector.dtype is not S32:
-        selector = b.convert(b.apply("not", selector), S32)
+        selector = branch_number(b, selector)
     for region in op.mlir.regions:
         callee, captured = op.scope.closure("branch", region)
         args.append(b.tuple(captured))

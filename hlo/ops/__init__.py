@@ -1,13 +1,15 @@
 """The op definitions. Importing this package fills the table."""
 
-from jax_kiln.hlo.op import OPS
+from jax_kiln.hlo.op import OPS, Family
 from jax_kiln.hlo.ops import (  # noqa: F401
     annotations,
+    arithmetic,
+    bits,
     collectives,
+    comparisons,
     contraction,
     control,
     conversion,
-    elementwise,
     fourier,
     indexing,
     linear_algebra,
@@ -18,4 +20,6 @@ from jax_kiln.hlo.ops import (  # noqa: F401
     window,
 )
 
-__all__ = ["OPS"]
+__all__ = ["ELEMENTWISE", "OPS"]
+
+ELEMENTWISE = tuple(opcode for opcode, op in OPS.items() if op.family is Family.ELEMENTWISE)

@@ -19,7 +19,7 @@ from jax_kiln.hlo.op import (
     require_dimensions,
 )
 from jax_kiln.hlo.ops.reduction import reducer_of
-from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.shape import Shape, with_size
 from jax_kiln.hlo.sharding import Groups
 
 COLLECTIVES = (
@@ -81,7 +81,7 @@ class _AlongDimension(_InGroups):
         shape, dim = super().infer(instruction), instruction["dimension"]
         require_dimensions([dim], shape.rank)
         size = self.resized(shape.dims[dim], group_size(instruction))
-        return Shape(shape.dtype, (*shape.dims[:dim], size, *shape.dims[dim + 1 :]))
+        return Shape(shape.dtype, with_size(shape.dims, dim, size))
 
 
 @define("all-reduce", Family.HOST, 1)

@@ -13,10 +13,10 @@ from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_dimensions
 from jax_kiln.hlo.ops.conversion import convert_array
-from jax_kiln.hlo.ops.pointwise import narrow, widen
+from jax_kiln.hlo.ops.pointwise import exactly, narrow
 from jax_kiln.hlo.ops.window import Window, window_counts, window_source, window_taps
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value
-from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.hlo.shape import Dims, Shape, picked, placed
 
 
 class DotNumbers(NamedTuple):
@@ -58,18 +58,8 @@ class MatrixSizes(NamedTuple):
     k: int
 
 
-def _picked(values: Any, order: Dims) -> Any:
-    return tuple([values[dim] for dim in order])
-
-
-def _placed(values: Any, order: Dims) -> Any:
-    return tuple([values[order.index(dim)] for dim in range(len(order))])
-
-
 def _exact(x: Array, dtype: DType) -> Array:
-    if dtype.is_float or dtype.is_complex:
-        return widen(x).astype(np.promote_types(dtype.wide.numpy, np.float64))
-    return convert_array(x, dtype.wide)
+    return exactly(x, dtype) if dtype.part.is_float else convert_array(x, dtype.wide)
 
 
 class Contraction(Op):
@@ -94,12 +84,11 @@ class Dot(Contraction):
 
     def _dims(self, instruction: Instruction) -> list[list[Dims]]:
         pairs = zip(instruction.operands, self._roles(instruction), strict=True)
-        return [[_picked(x.dims, role) for role in roles] for x, roles in pairs]
+        return [[picked(x.dims, role) for role in roles] for x, roles in pairs]
 
     def infer(self, instruction: Instruction) -> Shape:
-        for x, (batch, _, inner) in zip(
-            instruction.operands, self._roles(instruction), strict=True
-        ):
+        roles = self._roles(instruction)
+        for x, (batch, _, inner) in zip(instruction.operands, roles, strict=True):
             require_dimensions(batch + inner, x.shape.rank)
         (batch, left, inner), (other_batch, right, other_inner) = self._dims(instruction)
         require((batch, inner) == (other_batch, other_inner), "paired dimensions differ in size")
@@ -115,17 +104,16 @@ class Dot(Contraction):
             _exact(x, instruction.dtype).transpose(sum(roles, ())).reshape(batch, rows, k)
             for x, roles, rows in zip(args, self._roles(instruction), (m, n), strict=True)
         )
-        return narrow(np.einsum("bmk,bnk->bmn", lhs, rhs), instruction.dtype).reshape(
-            instruction.dims
-        )
+        products = np.einsum("bmk,bnk->bmn", lhs, rhs).reshape(instruction.dims)
+        return narrow(products, instruction.dtype)
 
     def element(self, b: KernelBuilder, instruction: Instruction, index: Index) -> list[Value]:
         lhs, rhs = instruction.operands
         left, right = self._roles(instruction)
         batch, split = len(left[0]), len(left[0]) + len(left[1])
-        inner = b.axes(_picked(lhs.dims, left[2]), beside=index)
-        x = b.read(lhs, _placed(index[:split] + inner, sum(left, ())))
-        y = b.read(rhs, _placed(index[:batch] + index[split:] + inner, sum(right, ())))
+        inner = b.axes(picked(lhs.dims, left[2]), beside=index)
+        x = b.read(lhs, placed(index[:split] + inner, sum(left, ())))
+        y = b.read(rhs, placed(index[:batch] + index[split:] + inner, sum(right, ())))
         return [b.dot(instruction, inner, x, y).to(instruction.dtype)]
 
 
@@ -149,25 +137,23 @@ class Convolution(Contraction):
     @staticmethod
     def _dims(instruction: Instruction) -> list[Dims]:
         pairs = zip(instruction.operands, instruction["numbers"].orders(), strict=False)
-        return [_picked(x.dims, order) for x, order in pairs]
+        return [picked(x.dims, order) for x, order in pairs]
 
     def infer(self, instruction: Instruction) -> Shape:
         orders, rank = instruction["numbers"].orders(), instruction.operands[0].shape.rank
         require(instruction.operands[1].shape.rank == rank, "input and kernel differ in rank")
-        require(
-            all(sorted(order) == list(range(rank)) for order in orders), "bad dimension numbers"
-        )
+        for order in orders:
+            require(sorted(order) == list(range(rank)), "bad dimension numbers")
         (batch, features, *spatial), (outputs, inputs, *taps) = self._dims(instruction)
         feature_groups, batch_groups = instruction["feature_groups"], instruction["batch_groups"]
         require(min(feature_groups, batch_groups) == 1, "it has two kinds of group, or none")
         require(features == inputs * feature_groups, "input and kernel features do not match")
         divisible = outputs % (feature_groups * batch_groups) == batch % batch_groups == 0
         require(divisible, "the groups are uneven")
-        require(
-            taps == [each.size for each in instruction["window"]], "the window is not the kernel's"
-        )
-        dims = (batch // batch_groups, outputs, *window_counts(instruction["window"], spatial))
-        return Shape(instruction.dtype, _placed(dims, orders[2]))
+        window = instruction["window"]
+        require(taps == [each.size for each in window], "the window is not the kernel's")
+        dims = (batch // batch_groups, outputs, *window_counts(window, spatial))
+        return Shape(instruction.dtype, placed(dims, orders[2]))
 
     def sizes(self, instruction: Instruction) -> MatrixSizes:
         _, (outputs, *inner) = self._dims(instruction)
@@ -178,9 +164,7 @@ class Convolution(Contraction):
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         orders, window = instruction["numbers"].orders(), instruction["window"]
         x, kernel = (_exact(args[n], instruction.dtype).transpose(orders[n]) for n in (0, 1))
-        kernel = np.flip(
-            kernel, tuple(2 + dim for dim, each in enumerate(window) if each.window_reversal)
-        )
+        kernel = np.flip(kernel, [2 + dim for dim, w in enumerate(window) if w.window_reversal])
         groups = instruction["feature_groups"] * instruction["batch_groups"]
         inputs = np.split(x, groups, 1 if instruction["feature_groups"] > 1 else 0)
         parts = []
@@ -198,7 +182,7 @@ class Convolution(Contraction):
         x, kernel = instruction.operands
         orders, window = instruction["numbers"].orders(), instruction["window"]
         (batch_size, _, *spatial), (outputs, inputs, *sizes) = self._dims(instruction)
-        batch, output, *at = _picked(index, orders[2])
+        batch, output, *at = picked(index, orders[2])
         inner = b.axes([*sizes, inputs], beside=index)
         taps, feature = inner[:-1], inner[-1]
 
@@ -209,12 +193,11 @@ class Convolution(Contraction):
             source = [batch + group * (batch_size // batch_groups), feature, *source]
         else:
             source = [batch, feature + group * inputs, *source]
-        patch = present.where(b.read(x, _placed(source, orders[0])), 0)
+        patch = present.where(b.read(x, placed(source, orders[0])), 0)
 
-        flipped = [
-            w.size - 1 - t if w.window_reversal else t for w, t in zip(window, taps, strict=True)
-        ]
-        weight = b.read(kernel, _placed((output, feature, *flipped), orders[1]))
+        pairs = zip(window, taps, strict=True)
+        flipped = [w.size - 1 - tap if w.window_reversal else tap for w, tap in pairs]
+        weight = b.read(kernel, placed((output, feature, *flipped), orders[1]))
         # Summing in the order of the input's memory keeps its innermost loop contiguous.
         by_memory = [*zip(orders[0][2:], taps, strict=True), (orders[0][1], feature)]
         axes = tuple(axis for _, axis in sorted(by_memory, key=lambda pair: pair[0]))

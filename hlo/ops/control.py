@@ -95,9 +95,8 @@ class While(Op):
         condition, body = instruction.called
         state = instruction.operands[0].shape.without_layout()
         require(_result_of(condition, instruction.operands) == Shape(PRED), "it needs a pred")
-        require(
-            _result_of(body, instruction.operands) == state, "the body changes the state's shape"
-        )
+        following = _result_of(body, instruction.operands)
+        require(following == state, "the body changes the state's shape")
         return state
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
@@ -116,9 +115,7 @@ class Conditional(Op):
         selector, *args = instruction.operands
         require(selector.shape == Shape(S32), "the selector must be an s32 scalar")
         require(args and len(args) == len(instruction.called), "each branch needs one argument")
-        shapes = {
-            _result_of(branch, [x]) for branch, x in zip(instruction.called, args, strict=True)
-        }
+        shapes = set(map(_result_of, instruction.called, ([x] for x in args)))
         require(len(shapes) == 1, "the branches return different shapes")
         return shapes.pop()
 

@@ -39,10 +39,8 @@ def convert_array(x: Array, dtype: DType) -> Array:
     if source.is_complex and not dtype.is_complex:
         x = x.real
     if dtype.is_integer and x.dtype.kind == "f":
-        inside = np.where(
-            np.isnan(x), 0, np.clip(x.astype(np.longdouble), dtype.lowest, dtype.highest)
-        )
-        return narrow(inside, dtype)
+        inside = np.clip(x.astype(np.longdouble), dtype.lowest, dtype.highest)
+        return narrow(np.where(np.isnan(x), 0, inside), dtype)
     if dtype.is_float and dtype.wide is not dtype:
         return _rounded(x, dtype)
     if x.dtype == dtype.numpy:

@@ -28,9 +28,8 @@ class Fft(Op):
         require(0 < len(lengths) <= x.shape.rank, "it has more lengths than dimensions, or none")
         require(x.dtype.part.is_float and x.dtype.is_complex != (kind == "RFFT"), "wrong type")
         batch, half = x.dims[: -len(lengths)], (*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1)
-        require(
-            x.dims == batch + (half if kind == "IRFFT" else lengths), "the lengths do not match"
-        )
+        expected = batch + (half if kind == "IRFFT" else lengths)
+        require(x.dims == expected, "the lengths do not match")
         dtype = x.dtype.part if kind == "IRFFT" else dtypes.complex_of(x.dtype.part)
         return Shape(dtype, batch + (half if kind == "RFFT" else lengths))
 
@@ -69,9 +68,8 @@ def _prime_butterfly(points: Sequence[Value]) -> list[Value]:
     for p in range(1, n // 2 + 1):
         turns = [cmath.exp(2j * cmath.pi * p * q / n) for q in range(1, n // 2 + 1)]
         even = _weighted_sum(sums, [turn.real for turn in turns], first)
-        odd = _turned(
-            _weighted_sum(differences, [turn.imag for turn in turns], first.like(0)), 1, 4
-        )
+        sines = _weighted_sum(differences, [turn.imag for turn in turns], first.like(0))
+        odd = _turned(sines, 1, 4)
         results[p], results[n - p] = cx.add(even, odd), cx.subtract(even, odd)
     return results
 

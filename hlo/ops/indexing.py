@@ -52,9 +52,8 @@ class GatherNumbers(NamedTuple):
         for dim, offset_dim in zip(self.window_dims(rank), self.offset_dims, strict=True):
             result[dim] = index[offset_dim]
         batch = self.batch_part(index)
-        for dim, at in zip(
-            self.operand_batching_dims, self.start_indices_batching_dims, strict=True
-        ):
+        paired = zip(self.operand_batching_dims, self.start_indices_batching_dims, strict=True)
+        for dim, at in paired:
             result[dim] = batch[at - (at > self.index_vector_dim)]
         return result
 
@@ -97,9 +96,8 @@ def _starts_of(numbers: GatherNumbers, indices: Any, index: Sequence[Any]) -> di
 
 def _check_starts(operand: Instruction, starts: Sequence[Instruction], sizes: Dims) -> None:
     require(len(starts) == len(sizes) == operand.shape.rank, "it needs a start for each dimension")
-    require(
-        all(s.dtype.is_integer and not s.dims for s in starts), "starts must be scalar integers"
-    )
+    for start in starts:
+        require(start.dtype.is_integer and not start.dims, "starts must be scalar integers")
     require(all(0 <= n <= m for n, m in zip(sizes, operand.dims, strict=True)), "it is too large")
 
 
@@ -169,9 +167,8 @@ class Gather(Op):
         require(len(sizes) == x.shape.rank, "it needs a slice size for each dimension")
         require(all(0 <= n <= m for n, m in zip(sizes, x.dims, strict=True)), "it is too large")
         dims = list(numbers.batch_dims(indices.shape))
-        for offset_dim, dim in zip(
-            numbers.offset_dims, numbers.window_dims(len(sizes)), strict=True
-        ):
+        window_dims = numbers.window_dims(len(sizes))
+        for offset_dim, dim in zip(numbers.offset_dims, window_dims, strict=True):
             dims.insert(offset_dim, sizes[dim])
         return Shape(x.dtype, tuple(dims))
 
@@ -195,9 +192,8 @@ class Gather(Op):
         numbers = instruction["numbers"]
         source = numbers.unshifted(index, b.index(0), x.shape.rank)
         for dim, start in _read_starts(b, numbers, indices, index).items():
-            source[dim] += b.clamped_index(
-                start, 0, x.dims[dim] - max(instruction["sizes"][dim], 1)
-            )
+            last = x.dims[dim] - max(instruction["sizes"][dim], 1)
+            source[dim] += b.clamped_index(start, 0, last)
         return [b.read(x, source)]
 
 
@@ -223,9 +219,8 @@ def colliding_dims(instruction: Instruction) -> list[int]:
     inputs, _, updates = scatter_operands(instruction)
     numbers, dims = instruction["numbers"], updates[0].dims
     batch = numbers.batch_part(range(len(dims)))
-    paired = [
-        batch[at - (at > numbers.index_vector_dim)] for at in numbers.start_indices_batching_dims
-    ]
+    vector_dim = numbers.index_vector_dim
+    paired = [batch[at - (at > vector_dim)] for at in numbers.start_indices_batching_dims]
     scattered = [dim for dim in batch if dim not in paired and dims[dim] > 1]
     if instruction["unique"] or not scattered:
         return []
@@ -243,9 +238,8 @@ class Scatter(Op):
         inputs, indices, updates = scatter_operands(instruction)
         numbers = instruction["numbers"]
         numbers.check(inputs[0].shape, indices.shape)
-        require(
-            len({x.dims for x in inputs}) == len({x.dims for x in updates}) == 1, "shapes differ"
-        )
+        for alike in (inputs, updates):
+            require(len({x.dims for x in alike}) == 1, "shapes differ")
         batch = tuple(numbers.batch_part(updates[0].dims))
         require(batch == numbers.batch_dims(indices.shape), "updates and indices do not match")
         window = zip(scatter_window(instruction), inputs[0].dims, strict=True)
@@ -265,9 +259,8 @@ class Scatter(Op):
             if all(0 <= start <= limits[dim] - window[dim] for dim, start in starts.items()):
                 base = numbers.unshifted(index, 0, len(limits))
                 at = tuple(position + starts.get(dim, 0) for dim, position in enumerate(base))
-                new = evaluate(
-                    instruction.called[0], [x[at] for x in results] + [x[index] for x in updates]
-                )
+                pairs = [x[at] for x in results] + [x[index] for x in updates]
+                new = evaluate(instruction.called[0], pairs)
                 for result, value in zip(results, new if count > 1 else [new], strict=True):
                     result[at] = value
         return tuple(results) if count > 1 else results[0]

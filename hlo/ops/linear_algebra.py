@@ -5,19 +5,14 @@ from typing import Any
 import numpy as np
 
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.op import Evaluate, Family, Op, define, require
-from jax_kiln.hlo.ops.pointwise import narrow, widen
+from jax_kiln.hlo.ops.pointwise import exactly, narrow
 from jax_kiln.hlo.shape import Shape
 
 
 def _check_square(x: Instruction) -> None:
     require(x.shape.rank >= 2 and x.dims[-1] == x.dims[-2], "the matrix is not square")
     require(x.dtype.part.is_float, f"it is not defined on {x.dtype}")
-
-
-def _exact(x: Array) -> Array:
-    return widen(x).astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
 @define("triangular-solve", Family.EXPANDED, 2)
@@ -33,7 +28,7 @@ class TriangularSolve(Op):
         return rhs.shape
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
-        a, rhs = map(_exact, args)
+        a, rhs = (exactly(x, instruction.dtype) for x in args)
         a = np.tril(a) if instruction["lower"] else np.triu(a)
         if instruction["unit_diagonal"]:
             a = np.where(np.eye(a.shape[-1], dtype=bool), 1, a)
@@ -53,5 +48,6 @@ class Cholesky(Op):
         return instruction.operands[0].shape
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
-        factor = np.linalg.cholesky(_exact(args[0]), upper=not instruction["lower"])
+        a = exactly(args[0], instruction.dtype)
+        factor = np.linalg.cholesky(a, upper=not instruction["lower"])
         return narrow(factor, instruction.dtype)

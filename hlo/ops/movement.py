@@ -13,7 +13,7 @@ from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_dimensions
 from jax_kiln.hlo.ops.conversion import convert_array
 from jax_kiln.hlo.scalar import Index, KernelBuilder, ScalarBuilder, Value, Write
-from jax_kiln.hlo.shape import Dims, Shape
+from jax_kiln.hlo.shape import Dims, Shape, picked, placed
 
 
 class Range(NamedTuple):
@@ -75,9 +75,7 @@ def padded_size(size: int, padding: Padding) -> int:
 
 
 def pad_array(x: Array, fill: Any, padding: Sequence[Padding]) -> Array:
-    result = np.full(
-        [padded_size(n, p) for n, p in zip(x.shape, padding, strict=True)], fill, x.dtype
-    )
+    result = np.full(list(map(padded_size, x.shape, padding)), fill, x.dtype)
     sources, targets = [], []
     for size, total, (low, _, interior) in zip(x.shape, result.shape, padding, strict=True):
         target = low + np.arange(size) * (interior + 1)
@@ -130,7 +128,7 @@ class Broadcast(Op):
     def infer(self, instruction: Instruction) -> Shape:
         (x,) = instruction.operands
         require_dimensions(instruction["dimensions"], instruction.shape.rank)
-        kept = tuple(instruction.dims[dim] for dim in instruction["dimensions"])
+        kept = picked(instruction.dims, instruction["dimensions"])
         require(kept == x.dims, "the operand's dimensions change size")
         return Shape(x.dtype, instruction.dims)
 
@@ -141,7 +139,7 @@ class Broadcast(Op):
         return np.broadcast_to(ordered.reshape(sparse), instruction.dims)
 
     def element(self, b: KernelBuilder, instruction: Instruction, index: Index) -> list[Value]:
-        return [b.read(instruction.operands[0], [index[dim] for dim in instruction["dimensions"]])]
+        return [b.read(instruction.operands[0], picked(index, instruction["dimensions"]))]
 
 
 @define("reshape", Family.MOVEMENT, 1)
@@ -167,14 +165,13 @@ class Transpose(Op):
         (x,) = instruction.operands
         order = instruction["dimensions"]
         require(sorted(order) == list(range(x.shape.rank)), f"{order} is not a permutation")
-        return Shape(x.dtype, tuple(x.dims[dim] for dim in order))
+        return Shape(x.dtype, picked(x.dims, order))
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         return args[0].transpose(instruction["dimensions"])
 
     def element(self, b: KernelBuilder, instruction: Instruction, index: Index) -> list[Value]:
-        order = instruction["dimensions"]
-        return [b.read(instruction.operands[0], [index[order.index(d)] for d in range(len(order))])]
+        return [b.read(instruction.operands[0], placed(index, instruction["dimensions"]))]
 
 
 @define("reverse", Family.MOVEMENT, 1)

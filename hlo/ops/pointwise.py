@@ -56,6 +56,11 @@ def widen(x: Array) -> Array:
     return flush_subnormals(x.astype(dtypes.BY_NUMPY[x.dtype].wide.numpy, copy=False))
 
 
+def exactly(x: Array, dtype: DType) -> Array:
+    """In double precision, for the reference to sum in. It is complex if `dtype` is."""
+    return widen(x).astype(np.complex128 if dtype.is_complex else np.float64)
+
+
 def narrow(x: Any, dtype: DType) -> Array:
     wide = flush_subnormals(np.asarray(x).astype(dtype.wide.numpy, copy=False))
     return wide.astype(dtype.numpy, copy=False)
@@ -85,9 +90,8 @@ class _Function(Elementwise):
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         if self.opcode in _ON_SIGNS_AND_PARTS and (self.opcode, args[0].dtype.kind) != ("abs", "c"):
             wide_type = instruction.operands[0].dtype.wide.numpy
-            return np.asarray(self._meaning(*(x.astype(wide_type) for x in args))).astype(
-                instruction.dtype.numpy
-            )
+            result = self._meaning(*(x.astype(wide_type) for x in args))
+            return np.asarray(result).astype(instruction.dtype.numpy)
         wide = [widen(x) for x in args]
         if self.is_transcendental and wide[0].dtype.kind in "fc":
             wide = [x.astype(np.promote_types(x.dtype, np.float64)) for x in wide]

@@ -20,7 +20,7 @@ from jax_kiln.hlo.op import (
     require_callees,
     require_dimensions,
 )
-from jax_kiln.hlo.ops.pointwise import narrow, widen
+from jax_kiln.hlo.ops.pointwise import exactly, narrow, widen
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Number, Value, Write
 from jax_kiln.hlo.shape import Shape, one_or_tuple
 
@@ -85,7 +85,7 @@ def fold_arrays(
     opcode, dtype, totals = monoid(reducer), reducer.root.dtype, list(inits)
     yield totals
     if opcode in ("add", "multiply") and (dtype.is_float or dtype.is_complex):
-        exact = widen(inits[0]).astype(np.promote_types(dtype.wide.numpy, np.float64))
+        exact = exactly(inits[0], dtype)
         for (term,) in steps:
             exact = getattr(np, opcode)(exact, widen(term))
             yield [narrow(exact, dtype)]

@@ -18,7 +18,7 @@ from jax_kiln.hlo.op import (
     require_callees,
     require_dimensions,
 )
-from jax_kiln.hlo.ops.elementwise import total_order_of
+from jax_kiln.hlo.ops.comparisons import total_order_of
 from jax_kiln.hlo.ops.movement import replaced
 from jax_kiln.hlo.ops.reduction import one_or_many
 from jax_kiln.hlo.scalar import KernelBuilder, Value, Write

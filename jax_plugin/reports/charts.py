@@ -6,6 +6,7 @@ from html import escape
 
 from jax_kiln.reports.report import Report
 from jax_kiln.reports.table import duration, rate, size
+from jax_kiln.support.integers import ceil_div
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 560, 270, 84, 14, 40
 _RIGHT, _FLOOR = _WIDTH - 16, _HEIGHT - _BOTTOM
@@ -84,7 +85,7 @@ def memory(report: Report) -> str:
         f'height="{_FLOOR - _TOP}"><title>{escape(name)}: {size(nbytes)}</title></rect>'
         for n, (name, nbytes) in enumerate(report.live_bytes[:2000])
     ]
-    steps = {across(n + 0.5): str(n + 1) for n in range(0, len(sizes), -(-len(sizes) // 8))}
+    steps = {across(n + 0.5): str(n + 1) for n in range(0, len(sizes), ceil_div(len(sizes), 8))}
     return _frame(
         "step", steps, {up(top * n / 4): size(top * n / 4) for n in range(5)}, "".join(marks)
     )
