@@ -1,5 +1,6 @@
 """Constant arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,18 @@ from numpy.typing import NDArray
 
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.shape import Shape, picked, placed
+from jax_kiln.support.errors import InvalidArgument
 
 Array = NDArray[Any]
 
 _HASHED_BYTES = 256
+
+
+def check_shapes(taker: str, arrays: Sequence[Array], shapes: Sequence[Shape]) -> None:
+    if [(x.dtype, x.shape) for x in arrays] != [(x.dtype.numpy, x.dims) for x in shapes]:
+        given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
+        wanted = ", ".join(map(str, shapes))
+        raise InvalidArgument(f"The {taker} takes ({wanted}), but got ({given}).")
 
 
 def from_physical(flat: Array, shape: Shape) -> Array:

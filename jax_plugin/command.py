@@ -13,6 +13,7 @@ from jax_kiln.support.errors import KilnError
 from jax_kiln.support.version import VERSION
 
 _PROGRAM = "StableHLO (text or bytecode), HLO text, an HloModuleProto, a snapshot or an executable"
+_ANY_FILE = f"a literal, {_PROGRAM}"
 _FORMS = ("hlo", "proto", "mlir", "html", "npy", "text", "packed")
 
 
@@ -29,9 +30,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
 
     def command(name: str, purpose: str, file: str = "", has_target: bool = False) -> Any:
-        made = commands.add_parser(
-            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
-        )
+        sentence = f"{purpose[0].upper()}{purpose[1:]}."
+        made = commands.add_parser(name, help=purpose, description=sentence)
         if file:
             made.add_argument("file", type=Path, help=file)
         if has_target:
@@ -42,25 +42,17 @@ def _parser() -> argparse.ArgumentParser:
     inputs = "a literal for each parameter (default: a snapshot's own, or else random numbers)"
     add = command("run", "run a program, time it, and check its results", _PROGRAM, True)
     add("arguments", type=Path, nargs="*", help=inputs)
-    add(
-        "--check",
-        choices=("reference", "recorded"),
-        help="compare with the evaluator, or a snapshot",
-    )
-    add(
-        "--tolerance", type=float, help="relative to the largest element (default: half the digits)"
-    )
+    checks = "reference", "recorded"
+    add("--check", choices=checks, help="compare with the evaluator, or a snapshot")
+    tolerance = "relative to the largest element (default: half the digits)"
+    add("--tolerance", type=float, help=tolerance)
     add("--repeat", type=_positive, default=1, help="how many runs to time")
     add("-o", "--output", type=Path, help="a folder for the results, as .npy files")
 
     add = command("compile", "compile a program ahead of time", _PROGRAM, True)
     add("-o", "--output", type=Path, required=True)
-    add(
-        "--emit",
-        choices=("executable", "shared"),
-        default="executable",
-        help="shared: a library and C header",
-    )
+    products = "executable", "shared"
+    add("--emit", choices=products, default="executable", help="shared: a library and C header")
     add("--name", help="the C function's name (default: from the output's)")
 
     add = command("explain", "show where a program's time and memory go", _PROGRAM, True)
@@ -73,18 +65,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--passes", help="their names, with commas between (default: the whole pipeline)")
     add("-o", "--output", type=Path)
 
-    add = command(
-        "convert", "write a program or a literal in another form", f"a literal, {_PROGRAM}"
-    )
+    add = command("convert", "write a program or a literal in another form", _ANY_FILE)
     add("-o", "--output", type=Path, required=True)
-    add(
-        "--to",
-        choices=_FORMS,
-        help="default: by the output's suffix (.hlo .pb .mlir .html .npy .txt .bin)",
-    )
+    suffixes = ".hlo .pb .mlir .html .npy .txt .bin"
+    add("--to", choices=_FORMS, help=f"default: by the output's suffix ({suffixes})")
     add("--shape", help="such as f32[2,3]: the input is packed bytes of this shape")
 
-    command("inspect", "say what a file holds", f"a literal, {_PROGRAM}")
+    command("inspect", "say what a file holds", _ANY_FILE)
     add = command("calibrate", "measure this machine, for the cost model")
     add("-o", "--output", type=Path, help="default: where kiln finds it by itself")
     command("info", "print versions, devices, and which of JAX's features are on")

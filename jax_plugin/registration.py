@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from jax._src import distributed, xla_bridge
 from jaxlib import xla_client
 
 from jax_kiln import _native, gates
-from jax_kiln.support import files, machine
+from jax_kiln.support import files
 from jax_kiln.support.errors import FailedPrecondition
 from jax_kiln.support.options import Options, check_environment
 from jax_kiln.support.version import VERSION, compiler_digest
@@ -23,6 +24,7 @@ from jax_kiln.support.version import VERSION, compiler_digest
 PLATFORMS = ("kiln", "kiln_cuda")
 
 _PRIORITY = -100  # Below the CPU's, so that kiln is the default only when it is asked for.
+_DEVICE_COUNT_FLAG = r"--xla_force_host_platform_device_count=(\d+)"
 _TESTED_JAX = (0, 10, 2), (0, 12, 1)
 _OPTIONS_THAT_SHAPE_CODE = """autotune calibration check devices_per_host dump_snapshots fusion
     network_round_trip network_speed overlap_bytes""".split()
@@ -45,20 +47,16 @@ def _is_selected(platform: str) -> bool:
 def _device_count() -> int:
     if jax.config.jax_num_cpu_devices > 0:
         return int(jax.config.jax_num_cpu_devices)
-    _, found, rest = os.environ.get("XLA_FLAGS", "").partition(
-        "--xla_force_host_platform_device_count="
-    )
-    return int(rest.split()[0]) if found else 1
+    found = re.search(_DEVICE_COUNT_FLAG, os.environ.get("XLA_FLAGS", ""))
+    return int(found[1]) if found else 1
 
 
 @functools.cache
 def _warn_if_untested() -> None:
     if not _TESTED_JAX[0] <= jax.__version_info__[:3] <= _TESTED_JAX[1]:
         oldest, newest = (".".join(map(str, each)) for each in _TESTED_JAX)
-        message = (
-            f"kiln is tested with jax {oldest} to {newest}, and this is jax {jax.__version__}."
-        )
-        warnings.warn(message, stacklevel=1)
+        tested = f"kiln is tested with jax {oldest} to {newest}"
+        warnings.warn(f"{tested}, and this is jax {jax.__version__}.", stacklevel=1)
 
 
 def _client_options(platform: str) -> dict[str, Any]:
@@ -76,7 +74,7 @@ def _client_options(platform: str) -> dict[str, Any]:
         "name": platform,
         "version": _version(options.cpu),
         "num_devices": _device_count(),
-        "num_threads": options.num_threads or machine.usable_cores(),
+        "num_threads": options.threads,
     }
 
 

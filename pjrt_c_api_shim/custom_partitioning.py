@@ -49,15 +49,12 @@ def partition(
     try:
         if args.has_error:
             raise InvalidArgument(bytes_of(args.message).decode(errors="replace"))
-        module = stablehlo.read(
-            bytes_of(args.module), Devices(1, device_count), is_partitioned=True
-        )
-        wanted = [
-            _shardings(args.operand_shardings[n], s, device_count)[0] for n, s in enumerate(shapes)
-        ]
-        return Partitioned(
-            module, wanted, _shardings(args.result_sharding, call.shape, device_count)
-        )
+        code, devices = bytes_of(args.module), Devices(1, device_count)
+        module = stablehlo.read(code, devices, is_partitioned=True)
+        given = enumerate(shapes)
+        wanted = [_shardings(args.operand_shardings[n], x, device_count)[0] for n, x in given]
+        results = _shardings(args.result_sharding, call.shape, device_count)
+        return Partitioned(module, wanted, results)
     finally:
         if args.deleter != ffi.NULL:
             args.deleter(args.owner)

@@ -26,16 +26,15 @@ def pjrt_type(dtype: DType) -> int:
 
 def _arrays(owner: Owner, arrays: Sequence[Message], shapes: Sequence[Shape]) -> tuple[Any, ...]:
     kinds = [owner.text(array.memory_kind.encode()) for array in arrays]
-    layouts = [f"{{{','.join(map(str, shape.minor_to_major))}}}".encode() for shape in shapes]
+    texts = (f"{{{','.join(map(str, shape.minor_to_major))}}}" for shape in shapes)
+    layouts = [owner.new("pjrt_text", owner.text(text.encode())) for text in texts]
     shardings = [owner.text(array.sharding.SerializeToString()) for array in arrays]
     is_sharded = any(array.HasField("sharding") for array in arrays)
     return (
         len(arrays),
         owner.array("const char *", [text for text, _ in kinds]),
         owner.array("size_t", [size for _, size in kinds]),
-        owner.array(
-            "pjrt_text *", [owner.new("pjrt_text", owner.text(layout)) for layout in layouts]
-        ),
+        owner.array("pjrt_text *", layouts),
         owner.array("const char *", [text for text, _ in shardings]) if is_sharded else ffi.NULL,
         owner.array("size_t", [size for _, size in shardings]),
     )
@@ -50,10 +49,10 @@ def describe(
     loaded: LoadedProgram, proto: Message, device_ids: Sequence[int], compile_options: bytes
 ) -> CData:
     """Returns a `pjrt_executable`."""
-    parameters, results = (
-        [read_shape(x.shape) for x in side] for side in (proto.parameters, proto.results)
-    )
+    parameters = [read_shape(x.shape) for x in proto.parameters]
+    results = [read_shape(x.shape) for x in proto.results]
     replicas, partitions = devices_of(proto)
+    logical_ids = [number for device in loaded.local for number in divmod(device, partitions)]
     assignment = protos.DeviceAssignmentProto(replica_count=replicas, computation_count=partitions)
     for partition in range(partitions):
         assignment.computation_devices.add(replica_device_ids=device_ids[partition::partitions])
@@ -74,9 +73,7 @@ def describe(
             "replicas": replicas,
             "partitions": partitions,
             "local_devices": loaded.array("kiln_device *", list(loaded.local.values())),
-            "logical_ids": loaded.array(
-                "int32_t", [x for n in loaded.local for x in divmod(n, partitions)]
-            ),
+            "logical_ids": loaded.array("int32_t", logical_ids),
             "name": loaded.text(proto.name.encode()),
             "fingerprint": loaded.text(hashlib.sha256(proto.source).hexdigest().encode()),
             "device_assignment": loaded.text(assignment.SerializeToString()),
@@ -84,9 +81,7 @@ def describe(
             "parameters": _arrays(loaded, proto.parameters, parameters),
             "results": _arrays(loaded, proto.results, results),
             "result_types": loaded.array("int32_t", [pjrt_type(shape.dtype) for shape in results]),
-            "result_dims": loaded.array(
-                "int64_t", [size for shape in results for size in shape.dims]
-            ),
+            "result_dims": loaded.array("int64_t", [n for shape in results for n in shape.dims]),
             "result_ranks": loaded.array("size_t", [shape.rank for shape in results]),
             "costs": loaded.array("pjrt_named_value", costs),
             "cost_count": len(costs),

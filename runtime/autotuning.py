@@ -48,9 +48,8 @@ def _fastest(fusion: Instruction, target: AnyTarget) -> int:
         executable = generate(module, KernelTable(varied), varied, Dump(Options())).executable
         if (code := (*executable.objects, *(x.cubin for x in executable.gpu_kernels))) not in codes:
             codes.add(code)
-            seconds[variant] = best_seconds(executable, _PATIENCE_SECONDS) * (
-                _LEAST_GAIN if variant else 1
-            )
+            handicap = _LEAST_GAIN if variant else 1
+            seconds[variant] = best_seconds(executable, _PATIENCE_SECONDS) * handicap
     return min(seconds, key=seconds.__getitem__)
 
 

@@ -105,9 +105,8 @@ def _arithmetic(bench: Bench, out: Message) -> None:
 def _memory(capacity: int, nbytes: int, bench: Bench, out: Message) -> None:
     seconds = bench.seconds(_doubled, [Shape(F32, (nbytes // 8,))] * 2, nbytes / 1e11)
     is_shared = nbytes > 1 << 18  # A smaller kernel gets only one thread.
-    out.memory.add(
-        bytes=capacity, bytes_per_second=nbytes / seconds * (1 if is_shared else out.threads)
-    )
+    rate = nbytes / seconds * (1 if is_shared else out.threads)
+    out.memory.add(bytes=capacity, bytes_per_second=rate)
 
 
 def _sort(bench: Bench, out: Message) -> None:
@@ -116,16 +115,13 @@ def _sort(bench: Bench, out: Message) -> None:
         return b.make("sort", [x], called=[less], dimension=1)
 
     shape = Shape(F32, (16, 1 << 14))
-    out.element_seconds["sort"] = (
-        bench.seconds(ordered, [shape] * 2, 1e-3) * out.threads / shape.size
-    )
+    seconds = bench.seconds(ordered, [shape] * 2, 1e-3)
+    out.element_seconds["sort"] = seconds * out.threads / shape.size
 
 
 def _gemm(dtype: str, sizes: tuple[int, ...], bench: Bench, out: Message) -> None:
-    batch, m, n, k = sizes
-    out.gemms.add(
-        dtype=dtype, batch=batch, m=m, n=n, k=k, seconds=bench.gemm_seconds(dtype, *sizes)
-    )
+    (batch, m, n, k), seconds = sizes, bench.gemm_seconds(dtype, *sizes)
+    out.gemms.add(dtype=dtype, batch=batch, m=m, n=n, k=k, seconds=seconds)
 
 
 def _collective(opcode: str, devices: int, nbytes: int, bench: Bench, out: Message) -> None:
@@ -143,9 +139,7 @@ def _collective(opcode: str, devices: int, nbytes: int, bench: Bench, out: Messa
 
 
 def _steps(threads: int) -> list[Callable[[Bench, Message], None]]:
-    l1, l2, l3 = (
-        machine.cache_bytes(*level) for level in ((1, 32 << 10), (2, 512 << 10), (3, 8 << 20))
-    )
+    l1, l2, l3 = map(machine.cache_bytes, (1, 2, 3))
     levels = [(l1 * threads, l1 // 2), (l2 * threads, l2 * threads // 2)]
     levels += [(size, size * 3 // 4) for size in (l3 // 8, l3 // 2, l3) if size > l2 * threads]
     levels.append((0, min(max(4 * l3, 64 << 20), 256 << 20)))

@@ -30,9 +30,8 @@ class _Observer:
         return Snapshot(self.proto, *sides)
 
     def save(self, arrays: Sequence[Any]) -> Path:
-        folder = (
-            self.folder if self.folder.is_absolute() else Path(tempfile.mkdtemp(prefix="kiln-"))
-        )
+        is_chosen = self.folder.is_absolute()
+        folder = self.folder if is_chosen else Path(tempfile.mkdtemp(prefix="kiln-"))
         path = folder / f"run{next(_numbers):04}.snapshot"
         with files.replacing(path) as file:
             write_snapshot(file, self.snapshot(arrays))

@@ -9,6 +9,7 @@ from jax_kiln._native import ffi, lib
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.formats.mlir import parse_dictionary
 from jax_kiln.hlo.formats.proto_fields import read_shape
+from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
 from jax_kiln.runtime import host_callbacks
 from jax_kiln.runtime.ffi_registry import Handlers, finders
@@ -24,10 +25,8 @@ def _address(capsule: Any) -> CData:
         return ctypes.PYFUNCTYPE(returns, ctypes.py_object, *types)((name, ctypes.pythonapi))
 
     name = python_api("PyCapsule_GetName", ctypes.c_char_p)(capsule)
-    return ffi.cast(
-        "void *",
-        python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)(capsule, name),
-    )
+    get_pointer = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)
+    return ffi.cast("void *", get_pointer(capsule, name))
 
 
 def _attribute(owner: Owner, value: Any) -> tuple[int, CData]:
@@ -45,18 +44,25 @@ def _attribute(owner: Owner, value: Any) -> tuple[int, CData]:
 def _attributes(owner: Owner, values: dict[str, Any]) -> CData:
     names = sorted(values)  # Handlers search them by bisection.
     made = [_attribute(owner, values[name]) for name in names]
-    return owner.new(
-        "ffi_attributes",
-        {
-            "struct_size": ffi.sizeof("ffi_attributes"),
-            "size": len(names),
-            "types": owner.array("int32_t", [kind for kind, _ in made]),
-            "names": owner.array(
-                "ffi_bytes *", [owner.new("ffi_bytes", owner.text(n.encode())) for n in names]
-            ),
-            "values": owner.array("void *", [value for _, value in made]),
-        },
-    )
+    texts = [owner.new("ffi_bytes", owner.text(name.encode())) for name in names]
+    fields = {
+        "struct_size": ffi.sizeof("ffi_attributes"),
+        "size": len(names),
+        "types": owner.array("int32_t", [kind for kind, _ in made]),
+        "names": owner.array("ffi_bytes *", texts),
+        "values": owner.array("void *", [value for _, value in made]),
+    }
+    return owner.new("ffi_attributes", fields)
+
+
+def _buffer(owner: Owner, shape: Shape) -> dict[str, Any]:
+    """An `ffi_buffer`, without its data."""
+    return {
+        "struct_size": ffi.sizeof("ffi_buffer"),
+        "dtype": shape.dtype.xla_number,
+        "rank": shape.rank,
+        "dims": owner.array("int64_t", shape.dims),
+    }
 
 
 def _handlers(proto: Message) -> Handlers:
@@ -79,26 +85,11 @@ def prepare(owner: Owner, call: CData, proto: Message) -> None:
             "is not one."
         )
     attributes = parse_dictionary(proto.attributes)
-    operands, results = (
-        [read_shape(each) for each in side] for side in (proto.operands, proto.results)
-    )
+    operands, results = list(map(read_shape, proto.operands)), list(map(read_shape, proto.results))
     call.attributes = _attributes(owner, attributes)
     call.operand_count, call.result_count = len(operands), len(results)
     call.nbytes = owner.array("size_t", [shape.nbytes for shape in operands + results])
-    call.buffers = owner.array(
-        "ffi_buffer",
-        [
-            (
-                ffi.sizeof("ffi_buffer"),
-                ffi.NULL,
-                s.dtype.xla_number,
-                ffi.NULL,
-                s.rank,
-                owner.array("int64_t", s.dims),
-            )
-            for s in operands + results
-        ],
-    )
+    call.buffers = owner.array("ffi_buffer", [_buffer(owner, x) for x in operands + results])
     if is_callback:
         call.handler = lib.python_host_callback
         bound = host_callbacks.bind(proto.target, attributes, operands, results)

@@ -13,13 +13,12 @@ import numpy as np
 from jax_kiln._native import ffi, lib
 from jax_kiln.hlo.formats.op_sharding import read_sharding
 from jax_kiln.hlo.formats.proto_fields import read_shape
-from jax_kiln.hlo.literal import Array
+from jax_kiln.hlo.literal import Array, check_shapes
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
 from jax_kiln.runtime.loader import LoadedProgram, devices_of, find_device
 from jax_kiln.runtime.native_calls import CData, raise_if_error
-from jax_kiln.support import machine
-from jax_kiln.support.errors import InvalidArgument, Unimplemented
+from jax_kiln.support.errors import Unimplemented
 from jax_kiln.support.options import Options
 
 
@@ -27,10 +26,9 @@ from jax_kiln.support.options import Options
 def _client(cpu_count: int) -> CData:
     """For 0, one with all the GPUs."""
     client = ffi.new("kiln_client **")
-    lib.kiln_pool_configure(Options.read().num_threads or machine.usable_cores())
-    raise_if_error(
-        lib.kiln_client_new(b"kiln" if cpu_count else b"kiln_cuda", b"", cpu_count, client)
-    )
+    lib.kiln_pool_configure(Options.read().threads)
+    name = b"kiln" if cpu_count else b"kiln_cuda"
+    raise_if_error(lib.kiln_client_new(name, b"", cpu_count, client))
     return client[0]
 
 
@@ -60,10 +58,8 @@ class _Whole:
         self.sharding = read_sharding(proto.sharding, shard.rank, device_count)
         if self.sharding.unreduced.ways > 1:
             raise Unimplemented("Only JAX can pass an unreduced array to a program, or take one.")
-        dims = (
-            split.ways * size for split, size in zip(self.sharding.dims, shard.dims, strict=True)
-        )
-        self.shape = Shape(shard.dtype, tuple(dims))
+        pairs = zip(self.sharding.dims, shard.dims, strict=True)
+        self.shape = Shape(shard.dtype, tuple(split.ways * size for split, size in pairs))
 
     def shard(self, array: Array, device: int) -> Array:
         box: Any = (*self.sharding.box(self.shape.dims, device), ...)
@@ -78,6 +74,7 @@ class Runner:
         count = math.prod(devices_of(executable))
         self.devices = devices(bool(executable.gpu_architecture), count)
         self.parameters = [_Whole(each, count) for each in executable.parameters]
+        self.parameter_shapes = [each.shape for each in self.parameters]
         self.results = [_Whole(each, count) for each in executable.results]
         self.program = LoadedProgram(executable, self.devices, lambda x: x.xla_number).program
         weakref.finalize(self, lib.kiln_program_release, self.program)
@@ -87,9 +84,8 @@ class Runner:
         buffers = ffi.new("kiln_buffer *[]", len(args))
         for n, (array, whole) in enumerate(zip(args, self.parameters, strict=True)):
             place = _address_and_strides(whole.shard(array, device))
-            raise_if_error(
-                lib.kiln_buffer_from_host(self.program.parameters + n, memory, *place, buffers + n)
-            )
+            shape = self.program.parameters + n
+            raise_if_error(lib.kiln_buffer_from_host(shape, memory, *place, buffers + n))
             cleanup.callback(lib.kiln_buffer_release, buffers[n])
         return buffers
 
@@ -97,9 +93,8 @@ class Runner:
         outputs = [ffi.new("kiln_buffer *[]", len(self.results)) for _ in self.devices]
         done = ffi.new("kiln_event *[]", len(self.devices))
         events = (done + n for n in range(len(done)))
-        calls = ffi.new(
-            "kiln_invocation[]", list(zip(self.devices, inputs, outputs, events, strict=True))
-        )
+        members = zip(self.devices, inputs, outputs, events, strict=True)
+        calls = ffi.new("kiln_invocation[]", list(members))
         kept = list(range(len(self.parameters))) if results is None else []
         raise_if_error(lib.kiln_execute(self.program, calls, len(self.parameters), kept, len(kept)))
         with contextlib.ExitStack() as cleanup:
@@ -117,12 +112,7 @@ class Runner:
     def uploaded(self, args: Sequence[Array]) -> Iterator[Callable[..., None]]:
         """Gives a function that runs the program. It may be given arrays to put the results in,
         and until it is, the arguments are not donated."""
-        shapes = [each.shape for each in self.parameters]
-        if [(x.dtype, x.shape) for x in args] != [(p.dtype.numpy, p.dims) for p in shapes]:
-            given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in args)
-            raise InvalidArgument(
-                f"The program takes ({', '.join(map(str, shapes))}), but got ({given})."
-            )
+        check_shapes("program", args, self.parameter_shapes)
         with contextlib.ExitStack() as cleanup:
             inputs = [self._upload(args, n, cleanup) for n in range(len(self.devices))]
             yield lambda results=None: self._execute(inputs, results)

@@ -119,9 +119,8 @@ class Executable:
     def deserialize(cls, data: bytes) -> "Executable":
         proto = envelope.unseal(data)
         if proto.abi_version != ABI_VERSION:
-            return cls.compile(
-                proto.source, proto.source_format, proto.compile_options, proto.gpu_architecture
-            )
+            source = proto.source, proto.source_format
+            return cls.compile(*source, proto.compile_options, proto.gpu_architecture)
         return cls(proto)
 
     def optimized(self) -> Message:
@@ -133,9 +132,8 @@ class Executable:
         return self.proto.optimized
 
     def hlo_proto(self) -> Message:
-        return protos.HloProto(
-            hlo_module=self.optimized(), buffer_assignment=self.proto.buffer_assignment
-        )
+        module = self.optimized()
+        return protos.HloProto(hlo_module=module, buffer_assignment=self.proto.buffer_assignment)
 
     def serialize(self) -> bytes:
         self.optimized()

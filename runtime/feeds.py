@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from jax_kiln._native import lib
-from jax_kiln.hlo.literal import Array
+from jax_kiln.hlo.literal import Array, check_shapes
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.runtime.native_calls import CData
-from jax_kiln.support.errors import InvalidArgument
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
@@ -31,10 +30,7 @@ def _next_infeed(frame: CData) -> list[Array]:
 
 
 def infeed(frame: CData, results: Sequence[Shape], *args: Any) -> list[Any]:
-    arrays, wanted = _next_infeed(frame), results[:-1]
-    if [(x.dtype, x.shape) for x in arrays] != [(x.dtype.numpy, x.dims) for x in wanted]:
-        given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
-        raise InvalidArgument(f"The infeed takes ({', '.join(map(str, wanted))}), not ({given}).")
+    check_shapes("infeed", arrays := _next_infeed(frame), results[:-1])
     return [*arrays, None]
 
 

@@ -1,11 +1,11 @@
 """Python functions that running programs call. They are FFI handlers like any other."""
 
-import functools
 import itertools
 import secrets
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,23 +48,20 @@ def bind(
         observe = checks.OBSERVERS[target](attributes)
         return lambda frame: observe(_operands(frame, operands))
     if feed := feeds.HANDLERS.get(target):
-        return lambda frame: _call(
-            functools.partial(feed, frame, results), operands, results, frame
-        )
+        return lambda frame: _call(partial(feed, frame, results), operands, results, frame)
     callback = _callbacks.get(int(attributes.get(KEY_ATTRIBUTE, -1)))
     if callback is None:
         raise NotFound("The program calls a Python function that does not exist in this process.")
     call = _lend if target == _BUFFER_CALLBACK else _call
-    return functools.partial(call, callback, operands, results)
+    return partial(call, callback, operands, results)
 
 
 def _view(buffer: CData, shape: Shape) -> Any:
     if not shape.nbytes:
         return np.empty(shape.dims, shape.dtype.numpy) if shape.is_array else None
     strides = [stride * shape.dtype.itemsize for stride in shape.strides]
-    return np.ndarray(
-        shape.dims, shape.dtype.numpy, ffi.buffer(buffer.data, shape.nbytes), 0, strides
-    )
+    memory = ffi.buffer(buffer.data, shape.nbytes)
+    return np.ndarray(shape.dims, shape.dtype.numpy, memory, 0, strides)
 
 
 def _operands(frame: CData, shapes: list[Shape]) -> list[Any]:
@@ -73,9 +70,8 @@ def _operands(frame: CData, shapes: list[Shape]) -> list[Any]:
 
 def _call(callback: Callback, operands: list[Shape], results: list[Shape], frame: CData) -> None:
     # Copies, because the function may keep them after the program has reused the memory.
-    answers = callback(
-        *(None if view is None else view.copy() for view in _operands(frame, operands))
-    )
+    views = _operands(frame, operands)
+    answers = callback(*(None if view is None else view.copy() for view in views))
     for n, (shape, answer) in enumerate(zip(results, answers, strict=True)):
         if shape.nbytes:
             _view(frame.results.buffers[n], shape)[...] = answer

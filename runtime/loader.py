@@ -101,22 +101,15 @@ class LoadedProgram(Owner):
         program = self.program
         program.parameter_count = len(executable.parameters)
         program.result_count = len(executable.results)
-        program.parameters = self.array(
-            "kiln_shape", [c_shape(each) for each in executable.parameters]
-        )
+        program.parameters = self.array("kiln_shape", list(map(c_shape, executable.parameters)))
         results = [
-            (
-                c_shape(each),
-                _memory_number(each.memory_kind),
-                each.donor if each.HasField("donor") else -1,
-            )
-            for each in executable.results
+            (c_shape(x), _memory_number(x.memory_kind), x.donor if x.HasField("donor") else -1)
+            for x in executable.results
         ]
         program.results = self.array("kiln_result", results)
         program.binding_count = len(executable.bindings)
-        program.bindings = self.array(
-            "kiln_binding", [(x.space, x.number, x.offset) for x in executable.bindings]
-        )
+        bindings = [(x.space, x.number, x.offset) for x in executable.bindings]
+        program.bindings = self.array("kiln_binding", bindings)
         program.arena_bytes = executable.arena_bytes
         program.scratch_bytes = executable.scratch_bytes_per_thread
         program.host_arena_bytes = executable.host_arena_bytes
@@ -149,9 +142,7 @@ class LoadedProgram(Owner):
 
     def _link(self, executable: Message) -> None:
         program = self.program
-        program.custom_calls = self.keep(
-            ffi.new("kiln_custom_call[]", len(executable.custom_calls))
-        )
+        program.custom_calls = self.array("kiln_custom_call", [{}] * len(executable.custom_calls))
         for number, call in enumerate(executable.custom_calls):
             custom_calls.prepare(self, program.custom_calls + number, call)
 
@@ -160,27 +151,18 @@ class LoadedProgram(Owner):
 
     def _gpu_launches(self, executable: Message, device: CData) -> CData:
         functions = [self._load_gpu_kernel(kernel, device) for kernel in executable.gpu_kernels]
-        launches = [
-            (
-                functions[x.kernel],
-                x.blocks,
-                kernel.threads,
-                kernel.shared_bytes,
-                x.first_binding,
-                x.binding_count,
-            )
-            for x in executable.gpu_launches
-            for kernel in [executable.gpu_kernels[x.kernel]]
-        ]
+        launches = []
+        for x in executable.gpu_launches:
+            kernel = executable.gpu_kernels[x.kernel]
+            sizes = x.blocks, kernel.threads, kernel.shared_bytes
+            launches.append((functions[x.kernel], *sizes, x.first_binding, x.binding_count))
         return self.array("kiln_launch", launches)
 
     def _load_gpu_kernel(self, kernel: Message, device: CData) -> CData:
         module, function = ffi.new("void **"), ffi.new("void **")
         self._gpu_modules.append((device, module))
-        name = kernel.name.encode()
-        raise_if_error(
-            lib.kiln_cuda_load(device, kernel.cubin, name, kernel.shared_bytes, module, function)
-        )
+        description = kernel.cubin, kernel.name.encode(), kernel.shared_bytes
+        raise_if_error(lib.kiln_cuda_load(device, *description, module, function))
         return function[0]
 
     def unload(self) -> None:

@@ -11,15 +11,7 @@ from jax_kiln.hlo.formats.proto_writer import to_proto
 from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.protos import Binding, Message
 
-_BULKY = (
-    "source",
-    "objects",
-    "gpu_kernels",
-    "constants",
-    "optimized",
-    "buffer_assignment",
-    "steps",
-)
+_BULKY = "source objects gpu_kernels constants optimized buffer_assignment steps".split()
 
 
 def memory_stats(executable: Message) -> Message:
@@ -60,16 +52,12 @@ def _describe_buffers(
     assignment, allocations = executable.buffer_assignment, dict[tuple[int, int], Message]()
 
     def allocate(space: int, number: int, size: int, **kind: object) -> None:
-        index = len(allocations)
-        allocations[space, number] = assignment.buffer_allocations.add(
-            index=index, size=size, **kind
-        )
+        listed = assignment.buffer_allocations
+        allocations[space, number] = listed.add(index=len(listed), size=size, **kind)
 
     for n, x in enumerate(executable.parameters):
-        nbytes = read_shape(x.shape).nbytes
-        allocate(
-            Binding.PARAMETER, n, nbytes, is_entry_computation_parameter=True, parameter_number=n
-        )
+        kind = {"is_entry_computation_parameter": True, "parameter_number": n}
+        allocate(Binding.PARAMETER, n, read_shape(x.shape).nbytes, **kind)
     for n, x in enumerate(executable.results):
         allocate(Binding.RESULT, n, read_shape(x.shape).nbytes, maybe_live_out=True)
     allocate(Binding.CONSTANTS, 0, len(executable.constants), is_constant=True)
@@ -80,9 +68,8 @@ def _describe_buffers(
         size, allocation = x.shape.leaves()[leaf].nbytes, allocations[space, which]
         place = {"instruction_id": written[x].id, "instruction_name": written[x].name}
         place["shape_index"] = [leaf] * x.shape.is_tuple
-        assignment.logical_buffers.add(
-            id=number, size=size, defined_at=place, color=allocation.color
-        )
+        color = allocation.color
+        assignment.logical_buffers.add(id=number, size=size, defined_at=place, color=color)
         allocation.assigned.add(logical_buffer_id=number, offset=offset, size=size)
 
 

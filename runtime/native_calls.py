@@ -41,9 +41,8 @@ def raise_if_error(error: CData) -> None:
     if error == ffi.NULL:
         return
     exception = KilnError(ffi.string(lib.kiln_error_message(error)).decode(errors="replace"))
-    exception.code = next(
-        (code for code in Code if code == lib.kiln_error_code(error)), Code.UNKNOWN
-    )
+    number = lib.kiln_error_code(error)
+    exception.code = next((code for code in Code if code == number), Code.UNKNOWN)
     lib.kiln_error_release(error)
     raise exception
 

@@ -12,7 +12,7 @@ from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.gpu.target import gpu_target
 from jax_kiln.codegen.target import Link
 from jax_kiln.protos import Message, text_files
-from jax_kiln.support import files, machine
+from jax_kiln.support import files
 from jax_kiln.support.errors import InvalidArgument
 from jax_kiln.support.options import CPU_LEVELS, Options
 
@@ -25,35 +25,31 @@ def read_calibration(path: Path) -> Message:
     numbers = [n for x in calibration.gemms for n in (x.batch, x.m, x.n, x.k, x.seconds)]
     numbers += [n for x in calibration.collectives for n in (x.devices, x.bytes, x.seconds)]
     numbers += [x.bytes_per_second for x in calibration.memory]
-    optional = (
-        calibration.operations_per_second,
-        calibration.launch_seconds,
-        calibration.fork_seconds,
-    )
-    numbers += [
-        *filter(None, [*optional, calibration.threads]),
-        *calibration.element_seconds.values(),
-    ]
+    optional = "operations_per_second", "launch_seconds", "fork_seconds", "threads"
+    numbers += filter(None, (getattr(calibration, name) for name in optional))
+    numbers += calibration.element_seconds.values()
     if not all(0 < number < math.inf for number in numbers):
         raise InvalidArgument(f"{path} has a size, time or rate that is not a positive number.")
     return calibration
 
 
+def peak_flops(calibration: Message) -> float:
+    """Of the fastest f32 matrix product, or 0."""
+    products = (x for x in calibration.gemms if x.dtype == "f32")
+    return float(max((2 * x.batch * x.m * x.n * x.k / x.seconds for x in products), default=0))
+
+
 def _calibrated(target: AnyTarget, calibration: Message) -> AnyTarget:
     threads = calibration.threads or target.threads
-    levels = sorted(
-        (x.bytes / threads or math.inf, x.bytes_per_second / threads) for x in calibration.memory
-    )
-    fastest = [
-        2 * x.batch * x.m * x.n * x.k / x.seconds for x in calibration.gemms if x.dtype == "f32"
-    ]
+    memory = calibration.memory
+    levels = sorted((x.bytes / threads or math.inf, x.bytes_per_second / threads) for x in memory)
+    operations, flops = calibration.operations_per_second, peak_flops(calibration)
     return dataclasses.replace(
         target,
         measured=Measurements(calibration),
         threads=threads,
-        operations_per_second=calibration.operations_per_second / threads
-        or target.operations_per_second,
-        matrix_flops_per_second=max(fastest, default=0) / threads or target.matrix_flops_per_second,
+        operations_per_second=operations / threads or target.operations_per_second,
+        matrix_flops_per_second=flops / threads or target.matrix_flops_per_second,
         bandwidths=(*levels, (math.inf, levels[-1][1])) if levels else target.bandwidths,
         launch_seconds=calibration.launch_seconds or target.launch_seconds,
         fork_seconds=calibration.fork_seconds or target.fork_seconds,
@@ -78,7 +74,7 @@ def _target(name: str, options: Options, path: Path | None, modified: int) -> An
     )
     target = dataclasses.replace(
         target,
-        threads=1 if target.is_gpu else options.num_threads or machine.usable_cores(),
+        threads=1 if target.is_gpu else options.threads,
         network=network,
         devices_per_host=options.devices_per_host or target.devices_per_host,
     )

@@ -27,14 +27,10 @@ def read_spans(trace: CData, executable_of: Callable[[CData], Executable]) -> It
         if x.program not in known:
             executable = executable_of(x.program)
             executable.optimized()
-            known[x.program] = (
-                executable,
-                {each.first_binding: each for each in executable.proto.steps},
-            )
+            by_binding = {each.first_binding: each for each in executable.proto.steps}
+            known[x.program] = executable, by_binding
         executable, steps = known[x.program]
         is_whole = x.kind == lib.KILN_WHOLE_PROGRAM
         if is_whole or x.binding in steps:
-            step = None if is_whole else steps[x.binding]
-            yield Span(
-                executable, step, x.kind == lib.KILN_WAITING, x.device, x.run, x.start, x.end
-            )
+            step, is_waiting = None if is_whole else steps[x.binding], x.kind == lib.KILN_WAITING
+            yield Span(executable, step, is_waiting, x.device, x.run, x.start, x.end)

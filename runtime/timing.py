@@ -44,7 +44,7 @@ def best_seconds(
 ) -> float:
     """The fastest of at least two runs, and of as many as fit in `patience` seconds."""
     runner, best, runs = Runner(executable), math.inf, 0
-    args = made_up_arguments([x.shape for x in runner.parameters]) if args is None else args
+    args = made_up_arguments(runner.parameter_shapes) if args is None else args
     with runner.uploaded(args) as call:
         deadline = time.perf_counter() + patience
         while runs < 2 or time.perf_counter() < deadline:

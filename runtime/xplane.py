@@ -34,15 +34,13 @@ class _Plane:
     def add_event(self, line: str, name: str, span: Span, stats: dict[str, Any]) -> None:
         if line not in self._lines:
             start = self.start + time.time_ns() - time.monotonic_ns()
-            self._lines[line] = self.proto.lines.add(
-                id=len(self._lines) + 1, name=line, timestamp_ns=start
-            )
+            number = len(self._lines) + 1
+            self._lines[line] = self.proto.lines.add(id=number, name=line, timestamp_ns=start)
         number = self._events.setdefault(name, len(self._events) + 1)
         self.proto.event_metadata[number].id, self.proto.event_metadata[number].name = number, name
         offset, duration = 1000 * (span.start - self.start), 1000 * (span.end - span.start)
-        event = self._lines[line].events.add(
-            metadata_id=number, offset_ps=offset, duration_ps=duration
-        )
+        events = self._lines[line].events
+        event = events.add(metadata_id=number, offset_ps=offset, duration_ps=duration)
         self.add_stats(event.stats, stats)
 
 

@@ -5,6 +5,8 @@ import math
 import os
 from pathlib import Path
 
+_USUAL_CACHE_BYTES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
+
 
 def _read(path: Path) -> str:
     try:
@@ -42,14 +44,14 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 @functools.cache
-def cache_bytes(level: int, default: int) -> int:
+def cache_bytes(level: int) -> int:
     """The size of one core's data cache at `level`."""
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         size = _read(folder / "size").removesuffix("K")
         is_data = _read(folder / "type") != "Instruction"
         if _read(folder / "level") == str(level) and is_data and size.isdecimal():
             return int(size) * 1024
-    return default
+    return _USUAL_CACHE_BYTES[level]
 
 
 @functools.cache

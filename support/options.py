@@ -12,6 +12,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jax_kiln.support import machine
 from jax_kiln.support.errors import InvalidArgument
 
 CPU_LEVELS = ("native", "avx2", "avx512", "aarch64")
@@ -62,11 +63,13 @@ class Options:
                 raise _bad(name, value, f"it must be one of {choices}")
         for name in ("dump_modules", "dump_passes"):
             try:
-                re.compile(getattr(self, name))
+                re.compile(pattern := getattr(self, name))
             except re.error as error:
-                raise _bad(
-                    name, getattr(self, name), f"it is no regular expression ({error})"
-                ) from None
+                raise _bad(name, pattern, f"it is no regular expression ({error})") from None
+
+    @property
+    def threads(self) -> int:
+        return self.num_threads or machine.usable_cores()
 
     @classmethod
     def read(cls, overrides: Mapping[str, object] | None = None) -> "Options":

@@ -28,8 +28,6 @@ def compiler_digest() -> str:
                 with open(f"{parent}/{name}", "rb", buffering=0) as file:
                     digest.update(file.read())
     for folder in filter(None, map(_folder, ("llvmlite", "triton"))):
-        installed = (
-            name for name in os.listdir(folder.parent) if name.startswith(f"{folder.name}-")
-        )
+        installed = (x for x in os.listdir(folder.parent) if x.startswith(f"{folder.name}-"))
         digest.update(str(sorted(installed)).encode())
     return digest.hexdigest()[:16]

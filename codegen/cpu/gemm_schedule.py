@@ -136,12 +136,10 @@ def _oriented(nest: Nest, product: Product, target: CpuTarget) -> Product:
         m, n, k, axis = volume(p.m), volume(p.n), volume(p.k), p.n[-1]
         multiplying = _tile_shape(target, lanes, m, axis.extent)[0] * m * k * n / axis.extent
         is_panel = axis.extent <= 4 * lanes and _is_evenly_spaced(p.b, (*p.k, axis))
-        packing = (
-            n * k * (0 if is_panel else _moving_cost(p.b, axis)) * ceil_div(m, _ROWS_PER_BLOCK)
-        )
-        packing += (
-            m * k * (0 if _is_evenly_spaced(p.a, p.m) else 0.2) * ceil_div(n, _COLUMNS_PER_BLOCK)
-        )
+        right = 0 if is_panel else _moving_cost(p.b, axis)
+        left = 0 if _is_evenly_spaced(p.a, p.m) else 0.2
+        packing = n * k * right * ceil_div(m, _ROWS_PER_BLOCK)
+        packing += m * k * left * ceil_div(n, _COLUMNS_PER_BLOCK)
         storing = sum(0.1 if stride(store.offset, axis) == 1 else 1 for store in nest.stores)
         return multiplying + packing + m * n * storing
 

@@ -75,9 +75,8 @@ class _Planner:
         if axis is None or self.regions.of_fold or self.scans or self.nest.serial:
             return None
         loads, others = self.regions.main.loads, (x for x in self.nest.grid if x is not axis)
-        return next(
-            (each for each in others if any(transposable(x, each, axis) for x in loads)), None
-        )
+        suitable = (each for each in others if any(transposable(x, each, axis) for x in loads))
+        return next(suitable, None)
 
     def _access_cost(self, offset: Value, axis: Value | None, parts: int = 1) -> float:
         trips = self.regions.trips(offset.free)

@@ -75,7 +75,7 @@ def cpu_target(name: str = "native") -> CpuTarget:
     )
     is_arm = triple.startswith("aarch64")
     lanes = 16 if set(_AVX512) <= set(features) else 8 if "avx2" in features else 4
-    l1_bytes, l2_bytes = machine.cache_bytes(1, 32 << 10), machine.cache_bytes(2, 512 << 10)
+    l1_bytes, l2_bytes = machine.cache_bytes(1), machine.cache_bytes(2)
     return CpuTarget(
         name=name,
         is_gpu=False,

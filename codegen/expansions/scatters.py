@@ -86,9 +86,8 @@ def _rows_in_order(
 ) -> Instruction:
     """One update in each row."""
     window = picked(update.dims, numbers.offset_dims)
-    rows = b.transpose(
-        update, [*numbers.batch_part(range(update.shape.rank)), *numbers.offset_dims]
-    )
+    batch = numbers.batch_part(range(update.shape.rank))
+    rows = b.transpose(update, [*batch, *numbers.offset_dims])
     rows = b.reshape(rows, (*order.dims, *window))
     by_row = GatherNumbers(tuple(range(1, rows.shape.rank)), (0,), (0,), 1)
     return b.make("gather", [rows, order], numbers=by_row, sizes=(1, *window))

@@ -74,11 +74,9 @@ class _Planner:
         if fold.attr.ordered or axis.extent <= 4:
             return None
         if is_contiguous:
-            is_resident = axis in self.nest.grid and axis.extent <= _LONGEST_RESIDENT_ROW
-            size = (
-                power_of_two_above(axis.extent) if is_resident else _block_size(axis.extent, 2048)
-            )
-            return axis, size, True
+            if axis in self.nest.grid and axis.extent <= _LONGEST_RESIDENT_ROW:
+                return axis, power_of_two_above(axis.extent), True
+            return axis, _block_size(axis.extent, 2048), True
         has_enough_outputs = outputs >= 1024 * self.target.multiprocessors
         if volume(axes) <= _LONGEST_SEQUENTIAL_FOLD or has_enough_outputs:
             return None

@@ -164,7 +164,8 @@ class Convolution(Contraction):
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         orders, window = instruction["numbers"].orders(), instruction["window"]
         x, kernel = (_exact(args[n], instruction.dtype).transpose(orders[n]) for n in (0, 1))
-        kernel = np.flip(kernel, [2 + dim for dim, w in enumerate(window) if w.window_reversal])
+        reversed_dims = tuple(2 + dim for dim, each in enumerate(window) if each.window_reversal)
+        kernel = np.flip(kernel, reversed_dims)
         groups = instruction["feature_groups"] * instruction["batch_groups"]
         inputs = np.split(x, groups, 1 if instruction["feature_groups"] > 1 else 0)
         parts = []

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from jax_kiln.protos import text_files
 from jax_kiln.runtime.calibration import calibrate
+from jax_kiln.runtime.performance import peak_flops
 from jax_kiln.support import files
 
 _BAR_WIDTH = 40
@@ -20,7 +21,7 @@ def _show(done: int, total: int) -> None:
 def main(arguments: Namespace) -> None:
     path, found = arguments.output or files.calibration_path(), calibrate(_show)
     text_files.write(path, found)
-    flops = max(2 * x.batch * x.m * x.n * x.k / x.seconds for x in found.gemms if x.dtype == "f32")
+    flops = peak_flops(found)
     rates = ", ".join(f"{x.bytes_per_second / 1e9:.0f}" for x in found.memory)
     print(f"{found.threads} threads reach {flops / 1e9:.0f} GFLOP/s in f32 matrix products,")
     print(f"and {rates} GB/s from the nearest cache to memory.\nWrote {path}")

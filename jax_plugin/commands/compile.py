@@ -61,7 +61,6 @@ def main(arguments: Namespace) -> None:
     options = protos.CompileOptionsProto.FromString(contents.compile_options)
     if arguments.target in CPU_LEVELS:  # So that a later kiln compiles it again for the same.
         options.env_option_overrides["kiln_cpu"].string_field = arguments.target
-    executable = Executable.compile(
-        *contents.program(), options.SerializeToString(), arguments.target
-    )
+    code, form = contents.program()
+    executable = Executable.compile(code, form, options.SerializeToString(), arguments.target)
     files.write_atomically(arguments.output, executable.serialize())

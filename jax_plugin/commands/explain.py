@@ -15,16 +15,13 @@ from jax_kiln.support.errors import FailedPrecondition
 def main(arguments: Namespace) -> None:
     contents = reading.read(arguments.file)
     reading.find_jaxs_handlers()
-    compiled = compile_source(
-        *contents.program(), read_request(contents.compile_options), arguments.target
-    )
+    request = read_request(contents.compile_options)
+    compiled = compile_source(*contents.program(), request, arguments.target)
     measured = None
     try:
         if not arguments.no_run:
             runner = Runner(compiled.executable)
-            args = reading.arguments_for(
-                contents, arguments.arguments, [x.shape for x in runner.parameters]
-            )
+            args = reading.arguments_for(contents, arguments.arguments, runner.parameter_shapes)
             with runner.uploaded(args) as call:
                 measured = measure(call)
     except FailedPrecondition as error:

@@ -13,7 +13,6 @@ from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.runtime import direct
 from jax_kiln.runtime.loader import gpu_architecture
 from jax_kiln.runtime.performance import calibration_file
-from jax_kiln.support import machine
 from jax_kiln.support.errors import KilnError
 from jax_kiln.support.options import Options
 from jax_kiln.support.version import VERSION
@@ -36,7 +35,6 @@ def _gpus() -> str:
 def main(arguments: Namespace) -> None:
     jax.config.update("jax_platforms", "kiln")
     options, devices, cpu = Options.read(), jax.devices(), cpu_target()
-    threads = options.num_threads or machine.usable_cores()
     closed = [f"{name} ({why})" for name, why in gates.closed.items()]
     facts = {
         "kiln": VERSION,
@@ -44,7 +42,7 @@ def main(arguments: Namespace) -> None:
         **{name: _version(name) for name in ("jax", "jaxlib", "llvmlite", "triton", "mpich")},
         "PJRT library": _native.__file__,
         "libpython": Path(*map(sysconfig.get_config_var, ("LIBDIR", "LDLIBRARY"))),
-        "CPU": f"{cpu.processor}, {32 * cpu.lanes}-bit vectors, {threads} threads",
+        "CPU": f"{cpu.processor}, {32 * cpu.lanes}-bit vectors, {options.threads} threads",
         "CPU devices": len(devices),
         "GPUs": _gpus(),
         "calibration": calibration_file("native", options) or "none (run kiln calibrate)",

@@ -16,7 +16,7 @@ Facts = Iterator[tuple[str, object]]
 
 def _of_program(contents: reading.Contents) -> Facts:
     module = contents.module()
-    ops = collections.Counter(x.opcode for each in module.computations() for x in each.instructions)
+    ops = collections.Counter(x.opcode for x in module.instructions())
     yield "name", module.name
     yield "fingerprint", fingerprint(module)
     yield "devices", module.device_count
@@ -42,10 +42,10 @@ def _of_executable(data: bytes) -> Facts:
 def main(arguments: Namespace) -> None:
     contents = reading.read(arguments.file)
     facts: list[tuple[str, object]] = [("kind", contents.kind)]
-    if contents.form:
-        facts += (
-            _of_executable(contents.executable) if contents.executable else _of_program(contents)
-        )
+    if contents.executable:
+        facts += _of_executable(contents.executable)
+    elif contents.form:
+        facts += _of_program(contents)
     sides = {
         "argument": contents.arguments,
         "result" if contents.form else "array": contents.results,

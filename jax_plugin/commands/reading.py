@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from jax_kiln import protos
 from jax_kiln.hlo import dtypes
-from jax_kiln.hlo.formats import LARGEST_PROGRAM, literals, read_module, snapshots
+from jax_kiln.hlo.formats import LARGEST_PROGRAM, literals, mlir, read_module, snapshots
 from jax_kiln.hlo.ir import Module
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.shape import Shape
@@ -47,16 +47,11 @@ class Contents:
 
 
 def _whole(file: BinaryIO) -> bytes:
-    data = (
-        file.read(LARGEST_PROGRAM + 1)
-        if not file.seekable() or _size(file) <= LARGEST_PROGRAM
-        else None
-    )
-    if data is None or len(data) > LARGEST_PROGRAM:
-        raise InvalidArgument(
-            "The file is larger than 2 GiB, as only a snapshot or an array may be."
-        )
-    return data
+    if not file.seekable() or _size(file) <= LARGEST_PROGRAM:
+        data = file.read(LARGEST_PROGRAM + 1)
+        if len(data) <= LARGEST_PROGRAM:
+            return data
+    raise InvalidArgument("The file is larger than 2 GiB, as only a snapshot or an array may be.")
 
 
 def _size(file: BinaryIO) -> int:
@@ -106,25 +101,17 @@ def _contents(file: BinaryIO) -> Contents:
     text = re.sub(r"\A(?:\s|//.*|/\*[^*]*\*/)*", "", head.decode("utf-8-sig", "replace"))
     if envelope.is_envelope(head):
         stored = envelope.unseal(data := _whole(file))
-        return Contents(
-            "an executable",
-            stored.source,
-            stored.source_format,
-            None,
-            None,
-            data,
-            stored.compile_options,
-        )
+        code, form, options = stored.source, stored.source_format, stored.compile_options
+        return Contents("an executable", code, form, executable=data, compile_options=options)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         return Contents("a literal", results=[_npy(file)])
-    if head.startswith(b"ML\xefR") or re.match(r'"?(builtin\.)?module\b|func\.func\b|#\w+ =', text):
+    if mlir.is_bytecode(head) or re.match(r'"?(builtin\.)?module\b|func\.func\b|#\w+ =', text):
         return Contents("StableHLO", _whole(file), "mlir")
     if text.startswith("HloModule"):
         return Contents("HLO text", _whole(file), "hlo_text")
     if literals.SHAPE.match(text):
-        return Contents(
-            "a literal", results=[literals.parse_text(_whole(file).decode(errors="replace"))]
-        )
+        array = literals.parse_text(_whole(file).decode(errors="replace"))
+        return Contents("a literal", results=[array])
     return _proto(file, head)
 
 

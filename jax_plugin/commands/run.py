@@ -39,13 +39,10 @@ def main(arguments: Namespace) -> None:
     if contents.executable and not arguments.target:
         executable = Executable.deserialize(contents.executable)
     else:
-        executable = Executable.compile(
-            *contents.program(), contents.compile_options, arguments.target
-        )
+        code, form = contents.program()
+        executable = Executable.compile(code, form, contents.compile_options, arguments.target)
     runner = Runner(executable.proto)
-    args = reading.arguments_for(
-        contents, arguments.arguments, [x.shape for x in runner.parameters]
-    )
+    args = reading.arguments_for(contents, arguments.arguments, runner.parameter_shapes)
     results, times = [x for x in runner(args) if x.dtype.itemsize], []
     with runner.uploaded(args) as call:
         for _ in range(arguments.repeat):

@@ -11,10 +11,7 @@ def open_gate(platforms: Sequence[str]) -> None:
     original = compilation_cache.is_cache_used
 
     def is_cache_used(backend: Any) -> bool:
-        return bool(
-            original(
-                types.SimpleNamespace(platform="cpu") if backend.platform in platforms else backend
-            )
-        )
+        is_ours = backend.platform in platforms
+        return bool(original(types.SimpleNamespace(platform="cpu") if is_ours else backend))
 
     compilation_cache.is_cache_used = is_cache_used

@@ -1,5 +1,4 @@
-"""A clear error in a forked process, where jaxlib would wait for ever for a thread to
-compile on."""
+"""A clear error in a forked process, where jaxlib would wait for ever for its compiling thread."""
 
 import functools
 import os

@@ -11,9 +11,7 @@ from jax._src import debugging
 from jax._src.interpreters import mlir
 from jaxlib import xla_client
 
-_callbacks: weakref.WeakValueDictionary[str, Callable[[Any], object]] = (
-    weakref.WeakValueDictionary()
-)
+_callbacks = weakref.WeakValueDictionary[str, Callable[[Any], object]]()
 
 
 def _report(call: Any, operands: list[Any], results: list[Any], device_count: int) -> Any:
@@ -36,9 +34,8 @@ def _lower(ctx: Any, value: Any, **params: Any) -> Any:
     before = len(kept)
     results = mlir._lowerings[debugging.inspect_sharding_p].rule(ctx, value, **params)
     for callback in kept[before:]:
-        _callbacks[xla_client.encode_inspect_sharding_callback(callback).decode("latin-1")] = (
-            callback
-        )
+        address = xla_client.encode_inspect_sharding_callback(callback)
+        _callbacks[address.decode("latin-1")] = callback
     custom_partitioners[debugging._INSPECT_SHARDING_CALL_NAME] = _report
     return results
 

@@ -6,18 +6,9 @@ from typing import Any
 
 from jax._src.interpreters import mlir
 
-# For these, the rule for `cpu` works around XLA's limits or calls out, and the general one is
-# better.
+# Their rules for `cpu` work around XLA's limits, or call out.
 _BETTER_IN_GENERAL = frozenset(
-    (
-        "conv_general_dilated",
-        "digamma",
-        "dot_general",
-        "erfc",
-        "lgamma",
-        "random_gamma_grad",
-        "threefry2x32",
-    )
+    "conv_general_dilated digamma dot_general erfc lgamma random_gamma_grad threefry2x32".split()
 )
 
 

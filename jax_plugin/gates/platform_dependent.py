@@ -12,9 +12,8 @@ Branches = Sequence[Sequence[str] | None]
 
 def _with_platform(platform: str, branches: Branches) -> Branches:
     """On a GPU a default branch suits better, so there `cpu` is only the last resort."""
-    if any(platform in (names or ()) for names in branches) or (
-        platform != "kiln" and None in branches
-    ):
+    has_own = any(platform in (names or ()) for names in branches)
+    if has_own or (platform != "kiln" and None in branches):
         return branches
     return tuple((*names, platform) if names and "cpu" in names else names for names in branches)
 

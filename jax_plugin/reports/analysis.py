@@ -13,7 +13,6 @@ from jax_kiln.codegen.cpu import kernels as cpu_kernels
 from jax_kiln.codegen.cpu import machine_code
 from jax_kiln.codegen.cpu.llvm import Unit
 from jax_kiln.codegen.cpu.target import CpuTarget
-from jax_kiln.codegen.dataflow import Array
 from jax_kiln.codegen.gpu import kernels as gpu_kernels
 from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.hlo.formats import graph
@@ -21,6 +20,7 @@ from jax_kiln.hlo.formats.proto_writer import to_proto
 from jax_kiln.hlo.ir import Computation, Instruction, Source
 from jax_kiln.hlo.ops.collectives import transfer_kind
 from jax_kiln.protos import Message
+from jax_kiln.reports.live_memory import LiveMemory
 from jax_kiln.reports.report import Buffer, Kernel, Line, Report
 from jax_kiln.reports.table import duration
 from jax_kiln.runtime.native_calls import CData
@@ -40,18 +40,12 @@ class Measured(NamedTuple):
 
 def _line(source: Source) -> Line | None:
     """A program from a file can name any path, so only Python source is quoted."""
-    if not source.file:
+    file = source.file
+    if not file:
         return None
-    is_source = (
-        source.file.startswith("<")
-        or source.file.endswith(".py")
-        or not os.path.exists(source.file)
-    )
-    return Line(
-        source.file,
-        source.line,
-        linecache.getline(source.file, source.line).strip() if is_source else "",
-    )
+    is_source = file.startswith("<") or file.endswith(".py") or not os.path.exists(file)
+    text = linecache.getline(file, source.line) if is_source else ""
+    return Line(file, source.line, text.strip())
 
 
 class _Analysis:
@@ -67,17 +61,15 @@ class _Analysis:
         self.trips: dict[Computation, int] = {compiled.module.entry: 1}
         for computation in reversed(compiled.module.host_computations()):
             for x in computation.instructions:
-                self.trips |= dict.fromkeys(
-                    x.called, self.trips[computation] * x.attrs.get("trips", 1)
-                )
+                trips = self.trips[computation] * x.attrs.get("trips", 1)
+                self.trips |= dict.fromkeys(x.called, trips)
 
     def kernel(self, x: Instruction, computation: Computation) -> Kernel:
         runs, measured, timer = float(self.trips[computation]), None, self.compiled.timer
         if self.measured:
             first = self.bindings[x][0]
-            runs = self.measured.step_runs.get(first, 0) / max(
-                self.compiled.module.steps[first][1], 1
-            )
+            _, calls = self.compiled.module.steps[first]
+            runs = self.measured.step_runs.get(first, 0) / max(calls, 1)
             measured = sum(self.measured.step_seconds.get(n, 0) for n in self.bindings[x])
         members = x.called[0].instructions if x.opcode == "fusion" else [x]
         members = sorted(members, key=lambda each: -work_seconds(self.target, each))
@@ -122,45 +114,16 @@ class _Analysis:
             return gpu_kernels.emit_kernel(name, kernel, target)[0].source
         assert isinstance(target, CpuTarget)
         unit = Unit()
-        processor = machine_code.Processor(target.triple, target.processor, target.features)
         cpu_kernels.emit_kernel(unit, name, kernel, target)
-        return machine_code.assembly(unit.text(unit.functions.values()), processor)
+        return machine_code.assembly(unit.text(unit.functions.values()), target.for_llvm)
 
     def memory(self) -> tuple[list[tuple[str, int]], list[Buffer]]:
-        entry = self.compiled.module.entry
-        frames = self.compiled.program.frames
-        lifetimes, changes = frames[entry].lifetimes, [0] * (len(entry.instructions) + 2)
-        spans: dict[Array, range] = {}
-        for chain, last in lifetimes.last_use.items():
-            is_given = chain.instruction.opcode in ("parameter", "constant")
-            first = 0 if is_given else lifetimes.places[chain.instruction]
-            is_donated = (
-                chain.instruction.attrs.get("number") in self.compiled.module.aliases.values()
-            )
-            spans[chain] = range(
-                first, (len(entry.instructions) if is_given and not is_donated else last) + 1
-            )
-            changes[spans[chain].start] += chain.shape.nbytes
-            changes[spans[chain].stop] -= chain.shape.nbytes
-        live, total = {}, 0
-        for place, x in enumerate(entry.instructions):
-            total += changes[place]
-            if x in self.bindings or x.opcode in ("while", "conditional"):
-                live[place] = total + max(
-                    (frames[c].size.device for c in x.called if c in frames), default=0
-                )
-        peak = max(live, key=live.__getitem__, default=0)
-        buffers = [
-            Buffer(
-                self.names[x.instruction], str(x.shape), x.shape.nbytes, _line(x.instruction.source)
-            )
-            for x, span in spans.items()
-            if peak in span
-        ]
-        buffers.sort(key=lambda each: -each.nbytes)
-        return [(self.names[entry.instructions[n]], nbytes) for n, nbytes in live.items()], buffers[
-            :_MOST_BUFFERS
-        ]
+        live = LiveMemory(self.compiled)
+        buffers = []
+        for array in live.arrays_at_peak()[:_MOST_BUFFERS]:
+            name, line = self.names[array.instruction], _line(array.instruction.source)
+            buffers.append(Buffer(name, str(array.shape), array.shape.nbytes, line))
+        return [(self.names[x], nbytes) for x, nbytes in live.bytes_at.items()], buffers
 
     def graphs(self, kernels: dict[Instruction, Kernel]) -> list[tuple[str, str]]:
         slowest = max((each.seconds for each in kernels.values()), default=0) or 1
@@ -169,34 +132,23 @@ class _Analysis:
             if kernel := kernels.get(x):
                 detail = f"{duration(kernel.seconds)} {kernel.shape}"
                 return graph.Node(kernel.name, detail, kernel.seconds / slowest, kernel.name)
-            return (
-                graph.Node(self.names[x], str(x.shape))
-                if x.opcode in ("while", "conditional")
-                else None
-            )
+            is_control_flow = x.opcode in ("while", "conditional")
+            return graph.Node(self.names[x], str(x.shape)) if is_control_flow else None
 
-        computations = self.compiled.module.host_computations()[::-1]
-        callers = {
-            c: self.names[x] for each in computations for x in each.instructions for c in x.called
-        }
-        return [
-            (
-                f"{each.name} of {callers[each]}" if each in callers else each.name,
-                graph.to_svg(each, node),
-            )
-            for each in computations
-            if any(map(node, each.instructions))
-        ]
+        module = self.compiled.module
+        titles = {module.entry: module.entry.name}
+        for x in module.host_instructions():
+            titles |= {callee: f"{callee.name} of {self.names[x]}" for callee in x.called}
+        drawn = (x for x in module.host_computations()[::-1] if any(map(node, x.instructions)))
+        return [(titles[each], graph.to_svg(each, node)) for each in drawn]
 
 
 def _other_reason(x: Instruction) -> str:
     if x.opcode != "fusion":
         return "it is not a kernel"
-    return (
-        "it is a copy, for a layout or an update in place"
-        if x.name == "copy_fusion"
-        else "it must be in memory"
-    )
+    if x.name == "copy_fusion":
+        return "it is a copy, for a layout or an update in place"
+    return "it must be in memory"
 
 
 def analyze(compiled: Compilation, measured: Measured | None) -> Report:
@@ -210,11 +162,9 @@ def analyze(compiled: Compilation, measured: Measured | None) -> Report:
     slowest = sorted(kernels, key=lambda x: -kernels[x].seconds)
     for x in slowest[:_KERNELS_WITH_CODE]:
         kernels[x].code = analysis.code(x) if x.opcode == "fusion" else ""
-    machine = (
-        f"{target.processor}, {target.threads} threads"
-        if isinstance(target, CpuTarget)
-        else target.name
-    )
+    machine = target.name
+    if isinstance(target, CpuTarget):
+        machine = f"{target.processor}, {target.threads} threads"
     return Report(
         module.name,
         machine,

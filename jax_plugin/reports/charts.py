@@ -25,19 +25,15 @@ def _decades(values: Iterable[float], start: float, end: float) -> tuple[Scale, 
     return lambda value: scale(math.log10(value)), [10.0**n for n in range(low, high + 1)]
 
 
+def _text(x: float, y: float, anchor: str, text: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
+
+
 def _frame(label: str, across: dict[float, str], up: dict[float, str], marks: str) -> str:
     lines = "".join(f"M{_LEFT} {y:.1f}H{_RIGHT}" for y in up)
-    labels = [
-        f'<text x="{_LEFT - 8}" y="{y + 4:.1f}" text-anchor="end">{text}</text>'
-        for y, text in up.items()
-    ]
-    labels += [
-        f'<text x="{x:.1f}" y="{_FLOOR + 16}" text-anchor="middle">{text}</text>'
-        for x, text in across.items()
-    ]
-    labels.append(
-        f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 4}" text-anchor="middle">{label}</text>'
-    )
+    labels = [_text(_LEFT - 8, y + 4, "end", text) for y, text in up.items()]
+    labels += [_text(x, _FLOOR + 16, "middle", text) for x, text in across.items()]
+    labels.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 4, "middle", label))
     grid = f'<path class="grid" d="{lines}"/>{"".join(labels)}'
     attributes = f'class="chart" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}"'
     return f"<svg {attributes}>{grid}{marks}</svg>"
@@ -45,20 +41,16 @@ def _frame(label: str, across: dict[float, str], up: dict[float, str], marks: st
 
 def roofline(report: Report) -> str:
     total = sum(each.seconds for each in report.kernels)
-    kernels = [
-        x for x in report.kernels if x.flops and x.bytes_accessed and x.seconds > total / 1000
-    ]
+    visible = (x for x in report.kernels if x.seconds > total / 1000)
+    kernels = [x for x in visible if x.flops and x.bytes_accessed]
     peak, bandwidth = report.peak_flops_per_second, report.memory_bytes_per_second
     points = [(x.flops / x.bytes_accessed, x.flops / x.seconds) for x in kernels]
     ridge = peak / bandwidth
     across, columns = _decades([ridge / 10, ridge * 3, *(x for x, _ in points)], _LEFT, _RIGHT)
     up, rows = _decades([peak, columns[0] * bandwidth, *(y for _, y in points)], _FLOOR, _TOP)
     roof = f"M{_LEFT} {up(columns[0] * bandwidth):.1f}L{across(ridge):.1f} {up(peak):.1f}H{_RIGHT}"
-    marks = [
-        f'<path class="roof" d="{roof}"/>',
-        f'<text x="{across(ridge) - 10:.1f}" y="{up(peak) - 2:.1f}" text-anchor="end">'
-        f"{rate(peak, 'FLOP')}</text>",
-    ]
+    label = _text(across(ridge) - 10, up(peak) - 2, "end", rate(peak, "FLOP"))
+    marks = [f'<path class="roof" d="{roof}"/>', label]
     for kernel, (x, y) in zip(kernels, points, strict=True):
         marks.append(
             f'<a href="#{escape(kernel.name)}"><circle class="{kernel.bound}" cx="{across(x):.1f}" '
@@ -86,6 +78,5 @@ def memory(report: Report) -> str:
         for n, (name, nbytes) in enumerate(report.live_bytes[:2000])
     ]
     steps = {across(n + 0.5): str(n + 1) for n in range(0, len(sizes), ceil_div(len(sizes), 8))}
-    return _frame(
-        "step", steps, {up(top * n / 4): size(top * n / 4) for n in range(5)}, "".join(marks)
-    )
+    quarters = {up(top * n / 4): size(top * n / 4) for n in range(5)}
+    return _frame("step", steps, quarters, "".join(marks))

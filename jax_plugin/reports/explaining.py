@@ -47,9 +47,8 @@ def measure(call: Callable[[], object], inspect: Callable[[Measured], object] = 
         n: statistics.median(run.step_seconds.get(n, 0) for run in runs)
         for n in runs[0].step_seconds
     }
-    return runs[0]._replace(
-        seconds=statistics.median(run.seconds for run in runs), step_seconds=steps
-    )
+    whole = statistics.median(run.seconds for run in runs)
+    return runs[0]._replace(seconds=whole, step_seconds=steps)
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -80,7 +79,5 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     measured = measure(call, lambda run: found.append(executable_of(run.program).proto))
     # The compiler is deterministic, so this is the same program, with all that was known of it.
     source, request = found[0], read_request(found[0].compile_options)
-    return analyze(
-        compile_source(source.source, source.source_format, request, source.gpu_architecture),
-        measured,
-    )
+    compiled = compile_source(source.source, source.source_format, request, source.gpu_architecture)
+    return analyze(compiled, measured)

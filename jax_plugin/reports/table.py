@@ -5,6 +5,9 @@ import os
 from jax_kiln.reports.report import Kernel, Line, Report
 
 _MOST_ROWS = 15
+_HEADER = "kernel source share measured predicted bound roofline".split()
+_HEADER.append("why it is not fused onwards")
+_ALIGNMENTS = "<<>>><><"
 
 
 def _scaled(number: float, step: int, units: list[str]) -> str:
@@ -22,9 +25,8 @@ def size(nbytes: float) -> str:
 
 
 def rate(per_second: float, unit: str) -> str:
-    return _scaled(
-        per_second, 1000, [f"{prefix}{unit}/s" for prefix in ("", "k", "M", "G", "T", "P")]
-    )
+    units = [f"{prefix}{unit}/s" for prefix in ("", "k", "M", "G", "T", "P")]
+    return _scaled(per_second, 1000, units)
 
 
 def percent(share: float | None) -> str:
@@ -38,58 +40,32 @@ def place(line: Line | None) -> str:
 def basis(report: Report) -> str:
     if report.is_calibrated:
         return "calibrated"
-    return (
-        "unmeasured: from published specifications"
-        if report.target.startswith("sm_")
-        else "not calibrated: run `kiln calibrate`"
-    )
+    if report.target.startswith("sm_"):
+        return "unmeasured: from published specifications"
+    return "not calibrated: run `kiln calibrate`"
 
 
 def _cells(kernel: Kernel, total: float) -> list[str]:
     times = map(duration, (kernel.measured_seconds, kernel.predicted_seconds))
     source = place(kernel.lines[0] if kernel.lines else None)
     share = percent(kernel.seconds / total if total else None)
-    return [
-        kernel.name,
-        source,
-        share,
-        *times,
-        kernel.bound,
-        percent(kernel.roofline_share),
-        kernel.why_not_fused,
-    ]
+    roofline = percent(kernel.roofline_share)
+    return [kernel.name, source, share, *times, kernel.bound, roofline, kernel.why_not_fused]
 
 
 def to_table(report: Report) -> str:
     total = sum(each.seconds for each in report.kernels)
-    header = [
-        "kernel",
-        "source",
-        "share",
-        "measured",
-        "predicted",
-        "bound",
-        "roofline",
-        "why it is not fused onwards",
-    ]
-    rows = [header, *(_cells(each, total) for each in report.kernels[:_MOST_ROWS])]
+    rows = [_HEADER, *(_cells(each, total) for each in report.kernels[:_MOST_ROWS])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        f"{report.name} on {report.target}: measured {duration(report.measured_seconds)}, "
-        f"predicted {duration(report.predicted_seconds)} ({basis(report)})",
-        "",
-        *(
-            "  ".join(
-                f"{cell:{side}{width}}"
-                for cell, side, width in zip(row, "<<>>><><", widths, strict=True)
-            ).rstrip()
-            for row in rows
-        ),
-    ]
+    measured, predicted = duration(report.measured_seconds), duration(report.predicted_seconds)
+    title = f"{report.name} on {report.target}: measured {measured}, predicted {predicted}"
+    lines = [f"{title} ({basis(report)})", ""]
+    for row in rows:
+        cells = zip(row, _ALIGNMENTS, widths, strict=True)
+        lines.append("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
     if rest := report.kernels[_MOST_ROWS:]:
-        lines.append(
-            f"and {len(rest)} more, which take {duration(sum(each.seconds for each in rest))}"
-        )
+        seconds = sum(each.seconds for each in rest)
+        lines.append(f"and {len(rest)} more, which take {duration(seconds)}")
     if report.live_bytes:
         step, peak = max(report.live_bytes, key=lambda pair: pair[1])
         lines += ["", f"Memory peaks at {size(peak)}, in {step}."]

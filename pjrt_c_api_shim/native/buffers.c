@@ -99,8 +99,8 @@ ENTRY(Client_CreateUninitializedBuffer, kiln_client *client; pjrt_list dims; int
   return NULL;
 }
 
-GROWN_ENTRY(Client_CreateViewOfDeviceBuffer, sizeof(void *), kiln_client *client; void *data; pjrt_list dims; int32_t type;
-      memory_layout *layout; kiln_device *device; void (*give_back)(void *, void *); void *argument;
+GROWN_ENTRY(Client_CreateViewOfDeviceBuffer, sizeof(void *), kiln_client *client; void *data; pjrt_list dims;
+      int32_t type; memory_layout *layout; kiln_device *device; void (*give_back)(void *, void *); void *argument;
       intptr_t stream; BUFFER; kiln_memory *memory;) {
   kiln_shape shape;
   kiln_memory *memory = HAS(a, memory) ? a->memory : NULL;
@@ -168,17 +168,22 @@ GETTER(Buffer_Device, BUFFER, kiln_device *, a->buffer->memory->device)
 GETTER(Buffer_Memory, BUFFER, kiln_memory *, a->buffer->memory)
 GETTER(Buffer_IsDeleted, BUFFER, bool, !LOAD(a->buffer->storage))
 GETTER(Buffer_IsOnCpu, BUFFER, bool, !a->buffer->memory->device->gpu)
-GETTER(Buffer_GetMemoryLayout, BUFFER, memory_layout,
-       ((memory_layout){sizeof(memory_layout), NULL,
-                        {sizeof a->out.details, NULL, a->buffer->shape.minor_to_major, a->buffer->shape.rank, NULL, NULL, 0},
-                        TILED}))
+
+ENTRY(Buffer_GetMemoryLayout, BUFFER; memory_layout layout;) {
+  const kiln_shape *shape = &a->buffer->shape;
+  a->layout = (memory_layout){.struct_size = sizeof a->layout, .type = TILED};
+  a->layout.details.struct_size = sizeof a->layout.details;
+  a->layout.details.numbers = shape->minor_to_major;
+  a->layout.details.count = shape->rank;
+  return NULL;
+}
 
 ENTRY(Buffer_ReadyEvent, BUFFER; kiln_event *event;) {
   if (LOAD(a->buffer->storage)) {
     a->event = kiln_event_retain(a->buffer->ready);
   } else {
     a->event = kiln_event_new();
-    kiln_event_set(a->event, kiln_error_new(KILN_INVALID_ARGUMENT, "The buffer has been deleted or donated."));
+    kiln_event_set(a->event, kiln_error_deleted());
   }
   return NULL;
 }
@@ -213,7 +218,8 @@ ENTRY(Buffer_ToHostBuffer, BUFFER; memory_layout *layout; void *data; size_t siz
     return NULL;
   }
   if (a->size < nbytes)
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "The buffer has %zu bytes, but there is room for %zu.", nbytes, a->size);
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The buffer has %zu bytes, but there is room for %zu.", nbytes,
+                          a->size);
   if (a->layout) RETURN_IF_ERROR(set_layout(&host, a->layout));
   int64_t strides[host.rank + 1];
   kiln_shape_strides(&host, strides);

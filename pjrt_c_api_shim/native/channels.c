@@ -54,7 +54,8 @@ ENTRY(CopyToDeviceStream_AddChunk, stream *stream; chunk *chunk; kiln_event *don
   }
   if (a->chunk->deleter) a->chunk->deleter(a->chunk->data, a->chunk->argument);
   a->done = kiln_event_done();
-  return size <= room ? NULL : kiln_error_new(KILN_INVALID_ARGUMENT, "The recv has room for %zu bytes, not %zu.", room, size);
+  if (size <= room) return NULL;
+  return kiln_error_new(KILN_INVALID_ARGUMENT, "The recv has room for %zu bytes, not %zu.", room, size);
 }
 
 ENTRY(CopyToDeviceStream_Destroy, stream *stream;) {

@@ -12,7 +12,8 @@ ENTRY(Plugin_Initialize, ) { return NULL; }
 static const int64_t stablehlo_version[] = {1, 25, 3};
 #define NAMED(text) .struct_size = sizeof(pjrt_named_value), .name = {text, sizeof text - 1}
 static const pjrt_named_value attributes[] = {
-    {NAMED("stablehlo_current_version"), .type = PJRT_INT64_LIST, .int64_array_value = stablehlo_version, .value_size = 3},
+    {NAMED("stablehlo_current_version"), .type = PJRT_INT64_LIST, .int64_array_value = stablehlo_version,
+     .value_size = 3},
     {NAMED("supports_cross_host_transfers"), .type = PJRT_BOOL, .bool_value = true, .value_size = 1},
 };
 

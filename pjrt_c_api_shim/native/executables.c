@@ -84,7 +84,8 @@ ENTRY(LoadedExecutable_Delete, EXECUTABLE;) {
 GETTER(LoadedExecutable_IsDeleted, EXECUTABLE, bool, LOAD(a->executable->is_deleted))
 GETTER(LoadedExecutable_AddressableDevices, EXECUTABLE, pjrt_list, FOR_EACH_MEMBER(local_devices))
 GETTER(LoadedExecutable_AddressableDeviceLogicalIds, EXECUTABLE, pjrt_list, FOR_EACH_MEMBER(logical_ids))
-GETTER(LoadedExecutable_GetDeviceAssignment, EXECUTABLE, pjrt_owned_text, pjrt_copy_of(a->executable->device_assignment))
+GETTER(LoadedExecutable_GetDeviceAssignment, EXECUTABLE, pjrt_owned_text,
+       pjrt_copy_of(a->executable->device_assignment))
 GETTER(LoadedExecutable_Fingerprint, EXECUTABLE, pjrt_text, a->executable->fingerprint)
 GETTER(Executable_Fingerprint, EXECUTABLE, pjrt_text, a->executable->fingerprint)
 GETTER(Executable_Name, EXECUTABLE, pjrt_text, a->executable->name)

@@ -8,10 +8,11 @@
 
 enum { MOST_DEVICES = 4096, TEXT_BYTES = 512 };
 
-static kiln_error *imagine(const char *name, const char *version, const char *target, int64_t devices, kiln_client **out) {
+static kiln_error *imagine(const char *version, const char *target, int64_t devices, kiln_client **out) {
   if (devices < 1 || devices > MOST_DEVICES)
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "A topology has 1 to %d devices, not %lld.", MOST_DEVICES, (long long)devices);
-  *out = kiln_client_imagine(name, version, target, (int)devices);
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "A topology has 1 to %d devices, not %lld.", MOST_DEVICES,
+                          (long long)devices);
+  *out = kiln_client_imagine(strncmp(target, "sm_", 3) ? "kiln" : "kiln_cuda", version, target, (int)devices);
   return NULL;
 }
 
@@ -21,8 +22,7 @@ ENTRY(TopologyDescription_Create, pjrt_text name; pjrt_list options; TOPOLOGY;) 
   char target[32], version[256] = "kiln";
   snprintf(target, sizeof target, "%.*s", (int)a->name.size, a->name.size ? a->name.data : "");
   pjrt_text_option(a->options, "version", version, sizeof version);
-  return imagine(strncmp(target, "sm_", 3) ? "kiln" : "kiln_cuda", version, target,
-                 pjrt_number_option(a->options, "num_devices", 1), &a->topology);
+  return imagine(version, target, pjrt_number_option(a->options, "num_devices", 1), &a->topology);
 }
 
 ENTRY(TopologyDescription_Destroy, TOPOLOGY;) { return NULL; }
@@ -36,7 +36,8 @@ GETTER(TopologyDescription_GetDeviceDescriptions, TOPOLOGY, pjrt_list,
 
 static const int32_t memory_kind_ids[] = {1, 2, 3};
 
-GETTER(TopologyDescription_GetMemorySpaceKindIds, TOPOLOGY, pjrt_list, ((pjrt_list){memory_kind_ids, KILN_MEMORY_KINDS}))
+GETTER(TopologyDescription_GetMemorySpaceKindIds, TOPOLOGY, pjrt_list,
+       ((pjrt_list){memory_kind_ids, KILN_MEMORY_KINDS}))
 
 /* jaxlib reads the stored form as a PjRtTopologyDescriptionProto, so this text is its field 2. */
 #define FIELD_HEADER "\x12\x80\x04"
@@ -62,7 +63,7 @@ ENTRY(TopologyDescription_Deserialize, pjrt_text stored; TOPOLOGY;) {
   if (a->stored.size == 3 + TEXT_BYTES) memcpy(text, a->stored.data + 3, TEXT_BYTES);
   if (sscanf(text, "kiln topology 1\n%zu devices for %31s\n%255[^\n]", &devices, target, version) < 2)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "These bytes are not a kiln topology.");
-  return imagine(strncmp(target, "sm_", 3) ? "kiln" : "kiln_cuda", version, target, (int64_t)devices, &a->topology);
+  return imagine(version, target, (int64_t)devices, &a->topology);
 }
 
 ENTRY(TopologyDescription_Fingerprint, TOPOLOGY; uint64_t fingerprint;) {

@@ -6,7 +6,7 @@
 
 pthread_mutex_t kiln_buffer_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static kiln_error *deleted(void) {
+kiln_error *kiln_error_deleted(void) {
   return kiln_error_new(KILN_INVALID_ARGUMENT, "The buffer has been deleted or donated.");
 }
 
@@ -71,23 +71,29 @@ void kiln_buffer_release(kiln_buffer *buffer) {
   free(buffer);
 }
 
-void kiln_buffer_delete(kiln_buffer *buffer) {
+static kiln_storage *take_storage(kiln_buffer *buffer) {
   pthread_mutex_lock(&kiln_buffer_lock);
   kiln_storage *storage = buffer->storage;
   STORE(buffer->storage, NULL);
   pthread_mutex_unlock(&kiln_buffer_lock);
-  kiln_storage_release(storage);
+  return storage;
 }
+
+kiln_error *kiln_buffer_begin_reading(kiln_buffer *buffer, kiln_storage **storage) {
+  pthread_mutex_lock(&kiln_buffer_lock);
+  if ((*storage = buffer->storage)) ADD(kiln_storage_retain(*storage)->readers, 1);
+  pthread_mutex_unlock(&kiln_buffer_lock);
+  return *storage ? NULL : kiln_error_deleted();
+}
+
+void kiln_buffer_delete(kiln_buffer *buffer) { kiln_storage_release(take_storage(buffer)); }
 
 kiln_error *kiln_buffer_bitcast(kiln_buffer *buffer, const kiln_shape *shape, kiln_buffer **out) {
   size_t before = kiln_shape_nbytes(&buffer->shape), after = kiln_shape_nbytes(shape);
   if (before != after)
     return kiln_error_new(KILN_INVALID_ARGUMENT, "A bitcast cannot turn %zu bytes into %zu.", before, after);
-  pthread_mutex_lock(&kiln_buffer_lock);
-  kiln_storage *storage = buffer->storage;
-  STORE(buffer->storage, NULL);
-  pthread_mutex_unlock(&kiln_buffer_lock);
-  if (!storage) return deleted();
+  kiln_storage *storage = take_storage(buffer);
+  if (!storage) return kiln_error_deleted();
   *out = kiln_buffer_new(shape, buffer->memory, storage, kiln_event_retain(buffer->ready));
   return NULL;
 }
@@ -102,7 +108,7 @@ kiln_error *kiln_buffer_add_view(kiln_buffer *buffer) {
     ADD(buffer->references, 1);
   }
   pthread_mutex_unlock(&kiln_buffer_lock);
-  return storage ? NULL : deleted();
+  return storage ? NULL : kiln_error_deleted();
 }
 
 kiln_error *kiln_buffer_drop_view(kiln_buffer *buffer) {
@@ -124,7 +130,7 @@ kiln_error *kiln_buffer_address(kiln_buffer *buffer, void **address) {
   kiln_storage *storage = buffer->views ? buffer->viewed : buffer->storage;
   *address = storage ? storage->data : NULL;
   pthread_mutex_unlock(&kiln_buffer_lock);
-  return storage ? NULL : deleted();
+  return storage ? NULL : kiln_error_deleted();
 }
 
 static void copy_strided(char *target, const int64_t *target_strides, const char *source,
@@ -203,13 +209,11 @@ static void finish_copy(kiln_error *error, void *argument) {
 
 /* It takes over `copy`, and the reference to its target. */
 static kiln_error *start_copy(kiln_buffer *buffer, pending_copy *copy, kiln_event **done) {
-  pthread_mutex_lock(&kiln_buffer_lock);
-  if ((copy->source = buffer->storage)) ADD(kiln_storage_retain(copy->source)->readers, 1);
-  pthread_mutex_unlock(&kiln_buffer_lock);
-  if (!copy->source) {
+  kiln_error *error = kiln_buffer_begin_reading(buffer, &copy->source);
+  if (error) {
     kiln_storage_release(copy->target);
     free(copy);
-    return deleted();
+    return error;
   }
   ADD(buffer->references, 1);
   copy->buffer = buffer;

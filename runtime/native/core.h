@@ -33,6 +33,9 @@ enum {
     if (e_) return e_;              \
   } while (0)
 
+/* For a library that is loaded when it is needed. Its functions are listed as X(name, parameters). */
+#define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
+
 /* Zeroed memory for the core's own small records. Without it nothing can go on, so it never fails. */
 void *kiln_record(size_t nbytes);
 
@@ -210,6 +213,9 @@ void kiln_shape_strides(const kiln_shape *, int64_t *byte_strides);
 /* It takes over the references to `storage` and `ready`. A NULL layout means row-major. */
 kiln_buffer *kiln_buffer_new(const kiln_shape *, kiln_memory *, kiln_storage *, kiln_event *ready);
 void kiln_buffer_delete(kiln_buffer *);
+kiln_error *kiln_error_deleted(void);
+/* Gives a reference to its storage, and counts the caller among the readers. */
+kiln_error *kiln_buffer_begin_reading(kiln_buffer *, kiln_storage **);
 kiln_error *kiln_buffer_add_view(kiln_buffer *);
 kiln_error *kiln_buffer_drop_view(kiln_buffer *);
 kiln_error *kiln_buffer_address(kiln_buffer *, void **);

@@ -41,7 +41,6 @@ typedef void *handle;
   X(cuGraphDestroy, handle)                                                                        \
   X(cuGraphExecDestroy, handle)
 
-#define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 DRIVER_FUNCTIONS(DECLARE)
 
 enum {
@@ -75,10 +74,11 @@ static kiln_error *checked(int status, const char *call) {
 kiln_error *kiln_cuda_device_count(int *count) {
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library)
-    return kiln_error_new(KILN_FAILED_PRECONDITION, "kiln_cuda needs NVIDIA's driver, but libcuda.so.1 is not installed.");
+    return kiln_error_new(KILN_FAILED_PRECONDITION,
+                          "kiln_cuda needs NVIDIA's driver, but libcuda.so.1 is not installed.");
 #define LOOK_UP(name, ...)              \
   if (!(name = dlsym(library, #name))) \
-    return kiln_error_new(KILN_FAILED_PRECONDITION, "kiln_cuda needs a newer NVIDIA driver: this one has no " #name ".");
+    return kiln_error_new(KILN_FAILED_PRECONDITION, "kiln_cuda needs a newer NVIDIA driver, with " #name ".");
   DRIVER_FUNCTIONS(LOOK_UP)
   if (cuInit(0) || cuDeviceGetCount(count) || *count == 0)
     return kiln_error_new(KILN_FAILED_PRECONDITION, "kiln_cuda needs an NVIDIA GPU, but the driver finds none.");

@@ -241,7 +241,8 @@ static bool can_start_at_once(execution *e) {
 static execution *new_execution(kiln_program *program, const kiln_member *member, const kiln_invocation *call) {
   size_t slots = program->parameter_count + program->result_count;
   size_t channel_bytes = call->channel_count * sizeof(kiln_channel);
-  execution *e = kiln_record(sizeof *e + slots * sizeof(slot) + program->binding_count * sizeof(void *) + channel_bytes);
+  size_t binding_bytes = program->binding_count * sizeof(void *);
+  execution *e = kiln_record(sizeof *e + slots * sizeof(slot) + binding_bytes + channel_bytes);
   ADD(program->references, 1);
   *e = (execution){.job.run = run_queued, .program = program, .member = member, .device = call->device,
                    .channel_count = call->channel_count, .arguments = (slot *)(e + 1)};

@@ -142,7 +142,8 @@ static kiln_error *use_channel(ffi_call_frame *frame, const ffi_buffers *arrays,
       RETURN_IF_ERROR(c->transfer(c, arrays->buffers[n]->data, nbytes[n]));
     return NULL;
   }
-  return kiln_error_new(KILN_INVALID_ARGUMENT, "The program has a %s on channel %lld, but the call has no callback for it.",
+  return kiln_error_new(KILN_INVALID_ARGUMENT,
+                        "The program has a %s on channel %lld, but the call has no callback for it.",
                         is_send ? "send" : "recv", (long long)id);
 }
 

@@ -17,7 +17,6 @@ enum { WORLD = 0x44000000, BYTE = 0x4c00010d, ERRORS_RETURN = 0x54000001, NO_REQ
   X(MPI_Irecv_c, void *, int64_t, int, int, int, int, int *)   \
   X(MPI_Test, int *, int *, void *)
 
-#define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 MPI_FUNCTIONS(DECLARE)
 
 enum { BEAT_TAG, FAILURE_TAG, FIRST_DEVICE_TAG, BEATS_PER_SECOND = 10 };

@@ -18,7 +18,6 @@ typedef struct unique_id {
   X(ncclSend, const void *, size_t, int, int, void *, void *) \
   X(ncclRecv, void *, size_t, int, int, void *, void *)
 
-#define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 NCCL_FUNCTIONS(DECLARE)
 
 enum { UINT8 = 1 };

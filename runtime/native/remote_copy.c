@@ -69,11 +69,8 @@ kiln_error *kiln_buffer_send(kiln_buffer *buffer, kiln_device *peer, kiln_event 
   for (size_t n = 1; n < buffer->shape.rank; n++)
     if (buffer->shape.minor_to_major[n] > buffer->shape.minor_to_major[n - 1])
       return kiln_error_new(KILN_UNIMPLEMENTED, "Only a row-major array can be sent to another process.");
-  pthread_mutex_lock(&kiln_buffer_lock);
-  kiln_storage *storage = buffer->storage;
-  if (storage) ADD(kiln_storage_retain(storage)->readers, 1);
-  pthread_mutex_unlock(&kiln_buffer_lock);
-  if (!storage) return kiln_error_new(KILN_INVALID_ARGUMENT, "The buffer has been deleted or donated.");
+  kiln_storage *storage;
+  RETURN_IF_ERROR(kiln_buffer_begin_reading(buffer, &storage));
   *done = start(storage, kiln_event_retain(buffer->ready), peer, true);
   return NULL;
 }

@@ -139,7 +139,8 @@ static kiln_error *out_of_memory(kiln_memory *memory, size_t nbytes) {
   for (int n = 0; n < MOST_NAMED_BLOCKS && largest[n]; n++) {
     size_t rank = LOAD(largest[n]->rank);
     end += sprintf(end, "%s %zu bytes (", n ? "," : " The largest buffers have", largest[n]->nbytes);
-    for (size_t dim = 0; dim < rank; dim++) end += sprintf(end, dim ? " x %lld" : "%lld", (long long)largest[n]->dims[dim]);
+    for (size_t dim = 0; dim < rank; dim++)
+      end += sprintf(end, dim ? " x %lld" : "%lld", (long long)largest[n]->dims[dim]);
     end += sprintf(end, rank ? ")" : "a program's own)");
   }
   pthread_mutex_unlock(&memory->lock);

@@ -35,7 +35,7 @@ def test_a_program_waits_for_its_infeed_after_its_outfeed():
 
 def test_an_infeed_of_the_wrong_shape_is_an_error():
     feeds.put_infeed([np.zeros(3, np.float32)])
-    with pytest.raises(Exception, match=r"takes \(f32\[2\]\), not \(float32\[3\]\)"):
+    with pytest.raises(Exception, match=r"takes \(f32\[2\]\), but got \(float32\[3\]\)"):
         primitive(through_feeds)(np.float32([1, 2])).block_until_ready()
     feeds.take_outfeed(timeout=60)
 

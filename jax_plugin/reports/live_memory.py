@@ -1,0 +1,39 @@
+"""Which arrays are alive at each step of a program's main computation."""
+
+import itertools
+
+from jax_kiln.codegen.compiler import Compilation
+from jax_kiln.codegen.dataflow import Array
+from jax_kiln.hlo.ir import Instruction
+
+
+class LiveMemory:
+    def __init__(self, compiled: Compilation) -> None:
+        module, frames = compiled.module, compiled.program.frames
+        instructions, lifetimes = module.entry.instructions, frames[module.entry].lifetimes
+        donated = {module.entry.parameters[number] for number in module.aliases.values()}
+        self._places = lifetimes.places
+        self._spans: dict[Array, range] = {}
+        changes = [0] * (len(instructions) + 2)
+        for chain, last in lifetimes.last_use.items():
+            first = self._places[chain.instruction]
+            if chain.instruction.opcode in ("parameter", "constant"):
+                first, last = 0, last if chain.instruction in donated else len(instructions)
+            self._spans[chain] = range(first, last + 1)
+            changes[first] += chain.shape.nbytes
+            changes[last + 1] -= chain.shape.nbytes
+
+        steps = {x for x, _ in module.steps.values()}
+        self.bytes_at: dict[Instruction, int] = {}
+        """Control flow counts with the memory of its largest body."""
+        for x, total in zip(instructions, itertools.accumulate(changes), strict=False):
+            if x in steps or x.opcode in ("while", "conditional"):
+                bodies = (frames[each].size.device for each in x.called if each in frames)
+                self.bytes_at[x] = total + max(bodies, default=0)
+
+    def arrays_at_peak(self) -> list[Array]:
+        """The largest first."""
+        steps = self.bytes_at
+        peak = self._places[max(steps, key=steps.__getitem__)] if steps else 0
+        arrays = (array for array, span in self._spans.items() if peak in span)
+        return sorted(arrays, key=lambda array: -array.shape.nbytes)
