@@ -10,6 +10,8 @@ from typing import Any
 from jax_kiln.codegen.kernel import scopes
 from jax_kiln.hlo.dtypes import F32, F64, PRED, DType
 
+_FLOAT_SELECT = re.compile(r"select i1 \S+ (float|double) ")
+
 
 def scalar_type(dtype: DType) -> str:
     """Narrow floats are just their bits."""
@@ -38,6 +40,15 @@ def _mangled(type_name: str) -> str:
     width, _, scalar = type_name.strip("<>").rpartition(" x ")
     scalar = {"float": "f32", "double": "f64", "ptr": "p0"}.get(scalar, scalar)
     return f"v{width}{scalar}" if width else scalar
+
+
+def _suits_quick_selection(body: str) -> bool:
+    """Straight scalar code gains nothing from LLVM's slower way of choosing instructions.
+
+    But the quick way selects between floats with a vector instruction, and folds a load into it,
+    which then reads 16 bytes where there may be only 4.
+    """
+    return "<" not in body and " = phi " not in body and not _FLOAT_SELECT.search(body)
 
 
 class Unit:
@@ -97,8 +108,7 @@ class Function:
     def text(self) -> str:
         lines = self._slots + self.entry.lines
         body = "\n".join([line if line[-1] == ":" else "  " + line for line in lines])
-        # Straight scalar code gains nothing from LLVM's slower way of choosing instructions.
-        haste = "" if "<" in body or " = phi " in body else " noinline optnone"
+        haste = " noinline optnone" * _suits_quick_selection(body)
         return f"define dso_local {self.header} nounwind{haste} {{\nentry:\n{body}\n}}"
 
     def do(self, instruction: str) -> None:

@@ -6,6 +6,7 @@ python -m tests.fuzzing.fuzz [--first SEED] [--seconds N] [--sharded]
 import argparse
 import faulthandler
 import itertools
+import sys
 import time
 import traceback
 
@@ -47,6 +48,7 @@ def main():
     sharded = options.sharded
     deadline, failed = time.monotonic() + options.seconds, 0
     for seed in itertools.count(options.first):
+        print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # In case it crashes.
         lib.kiln_guard_arrays(options.guarded * (-1) ** seed)
         if failure(seed, STEPS, sharded):
             failed += 1

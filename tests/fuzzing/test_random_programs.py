@@ -38,10 +38,9 @@ def test_schedules_for_other_vector_widths_agree_too(seed, lanes):
 
 def test_code_limited_to_avx2_agrees_too():
     code = (
-        "from tests.fuzzing import fuzz\nfor seed in range(1000, 1060): "
-        "fuzz.check(seed)\nprint('agreed')"
+        "from tests.fuzzing import fuzz\nfor seed in range(1000, 1060): fuzz.check(seed)\nprint(60)"
     )
-    assert output_of(code, KILN_CPU="avx2", KILN_TEST_PLATFORM=None) == "agreed"
+    assert output_of(code, KILN_CPU="avx2", KILN_TEST_PLATFORM=None) == "60"
 
 
 @pytest.mark.parametrize("side", [1, -1], ids=["after", "before"])
@@ -52,6 +51,22 @@ from tests.fuzzing import fuzz
 lib.kiln_guard_arrays({side})
 for seed in range(5000, 5080):
     fuzz.check(seed + 100 * {side})
+print("agreed")
+"""
+    assert output_of(code, KILN_TEST_PLATFORM=None) == "agreed"
+
+
+def test_a_select_between_scalars_reads_no_more_than_they_are():
+    code = """
+from jax_kiln._native import lib
+from tests.helpers import check_against_reference, parse
+lib.kiln_guard_arrays(1)
+check_against_reference(parse('''
+    x = f32[] parameter(0)
+    y = f32[] parameter(1)
+    z = f32[] parameter(2)
+    is_less = pred[] compare(x, y), direction=LT
+    ROOT r = f32[] select(is_less, z, x)'''))
 print("agreed")
 """
     assert output_of(code, KILN_TEST_PLATFORM=None) == "agreed"
