@@ -55,9 +55,8 @@ class Row(NamedTuple):
 def _start(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     jax.config.update("jax_platforms", environment["JAX_PLATFORMS"])
-    _loaded[:] = [
-        functools.partial(jax.jit(lambda x: x + 1), jax.device_put(np.zeros(8, np.float32)))
-    ]
+    tiny = jax.device_put(np.zeros(8, np.float32))
+    _loaded[:] = [functools.partial(jax.jit(lambda x: x + 1), tiny)]
     _loaded[0]().block_until_ready()
 
 
@@ -116,11 +115,8 @@ def _steady_seconds(workers: Sequence[ProcessPoolExecutor]) -> list[float]:
 def agree(actual: Any, expected: Any, rtol: float) -> bool:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
-    slack = (
-        0
-        if actual.dtype.kind in "biu"
-        else rtol * np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    )
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    slack = 0 if actual.dtype.kind in "biu" else rtol * largest
     return bool(np.allclose(actual, expected, rtol=0, atol=slack, equal_nan=True))
 
 

@@ -82,9 +82,8 @@ def generate(config: dict[str, Any], count: int, weights: Tree, prompt: jax.Arra
 def main() -> None:
     from tokenizers import Tokenizer
 
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    as_written = argparse.RawTextHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=as_written)
     parser.add_argument("prompt", nargs="?", default="The history of the steam engine begins with")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--tokens", type=int, default=32)

@@ -39,15 +39,13 @@ def loss_and_accuracy(parameters: Tree, tokens: jax.Array) -> tuple[jax.Array, j
     x = parameters["symbols"][tokens] + parameters["positions"]
     for layer in parameters["layers"]:
         qkv = jnp.split(jax.nn.standardize(x) @ layer["qkv"], 3, -1)
-        attended = jax.nn.dot_product_attention(
-            *(part.reshape(BATCH, LENGTH, HEADS, -1) for part in qkv)
-        )
+        heads = (part.reshape(BATCH, LENGTH, HEADS, -1) for part in qkv)
+        attended = jax.nn.dot_product_attention(*heads)
         x += attended.reshape(x.shape) @ layer["out"]
         x += jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"]
     scores, wanted = jax.nn.log_softmax(jax.nn.standardize(x) @ parameters["head"]), tokens[:, ::-1]
-    return -jnp.take_along_axis(scores, wanted[..., None], -1).mean(), (
-        scores.argmax(-1) == wanted
-    ).mean()
+    accuracy = (scores.argmax(-1) == wanted).mean()
+    return -jnp.take_along_axis(scores, wanted[..., None], -1).mean(), accuracy
 
 
 def train_step(state: Tree, tokens: jax.Array) -> tuple[Tree, Tree]:
@@ -57,9 +55,8 @@ def train_step(state: Tree, tokens: jax.Array) -> tuple[Tree, Tree]:
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradients)
     square = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * g * g, square, gradients)
     rate = 3e-3 * jnp.sqrt(1 - 0.99 ** (count + 1)) / (1 - 0.9 ** (count + 1))
-    parameters = jax.tree.map(
-        lambda p, m, v: p - rate * m / (jnp.sqrt(v) + 1e-8), parameters, mean, square
-    )
+    steps = jax.tree.map(lambda m, v: rate * m / (jnp.sqrt(v) + 1e-8), mean, square)
+    parameters = jax.tree.map(jnp.subtract, parameters, steps)
     return (parameters, mean, square, count + 1), figures
 
 

@@ -1,5 +1,7 @@
 """Shapes that are large or odd enough to reach each schedule's edges. NumPy has the answers."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.hlo.formats import read_module
+from jax_kiln.support import machine
 from jax_kiln.support.options import Options
 from tests.helpers import (
     MAX,
@@ -172,6 +175,12 @@ def test_a_scan_over_a_reduction_that_is_the_same_along_the_scan():
     check_against_reference(parse(entry, MAX))
 
 
+def is_one_kernel_if_it_should_be(module, scores):
+    """A CPU stores scores that fit in its second-level cache."""
+    should_be = ON_GPU or 4 * scores > machine.cache_bytes(2)
+    return (opcodes(module.entry) == ["fusion"]) == should_be
+
+
 @pytest.mark.parametrize("length, depth", [(77, 24), (130, 40), (521, 24)])
 def test_attention_with_rows_that_are_masked_at_first_or_wholly(length, depth):
     def attention(q, k, v, is_visible):
@@ -184,7 +193,7 @@ def test_attention_with_rows_that_are_masked_at_first_or_wholly(length, depth):
     args = [*arrays, np.triu(np.ones((length, length), bool), 1)]
     module = read_module(jax.jit(attention).lower(*args).as_text().encode(), "mlir")
     check_against_reference(module, args, rtol=1e-5)
-    assert opcodes(module.entry) == ["fusion"] or (length < 512 and not ON_GPU)
+    assert is_one_kernel_if_it_should_be(module, scores=2 * length * length)
 
 
 @pytest.mark.parametrize("batch, queries, keys", [((1, 1), 999, 550), ((1, 3), 50, 3601)])
@@ -197,4 +206,4 @@ def test_long_attention_stores_no_scores(batch, queries, keys):
     with jax.default_matmul_precision("highest"):
         module = read_module(jax.jit(attention).lower(*args).as_text().encode(), "mlir")
     check_against_reference(module, args, rtol=1e-5)
-    assert opcodes(module.entry) == ["fusion"]
+    assert is_one_kernel_if_it_should_be(module, scores=math.prod(batch) * queries * keys)

@@ -16,7 +16,7 @@ from jax_kiln.hlo.ops.indexing import GatherNumbers
 from jax_kiln.hlo.ops.movement import Padding, Range
 from jax_kiln.hlo.ops.reduction import identity
 from jax_kiln.hlo.ops.window import Window
-from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.shape import Shape, placed
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 33, 40, 64, 70, 130, 300]
 COMMON = [F32] * 8 + [S32] * 3 + [dtypes.F64, dtypes.BF16, dtypes.F16, PRED, dtypes.U8, dtypes.C64]
@@ -107,23 +107,19 @@ class Generator:
         """The sign of a zero sum depends on the order."""
         return self.b.apply("add", x, 0) if x.dtype.part.is_float else x
 
+    def summed(self, *args, **attrs):
+        return self.positive_zeros(self.b.make(*args, **attrs))
+
     def starts(self, dims):
         raw = self.b.convert(self.like(S32, dims), S32)
-        return self.b.apply(
-            "add", self.b.apply("multiply", raw, self.rng.choice([1, 1, 3])), self.rng.randrange(4)
-        )
+        scaled = self.b.apply("multiply", raw, self.rng.choice([1, 1, 3]))
+        return self.b.apply("add", scaled, self.rng.randrange(4))
 
     def window(self, size):
         low, high = (self.rng.choice([0, 0, 1, 2, -1 if size > 2 else 0]) for _ in "lh")
-        rare = [1, 1, 1, 2]
-        return Window(
-            self.rng.randint(1, 3),
-            self.rng.choice(rare),
-            low,
-            high,
-            self.rng.choice(rare),
-            self.rng.choice(rare),
-        )
+        size = self.rng.randint(1, 3)
+        stride, *dilations = (self.rng.choice([1, 1, 1, 2]) for _ in range(3))
+        return Window(size, stride, low, high, *dilations)
 
     # Steps
 
@@ -140,9 +136,8 @@ class Generator:
 
     def select(self):
         x = self.any()
-        direction = self.rng.choice(
-            ["EQ", "NE"] if x.dtype.is_complex else ["EQ", "NE", "LT", "LE", "GT", "GE"]
-        )
+        directions = ["EQ", "NE"] + ["LT", "LE", "GT", "GE"] * (not x.dtype.is_complex)
+        direction = self.rng.choice(directions)
         test, dtype = self.b.compare(x, direction, self.like(x.dtype, x.dims)), self.dtype()
         return self.b.select(test, self.like(dtype, x.dims), self.like(dtype, x.dims))
 
@@ -165,11 +160,8 @@ class Generator:
     def slice(self):
         x = self.any(1)
         bounds = [(self.rng.randint(0, n // 3), n - self.rng.randint(0, n // 3)) for n in x.dims]
-        return self.b.make(
-            "slice",
-            [x],
-            ranges=tuple(Range(*each, self.rng.choice([1, 1, 1, 2, 3])) for each in bounds),
-        )
+        ranges = tuple(Range(*each, self.rng.choice([1, 1, 1, 2, 3])) for each in bounds)
+        return self.b.make("slice", [x], ranges=ranges)
 
     def pad(self):
         x = self.any(1, self.largest // 4)
@@ -181,9 +173,8 @@ class Generator:
     def concatenate(self):
         x = self.any(1, self.largest // 2)
         dim = self.rng.randrange(x.shape.rank)
-        sizes = [
-            self.rng.choice([1, 2, 9, x.dims[dim]]) for _ in range(self.rng.choice([1, 1, 2, 5]))
-        ]
+        count = self.rng.choice([1, 1, 2, 5])
+        sizes = [self.rng.choice([1, 2, 9, x.dims[dim]]) for _ in range(count)]
         others = [self.like(x.dtype, (*x.dims[:dim], size, *x.dims[dim + 1 :])) for size in sizes]
         return self.b.concatenate(self.shuffled([x, *others]), dim)
 
@@ -192,9 +183,8 @@ class Generator:
 
     def dynamic_slice(self):
         x = self.any(1)
-        return self.b.make(
-            "dynamic-slice", [x, *(self.starts(()) for _ in x.dims)], sizes=self.box(x)
-        )
+        starts = [self.starts(()) for _ in x.dims]
+        return self.b.make("dynamic-slice", [x, *starts], sizes=self.box(x))
 
     def dynamic_update(self):
         x = self.any(1)
@@ -219,15 +209,13 @@ class Generator:
         )
         mapped = tuple(self.shuffled(of["collapsed"] + of["sliding"]))
         paired = [x.dims[d] for d in of["batch"]]
-        extra = self.dims(
-            self.rng.randrange(3), max(1, most // max(1, math.prod(sizes) * math.prod(paired)))
-        )
+        room = most // max(1, math.prod(sizes) * math.prod(paired))
+        extra = self.dims(self.rng.randrange(3), max(1, room))
         batch = [*paired, *extra]
         windows = [n for n, role in zip(sizes, roles, strict=True) if role in ("window", "sliding")]
         offsets = tuple(sorted(self.rng.sample(range(len(batch) + len(windows)), len(windows))))
-        numbers = GatherNumbers(
-            offsets, of["collapsed"], mapped, len(batch), of["batch"], tuple(range(len(paired)))
-        )
+        batching = of["batch"], tuple(range(len(paired)))
+        numbers = GatherNumbers(offsets, of["collapsed"], mapped, len(batch), *batching)
         dims = list(batch)
         for offset, size in zip(offsets, windows, strict=True):
             dims.insert(offset, size)
@@ -243,18 +231,15 @@ class Generator:
         numbers, indices, _, dims = self.indexing(x, 800)
         update = self.tamed(self.like(S32, dims), x.dtype)
         combine = self.b.binary_function(self.rng.choice(["add", "maximum"]), x.dtype)
-        return self.positive_zeros(
-            self.b.make(
-                "scatter", [x, indices, update], called=[combine], numbers=numbers, unique=False
-            )
-        )
+        attrs = {"numbers": numbers, "unique": False}
+        return self.summed("scatter", [x, indices, update], called=[combine], **attrs)
 
     def fold(self, x, opcode, **attrs):
         step = self.rng.choice(["add", "add", "maximum", "minimum"])
         x = self.tamed(x) if step == "add" or x.dtype.is_complex or x.dtype.bits < 16 else x
         operands = [x, self.b.full(identity(step, x.dtype), x.dtype)]
-        return self.positive_zeros(
-            self.b.make(opcode, operands, called=[self.b.binary_function(step, x.dtype)], **attrs)
+        return self.summed(
+            opcode, operands, called=[self.b.binary_function(step, x.dtype)], **attrs
         )
 
     def reduce(self):
@@ -269,38 +254,31 @@ class Generator:
         x = self.values[-1] if self.values and self.values[-1].dims else self.any(1)
         reduced = self.rng.choice([[x.shape.rank - 1], self.subset(x.shape.rank)])
         total = self.fold(x, "reduce", dimensions=tuple(reduced))
-        spread = self.b.broadcast(
-            total, x.dims, [d for d in range(x.shape.rank) if d not in reduced]
-        )
+        kept = [dim for dim in range(x.shape.rank) if dim not in reduced]
+        spread = self.b.broadcast(total, x.dims, kept)
         return self.b.apply("subtract", self.b.convert(x, total.dtype), spread)
 
     def argmax(self):
         def better(b, value, place, other_value, other_place):
-            is_tied = b.apply(
-                "and", b.compare(value, "EQ", other_value), b.compare(place, "LT", other_place)
-            )
+            is_equal = b.compare(value, "EQ", other_value)
+            is_tied = b.apply("and", is_equal, b.compare(place, "LT", other_place))
             keeps = b.apply("or", b.compare(value, "GT", other_value), is_tied)
-            return b.tuple(
-                [b.select(keeps, value, other_value), b.select(keeps, place, other_place)]
-            )
+            pairs = (value, other_value), (place, other_place)
+            return b.tuple([b.select(keeps, *pair) for pair in pairs])
 
         x = self.tamed(self.any(1), F32)
         dim = self.rng.randrange(x.shape.rank)
         reducer = self.b.function("better", [Shape(F32), Shape(S32)] * 2, better)
         operands = [x, self.b.iota(x.dims, dim), self.b.full(-math.inf, F32), self.b.full(0, S32)]
-        value, place = self.b.unpack(
-            self.b.make("reduce", operands, called=[reducer], dimensions=(dim,))
-        )
+        best = self.b.make("reduce", operands, called=[reducer], dimensions=(dim,))
+        value, place = self.b.unpack(best)
         self.values.append(value)
         return place
 
     def reduce_window(self):
         x = self.any(1, self.largest // 4)
-        return self.fold(
-            x,
-            "reduce-window",
-            window=tuple(self.window(n) if self.rng.random() < 0.5 else Window() for n in x.dims),
-        )
+        window = tuple(self.window(n) if self.rng.random() < 0.5 else Window() for n in x.dims)
+        return self.fold(x, "reduce-window", window=window)
 
     def cumulative(self):
         x = self.any(1)
@@ -312,32 +290,20 @@ class Generator:
     def dot(self):
         x = self.tamed(self.any(1))
         roles = [self.rng.choice(["free", "free", "inner", "inner", "batch"]) for _ in x.dims]
-        inner, batch = (
-            [d for d, each in enumerate(roles) if each == role] for role in ("inner", "batch")
-        )
+        inner = tuple(dim for dim, role in enumerate(roles) if role == "inner")
+        batch = tuple(dim for dim, role in enumerate(roles) if role == "batch")
         shared = [x.dims[d] for d in inner + batch]
         free = math.prod(n for n, r in zip(x.dims, roles, strict=True) if r != "inner")
-        sizes = [
-            *shared,
-            *self.dims(
-                self.rng.randrange(3), max(1, 4 * self.largest // max(1, free, math.prod(shared)))
-            ),
-        ]
+        room = 4 * self.largest // max(1, free, math.prod(shared))
+        sizes = [*shared, *self.dims(self.rng.randrange(3), max(1, room))]
         order = self.shuffled(range(len(sizes)))
         y = self.tamed(self.like(S32, [sizes[n] for n in order]), x.dtype)
-        places = [order.index(n) for n in range(len(shared))]
-        numbers = DotNumbers(
-            tuple(inner), tuple(places[: len(inner)]), tuple(batch), tuple(places[len(inner) :])
-        )
-        operands = (
-            [self.b.convert(each, dtypes.BF16) for each in (x, y)]
-            if x.dtype is F32 and self.rng.random() < 0.2
-            else [x, y]
-        )
+        places = tuple(order.index(n) for n in range(len(shared)))
+        numbers = DotNumbers(inner, places[: len(inner)], batch, places[len(inner) :])
+        is_narrow = x.dtype is F32 and self.rng.random() < 0.2
+        operands = [self.b.convert(each, dtypes.BF16 if is_narrow else x.dtype) for each in (x, y)]
         precision = self.rng.choice(["default", "highest"])
-        return self.positive_zeros(
-            self.b.make("dot", operands, x.shape, numbers=numbers, precision=precision)
-        )
+        return self.summed("dot", operands, x.shape, numbers=numbers, precision=precision)
 
     def convolution(self):
         spatial = self.dims(self.rng.randint(1, 2), 150)
@@ -348,35 +314,17 @@ class Generator:
         window = tuple(
             self.window(n)._replace(window_reversal=self.rng.random() < 0.2) for n in spatial
         )
-        image = (
-            (batch * groups, inputs, *spatial) if by_batch else (batch, inputs * groups, *spatial)
-        )
+        batch_groups, feature_groups = (groups, 1) if by_batch else (1, groups)
+        image = (batch * batch_groups, inputs * feature_groups, *spatial)
         operands, fields = [], []
         for sizes in (image, (outputs * groups, inputs, *(each.size for each in window)), None):
             order = self.shuffled(range(len(image)))
             fields += [order[0], order[1], tuple(order[2:])]
             if sizes:
-                operands.append(
-                    self.tamed(
-                        self.like(S32, [sizes[order.index(d)] for d in range(len(sizes))]), F32
-                    )
-                )
-        counts = {
-            "feature_groups": 1 if by_batch else groups,
-            "batch_groups": groups if by_batch else 1,
-        }
-        numbers = ConvolutionNumbers(*fields)
-        return self.positive_zeros(
-            self.b.make(
-                "convolution",
-                operands,
-                Shape(F32),
-                numbers=numbers,
-                window=window,
-                **counts,
-                precision="default",
-            )
-        )
+                operands.append(self.tamed(self.like(S32, placed(sizes, order)), F32))
+        attrs = {"numbers": ConvolutionNumbers(*fields), "window": window}
+        attrs |= {"feature_groups": feature_groups, "batch_groups": batch_groups}
+        return self.summed("convolution", operands, Shape(F32), **attrs, precision="default")
 
     def sort(self):
         key = self.positive_zeros(self.tamed(self.any(1, 400)))
@@ -385,21 +333,15 @@ class Generator:
         direction = self.rng.choice(["LT", "GT"])
         shapes = [Shape(x.dtype) for x in (key, payload) for _ in "lr"]
         less = self.b.function(
-            "less", shapes, lambda b, x, y, *_: b.compare(x, direction, y, is_total)
+            "less", shapes, lambda b, *x: b.compare(x[0], direction, x[1], is_total)
         )
-        return self.b.element(
-            self.b.make(
-                "sort", [key, payload], called=[less], dimension=self.rng.randrange(key.shape.rank)
-            ),
-            1,
-        )
+        dim = self.rng.randrange(key.shape.rank)
+        return self.b.element(self.b.make("sort", [key, payload], called=[less], dimension=dim), 1)
 
     def top_k(self):
         x = self.tamed(self.any(1))
-        return self.b.element(
-            self.b.make("topk", [x], k=min(x.dims[-1], self.rng.choice([1, 2, 7])), largest=True),
-            self.rng.randrange(2),
-        )
+        k = min(x.dims[-1], self.rng.choice([1, 2, 7]))
+        return self.b.element(self.b.make("topk", [x], k=k, largest=True), self.rng.randrange(2))
 
     def nested(self, b, inputs, wanted):
         """A body that returns arrays like `wanted`: some new, some its inputs, perhaps swapped."""
@@ -412,26 +354,22 @@ class Generator:
     def loop(self):
         state = [self.any() for _ in range(self.rng.randint(1, 3))]
         state.append(self.like(state[0].dtype, state[0].dims))
-        results = self.b.repeat(
-            self.rng.randrange(4), state, lambda b, *inputs: self.nested(b, inputs, state)
-        )
+        trips = self.rng.randrange(4)
+        results = self.b.repeat(trips, state, lambda b, *inputs: self.nested(b, inputs, state))
         self.values += results[1:]
         return results[0]
 
     def conditional(self):
         inputs = [self.any() for _ in range(2)]
         args = self.b.tuple(inputs)
-        branches = [
-            self.b.function(
-                "branch",
-                [args.shape],
-                lambda b, packed: b.tuple(self.nested(b, b.unpack(packed), inputs)),
-            )
-            for _ in range(self.rng.randint(2, 3))
-        ]
-        results = self.b.unpack(
-            self.b.make("conditional", [self.starts(()), *[args] * len(branches)], called=branches)
-        )
+
+        def branch(b, packed):
+            return b.tuple(self.nested(b, b.unpack(packed), inputs))
+
+        count = self.rng.randint(2, 3)
+        branches = [self.b.function("branch", [args.shape], branch) for _ in range(count)]
+        operands = [self.starts(()), *[args] * count]
+        results = self.b.unpack(self.b.make("conditional", operands, called=branches))
         self.values.append(results[1])
         return results[0]
 
