@@ -108,15 +108,20 @@ typedef struct kiln_network {
 
 enum { KILN_SIZE_CLASSES = 64 * 8, KILN_MOST_LOCAL_DEVICES = 1024 };
 
+/* Freed blocks that are kept for reuse. */
+typedef struct {
+  pthread_mutex_t lock; /* Also guards the lists of used blocks of the memories that draw on it. */
+  struct kiln_block *blocks[KILN_SIZE_CLASSES];
+  size_t spare_bytes, used_bytes, peak_used_bytes;
+} kiln_spares;
+
 struct kiln_memory {
   const void *reserved; /* jaxlib looks for a table of functions here. */
   kiln_device *device;
   int id, kind;
   char name[64];
   int64_t bytes_in_use, peak_bytes_in_use, allocations;
-  pthread_mutex_t lock;
-  struct kiln_block *spare_blocks[KILN_SIZE_CLASSES];
-  size_t spare_bytes;
+  kiln_spares gpu_spares;
   struct kiln_block *used_blocks;
 };
 

@@ -37,7 +37,7 @@ static kiln_device *new_device(kiln_client *client, int id, int process, int ord
     kiln_memory *memory = device->memories[n] = kiln_record(sizeof *memory);
     memory->device = device;
     memory->kind = n;
-    pthread_mutex_init(&memory->lock, NULL);
+    pthread_mutex_init(&memory->gpu_spares.lock, NULL);
   }
   number_device(device, id);
   return device;

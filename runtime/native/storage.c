@@ -35,6 +35,12 @@ bool kiln_memory_is_on_gpu(const kiln_memory *memory) {
   return memory->device->gpu && memory->kind == KILN_DEVICE_MEMORY;
 }
 
+/* CPU devices all draw on the same RAM, so what they keep does not multiply with their number. */
+static kiln_spares *spares_of(kiln_memory *memory) {
+  static kiln_spares cpu_spares = {.lock = PTHREAD_MUTEX_INITIALIZER};
+  return memory->device->gpu ? &memory->gpu_spares : &cpu_spares;
+}
+
 /* Eight classes for each power of two, so at most an eighth is wasted. */
 static int size_class(size_t *size) {
   int shift = 60 - __builtin_clzll(*size - 1);
@@ -58,21 +64,23 @@ static void free_block(kiln_memory *memory, kiln_block *block) {
 }
 
 static void free_spare_blocks(kiln_memory *memory) {
+  kiln_spares *spares = spares_of(memory);
   for (int n = 0; n < KILN_SIZE_CLASSES; n++)
-    for (kiln_block *block; (block = memory->spare_blocks[n]);) {
-      memory->spare_blocks[n] = block->next;
+    for (kiln_block *block; (block = spares->blocks[n]);) {
+      spares->blocks[n] = block->next;
       free_block(memory, block);
     }
-  memory->spare_bytes = 0;
+  spares->spare_bytes = 0;
 }
 
 static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes) {
+  kiln_spares *spares = spares_of(memory);
   int class = size_class(&size);
-  pthread_mutex_lock(&memory->lock);
-  kiln_block *block = memory->spare_blocks[class];
+  pthread_mutex_lock(&spares->lock);
+  kiln_block *block = spares->blocks[class];
   if (block) {
-    memory->spare_blocks[class] = block->next;
-    memory->spare_bytes -= size;
+    spares->blocks[class] = block->next;
+    spares->spare_bytes -= size;
   } else {
     char *start = allocate(memory, size);
     if (!start) {
@@ -87,35 +95,39 @@ static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes) {
     }
   }
   if (block) {
+    spares->used_bytes += size;
+    if (spares->used_bytes > spares->peak_used_bytes) spares->peak_used_bytes = spares->used_bytes;
     block->nbytes = nbytes;
     STORE(block->rank, 0);
     block->link = &memory->used_blocks;
     if ((block->next = memory->used_blocks)) block->next->link = &block->next;
     memory->used_blocks = block;
   }
-  pthread_mutex_unlock(&memory->lock);
+  pthread_mutex_unlock(&spares->lock);
   return block;
 }
 
 /* Enough for several programs to take turns, but in proportion to what they use. */
 static size_t most_spare_bytes(kiln_memory *memory) {
   if (memory->device->gpu) return kiln_memory_is_on_gpu(memory) ? SIZE_MAX : MOST_SPARE_HOST_BYTES;
-  size_t generous = SPARE_TIMES_PEAK * ((size_t)LOAD(memory->peak_bytes_in_use) + SMALLEST_KEPT);
+  size_t generous = SPARE_TIMES_PEAK * spares_of(memory)->peak_used_bytes;
   return generous < MOST_SPARE_HOST_BYTES ? generous : MOST_SPARE_HOST_BYTES;
 }
 
 static void return_block(kiln_memory *memory, kiln_block *block) {
+  kiln_spares *spares = spares_of(memory);
+  pthread_mutex_lock(&spares->lock);
   size_t limit = most_spare_bytes(memory);
   bool is_kept = block->size <= limit;
-  pthread_mutex_lock(&memory->lock);
+  spares->used_bytes -= block->size;
   if ((*block->link = block->next)) block->next->link = block->link;
   if (is_kept) {
-    if (memory->spare_bytes + block->size > limit) free_spare_blocks(memory);
-    block->next = memory->spare_blocks[block->size_class];
-    memory->spare_blocks[block->size_class] = block;
-    memory->spare_bytes += block->size;
+    if (spares->spare_bytes + block->size > limit) free_spare_blocks(memory);
+    block->next = spares->blocks[block->size_class];
+    spares->blocks[block->size_class] = block;
+    spares->spare_bytes += block->size;
   }
-  pthread_mutex_unlock(&memory->lock);
+  pthread_mutex_unlock(&spares->lock);
   if (!is_kept) free_block(memory, block);
 }
 
@@ -129,7 +141,7 @@ void kiln_storage_describe(kiln_storage *storage, const kiln_shape *shape) {
 static kiln_error *out_of_memory(kiln_memory *memory, size_t nbytes) {
   char text[1024] = "", *end = text;
   const kiln_block *largest[MOST_NAMED_BLOCKS + 1] = {NULL};
-  pthread_mutex_lock(&memory->lock);
+  pthread_mutex_lock(&spares_of(memory)->lock);
   for (const kiln_block *block = memory->used_blocks; block; block = block->next) {
     int place = MOST_NAMED_BLOCKS;
     for (; place > 0 && (!largest[place - 1] || largest[place - 1]->nbytes < block->nbytes); place--)
@@ -143,7 +155,7 @@ static kiln_error *out_of_memory(kiln_memory *memory, size_t nbytes) {
       end += sprintf(end, dim ? " x %lld" : "%lld", (long long)largest[n]->dims[dim]);
     end += sprintf(end, rank ? ")" : "a program's own)");
   }
-  pthread_mutex_unlock(&memory->lock);
+  pthread_mutex_unlock(&spares_of(memory)->lock);
   return kiln_error_new(KILN_RESOURCE_EXHAUSTED, "Out of memory: %s cannot give %zu bytes; %lld are in use.%s%s",
                         memory->name, nbytes, (long long)LOAD(memory->bytes_in_use), text, *text ? "." : "");
 }

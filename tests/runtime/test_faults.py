@@ -98,6 +98,20 @@ except jax.errors.JaxRuntimeError as error:
     assert str(4 << 48) in printed and "12000000 bytes (1000 x 3000)" in printed
 
 
+def test_memory_kept_for_reuse_does_not_grow_with_the_number_of_devices():
+    code = """
+import numpy as np
+from tests.fuzzing.soak import resident_mib
+
+array = np.ones(64 << 20, np.uint8)
+for device in jax.devices():
+    jax.device_put(array, device).block_until_ready().delete()
+    print(resident_mib())
+"""
+    resident = list(map(int, output_of(PRELUDE + code, JAX_NUM_CPU_DEVICES="8").split()))
+    assert len(resident) == 8 and resident[-1] - resident[0] < 2 * 64
+
+
 def test_an_untested_jax_gets_one_warning():
     code = """
 import warnings, jax
