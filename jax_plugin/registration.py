@@ -25,7 +25,7 @@ PLATFORMS = ("kiln", "kiln_cuda")
 
 _PRIORITY = -100  # Below the CPU's, so that kiln is the default only when it is asked for.
 _DEVICE_COUNT_FLAG = r"--xla_force_host_platform_device_count=(\d+)"
-_TESTED_JAX = (0, 10, 2), (0, 12, 1)
+_TESTED_JAX = (0, 10, 2), (0, 12, 2)
 _OPTIONS_THAT_SHAPE_CODE = """autotune calibration check devices_per_host dump_snapshots fusion
     network_round_trip network_speed overlap_bytes""".split()
 
