@@ -1,8 +1,10 @@
 """The PJRT entry points that need the compiler. The C side imports this module on first use."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
+from types import TracebackType
 
 from jax_kiln import protos
 from jax_kiln._native import ffi, lib
@@ -19,14 +21,31 @@ from jax_kiln.runtime.loader import (
     gpu_architecture,
     loaded_program,
 )
-from jax_kiln.runtime.native_calls import CData, bytes_of, error_for
-from jax_kiln.support.errors import InvalidArgument
+from jax_kiln.runtime.native_calls import CData, bytes_of, error_for, new_error
+from jax_kiln.support.errors import Code, InvalidArgument
 
 _OPTIMIZED_FORMAT = ffi.new("char[]", b"hlo_with_config")
 
 _executables: weakref.WeakKeyDictionary[LoadedProgram, Executable] = weakref.WeakKeyDictionary()
+_interruptions: list[BaseException] = []
 
 custom_partitioners[custom_partitioning.TARGET] = custom_partitioning.partition
+
+
+def _on_error(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> CData:
+    """On the main thread a signal's handler may raise, and that is meant for the user's code."""
+    if isinstance(error, Exception) or threading.current_thread() is not threading.main_thread():
+        return error_for(kind, error, trace)
+    _interruptions.append(error)
+    return new_error(Code.CANCELLED, "Interrupted.")
+
+
+def raise_interruption() -> None:
+    """The C side has Python call this once a cancelled entry point has returned."""
+    if _interruptions:
+        raise _interruptions.pop()
 
 
 def entry_point(body: Callable[[CData], None]) -> None:
@@ -35,7 +54,7 @@ def entry_point(body: Callable[[CData], None]) -> None:
         body(args)
         return ffi.NULL
 
-    ffi.def_extern(onerror=error_for)(succeeds)
+    ffi.def_extern(onerror=_on_error)(succeeds)
 
 
 def executable_of(program: CData) -> Executable:

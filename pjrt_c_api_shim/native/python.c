@@ -15,6 +15,8 @@ static kiln_error *python_optimized_program(pjrt_optimized_program_args *);
 /* PyImport_ImportModule would ask the running frame for `__import__`, which a namedtuple's lacks. */
 static PyObject *import(const char *name) { return PyImport_ImportModuleLevel(name, NULL, NULL, NULL, 0); }
 
+static const char ENTRY_POINTS[] = "jax_kiln.pjrt_c_api_shim.entry_points";
+
 static int32_t is_asking;
 
 /* Python calls this on the main thread, between two of its instructions. */
@@ -52,7 +54,7 @@ static kiln_error *import_entry_points(void) {
   PyGILState_STATE gil = PyGILState_Ensure();
   if (!kiln_ask_about_interrupts) kiln_ask_about_interrupts = ask_about_interrupts;
   kiln_error *error = NULL;
-  PyObject *module = import("jax_kiln.pjrt_c_api_shim.entry_points");
+  PyObject *module = import(ENTRY_POINTS);
   if (!module) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
@@ -60,6 +62,7 @@ static kiln_error *import_entry_points(void) {
     const char *reason = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
     error = kiln_error_new(KILN_INTERNAL, "kiln's compiler failed to load: %s", reason ? reason : "no reason given");
     PyErr_Clear();
+    if (PyErr_GivenExceptionMatches(type, PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
     Py_XDECREF(text);
     Py_XDECREF(type);
     Py_XDECREF(value);
@@ -70,6 +73,21 @@ static kiln_error *import_entry_points(void) {
   return error;
 }
 
+/* Python calls this on the main thread too. `import` would give the top package. */
+static int raise_interruption(void *unused) {
+  (void)unused;
+  PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), ENTRY_POINTS);
+  if (!module) return 0;
+  PyObject *result = PyObject_CallMethod(module, "raise_interruption", NULL);
+  Py_XDECREF(result);
+  return result ? 0 : -1;
+}
+
+static kiln_error *pass_on_interruption(kiln_error *error) {
+  if (error && kiln_error_code(error) == KILN_CANCELLED) Py_AddPendingCall(raise_interruption, NULL);
+  return error;
+}
+
 /* jaxlib may call from a thread that flushes subnormals, which would change constants. */
 #define IN_PYTHON(name, function)                 \
   kiln_error *name(void *args) {                  \
@@ -77,7 +95,7 @@ static kiln_error *import_entry_points(void) {
     kiln_error *error = import_entry_points();    \
     if (!error) error = function(args);           \
     kiln_restore_float_mode(float_mode);          \
-    return error;                                 \
+    return pass_on_interruption(error);           \
   }
 
 #define ENTRY_IN_PYTHON(name, function, size) \

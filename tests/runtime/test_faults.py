@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import ON_GPU, output_of
+from tests.helpers import ON_GPU, output_of, run_python
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the emulator runs in Python's own threads")
 
@@ -51,6 +51,35 @@ except KeyboardInterrupt:
     print(len(emitted), carries_on())
 """
     assert output_of(PRELUDE + code) == "3 True"
+
+
+def test_ctrl_c_while_the_compiler_loads_is_a_keyboard_interrupt():
+    code = """
+import sys
+class Interrupts:
+    def find_spec(self, name, *args):
+        if name == "jax_kiln.runtime.executables":
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+sys.meta_path.insert(0, Interrupts())
+try:
+    carries_on()
+except KeyboardInterrupt:
+    print(carries_on())
+"""
+    assert output_of(PRELUDE + code) == "True"
+
+
+def test_a_handler_that_exits_during_a_compile_ends_the_process_with_its_status():
+    code = """
+import sys
+from jax_kiln.codegen.cpu import backend
+emit = backend.emit_kernel
+backend.emit_kernel = lambda *args: signal.raise_signal(signal.SIGTERM) or emit(*args)
+signal.signal(signal.SIGTERM, lambda *args: sys.exit(7))
+carries_on()
+"""
+    assert run_python(PRELUDE + code).returncode == 7
 
 
 def test_a_handler_of_the_users_own_cancels_nothing():
