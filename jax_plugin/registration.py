@@ -15,13 +15,11 @@ import jax
 from jax._src import distributed, xla_bridge
 from jaxlib import xla_client
 
-from jax_kiln import _native, gates
+from jax_kiln import _native, gates, platforms
 from jax_kiln.support import files, interrupts, machine
 from jax_kiln.support.errors import FailedPrecondition
 from jax_kiln.support.options import Options, check_environment
 from jax_kiln.support.version import VERSION, compiler_digest
-
-PLATFORMS = ("kiln", "kiln_cuda")
 
 _PRIORITY = -100  # Below the CPU's, so that kiln is the default only when it is asked for.
 _DEVICE_COUNT_FLAG = r"--xla_force_host_platform_device_count=(\d+)"
@@ -31,7 +29,7 @@ _OUTSIDE_THE_KEY = """autotune_cache dump dump_compress dump_formats dump_module
     num_threads peer_timeout verify profile calibration""".split()
 
 
-def _version(target: str) -> str:
+def _version(platform: str, target: str) -> str:
     """JAX's cache sees only this, so it covers all but the program and its `compiler_options`."""
     options, digest = Options.read(), hashlib.sha256(compiler_digest().encode())
     shaping = [x for name, x in vars(options).items() if name not in _OUTSIDE_THE_KEY]
@@ -40,11 +38,12 @@ def _version(target: str) -> str:
     for path in (options.calibration or files.calibration_path(), options.profile):
         with contextlib.suppress(OSError):
             digest.update(Path(path).read_bytes())
-    return f"kiln {VERSION} ({target}, {digest.hexdigest()[:16]})"
+    role = "" if platform in platforms.OWN else f" as {platform}"
+    return f"kiln {VERSION}{role} ({target}, {digest.hexdigest()[:16]})"
 
 
 def _is_selected(platform: str) -> bool:
-    return platform in (jax.config.jax_platforms or "").split(",")
+    return platform not in platforms.OWN or platform in platforms.selected()
 
 
 def _device_count() -> int:
@@ -65,7 +64,7 @@ def _warn_if_untested() -> None:
 def _client_options(platform: str) -> dict[str, Any]:
     if platform == "kiln_cuda" and not _is_selected(platform):
         raise FailedPrecondition("kiln_cuda starts only when JAX_PLATFORMS names it.")
-    if platform == "kiln_cuda" and not importlib.util.find_spec("triton"):
+    if platforms.is_gpu(platform) and not importlib.util.find_spec("triton"):
         raise FailedPrecondition("kiln_cuda needs Triton, which comes with kiln's extra [cuda].")
     if not _is_selected(platform) and distributed.global_state.num_processes > 1:
         raise FailedPrecondition("With several processes, kiln starts only when it is selected.")
@@ -75,7 +74,7 @@ def _client_options(platform: str) -> dict[str, Any]:
     options = Options.read()
     return {
         "name": platform,
-        "version": _version(options.cpu),
+        "version": _version(platform, options.cpu),
         "num_devices": _device_count(),
         "num_threads": options.threads,
     }
@@ -86,12 +85,16 @@ class _ImaginedTopology:
     compiles, since jaxlib's own such client holds the GIL while it waits for the compiler."""
 
     def __init__(self, platform: str, target: str = "", num_devices: int = 0) -> None:
-        target = target or ("sm_90" if platform == "kiln_cuda" else Options.read().cpu)
-        options: dict[str, Any] = {"name": platform, "version": _version(target), "target": target}
-        if not xla_client.pjrt_plugin_initialized(platform):
-            xla_client.initialize_pjrt_plugin(platform)
-        options |= {"num_devices": num_devices or _device_count()}
-        self._client = xla_client.make_c_api_client(platform, options, None)
+        target = target or ("sm_90" if platforms.is_gpu(platform) else Options.read().cpu)
+        options = {
+            "name": platform,
+            "version": _version(platform, target),
+            "target": target,
+            "num_devices": num_devices or _device_count(),
+        }
+        if not xla_client.pjrt_plugin_initialized("kiln"):
+            xla_client.initialize_pjrt_plugin("kiln")
+        self._client = xla_client.make_c_api_client("kiln", options, None)
 
     def _make_compile_only_devices(self) -> Any:
         return self._client.devices()
@@ -105,14 +108,17 @@ def _finish() -> None:
 
 
 def initialize() -> None:
-    for platform in PLATFORMS:
+    replaced = platforms.replaced()
+    plugins = {name: name for name in platforms.OWN}
+    plugins |= {mode: name for mode, name in platforms.STAND_INS.items() if name in replaced}
+    for plugin, platform in plugins.items():
         options = functools.partial(_client_options, platform)
         xla_bridge.register_plugin(
-            platform, priority=_PRIORITY, library_path=_native.__file__, options=options
+            plugin, priority=_PRIORITY, library_path=_native.__file__, options=options
         )
         xla_bridge._topology_factories[platform] = functools.partial(_ImaginedTopology, platform)
-        factory = xla_bridge._backend_factories[platform]
+        factory = xla_bridge._backend_factories[plugin]
         # A client that fails would otherwise break JAX for programs that never asked for it.
         factory.fail_quietly, factory.experimental = not _is_selected(platform), False
-    gates.open_all(PLATFORMS)
+    gates.open_all(tuple(plugins.values()))
     atexit.register(_finish)

@@ -2,7 +2,8 @@
 
 JAX allows some features only on platforms that it knows by name. Each module here has an
 `open_gate(platforms)` that adds kiln's names and leaves other backends as they were, and a
-docstring whose first line names the feature.
+docstring whose first line names the feature. `cpu` and `cuda` are among those names when kiln
+stands in for them.
 """
 
 import importlib
@@ -10,6 +11,7 @@ import logging
 from collections.abc import Sequence
 
 GATES = (
+    "stand_ins",  # First, since it changes which platforms are selected.
     "buffer_callbacks",
     "compilation_cache",
     "complex_sqrt",

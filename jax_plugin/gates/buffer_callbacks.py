@@ -9,6 +9,7 @@ from jax._src import buffer_callback
 from jax.interpreters import mlir
 
 from jax_kiln.gates.host_callbacks import as_for_cpu
+from jax_kiln.platforms import is_gpu
 
 
 class _Buffer(np.ndarray[Any, Any]):
@@ -38,5 +39,6 @@ def _lower(ctx: Any, *args: Any, callback: Callable[..., Any], **params: Any) ->
 
 
 def open_gate(platforms: Sequence[str]) -> None:
-    if "kiln" in platforms:
-        mlir.register_lowering(buffer_callback.buffer_callback_p, _lower, platform="kiln")
+    for platform in platforms:
+        if not is_gpu(platform):
+            mlir.register_lowering(buffer_callback.buffer_callback_p, _lower, platform=platform)

@@ -11,6 +11,7 @@ import jax
 from jax._src import dispatch
 
 from jax_kiln._native import lib
+from jax_kiln.platforms import is_kiln
 
 
 def _wait(tokens: dict[Any, Any], key: Any) -> None:
@@ -28,7 +29,7 @@ def open_gate(platforms: Sequence[str]) -> None:
 
     def wait_for_effect(self: Any, effect: Any) -> None:
         token = self.current_tokens.get(effect)
-        if token and next(iter(token._buf.devices())).platform in platforms:
+        if token and is_kiln(next(iter(token._buf.devices())).client):
             _wait(self.current_tokens, effect)
 
     def next_token(self: Any, effect: Any, devices: Any) -> Any:
@@ -38,7 +39,7 @@ def open_gate(platforms: Sequence[str]) -> None:
     def barrier(self: Any) -> None:
         for effect in list(self.current_tokens):
             wait_for_effect(self, effect)
-        for device in [each for each in self.output_runtime_tokens if each.platform in platforms]:
+        for device in [each for each in self.output_runtime_tokens if is_kiln(each.client)]:
             _wait(self.output_runtime_tokens, device)
         block_until_ready(self)
 

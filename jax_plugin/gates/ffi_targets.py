@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxlib import xla_client
 
+from jax_kiln.platforms import OWN
 from jax_kiln.runtime.calls import ffi_registry
 from jax_kiln.runtime.calls.ffi_registry import Handlers
 
@@ -73,8 +74,11 @@ def _watch_registrations_for_cpu() -> None:
 
 
 def open_gate(platforms: Sequence[str]) -> None:
-    for platform in platforms:
+    for platform in OWN:
         xla_client.register_custom_call_handler(platform, _register)
         xla_client.register_custom_type_handler(platform, _register_type)
     _watch_registrations_for_cpu()
+    if "cpu" in platforms:  # XLA's client would have opened the registry, which needs no client.
+        xla_client.register_custom_call_handler("cpu", xla_client._xla.register_custom_call_target)
+        xla_client.register_custom_type_handler("cpu", xla_client._xla.register_custom_type)
     ffi_registry.finders.append(find)

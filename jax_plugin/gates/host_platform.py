@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 import jax
 
+from jax_kiln.platforms import selected
+
 
 def open_gate(platforms: Sequence[str]) -> None:
-    selected = (jax.config.jax_platforms or "").split(",")
-    if "cpu" not in selected and set(selected) & set(platforms):
-        jax.config.update("jax_platforms", ",".join([*selected, "cpu"]))
+    names = selected()
+    if "cpu" not in names and set(names) & set(platforms):
+        jax.config.update("jax_platforms", ",".join([*names, "cpu"]))

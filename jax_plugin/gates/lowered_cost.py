@@ -5,12 +5,14 @@ from typing import Any
 
 from jax._src.interpreters import pxla
 
+from jax_kiln.platforms import is_kiln
+
 
 def open_gate(platforms: Sequence[str]) -> None:
     original = pxla.MeshComputation.cost_analysis
 
     def cost_analysis(self: Any) -> Any:
-        is_ours = self.compile_args["backend"].platform in platforms
+        is_ours = is_kiln(self.compile_args["backend"])
         return self.compile().cost_analysis() if is_ours else original(self)
 
     pxla.MeshComputation.cost_analysis = cost_analysis

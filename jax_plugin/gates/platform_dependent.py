@@ -7,6 +7,8 @@ from typing import Any
 from jax._src.interpreters import mlir
 from jax._src.lax.control_flow import conditionals
 
+from jax_kiln.platforms import OWN
+
 Branches = Sequence[Sequence[str] | None]
 
 
@@ -31,7 +33,7 @@ def open_gate(platforms: Sequence[str]) -> None:
         conditionals.platform_index_p: "platforms",
         conditionals.cond_p: "branches_platforms",
     }
-    for platform in platforms:
+    for platform in OWN:
         for primitive, parameter in parameters.items():
             rule = functools.partial(_lower, platform, primitive, parameter)
             mlir.register_lowering(primitive, rule, platform=platform)

@@ -57,7 +57,8 @@ ENTRY(Client_Create, pjrt_list options; pjrt_store store; kiln_client *client;) 
   cpu_set_t allowed;
   int cores = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
   kiln_pool_configure((int)pjrt_number_option(a->options, "num_threads", cores));
-  RETURN_IF_ERROR(kiln_client_new(name, version, strcmp(name, "kiln_cuda") ? (int)devices : 0, &a->client));
+  bool is_gpu = !strcmp(name, "kiln_cuda") || !strcmp(name, "cuda");
+  RETURN_IF_ERROR(kiln_client_new(name, version, is_gpu ? 0 : (int)devices, &a->client));
   pjrt_join_args join = {a->client, (int32_t)pjrt_number_option(a->options, "node_id", 0),
                          (int32_t)pjrt_number_option(a->options, "num_nodes", 1), a->store};
   return join.process_count > 1 ? pjrt_join_processes(&join) : NULL;
