@@ -36,7 +36,7 @@ from jax_kiln.codegen.passes.simplify_loops import simplify_loops
 from jax_kiln.codegen.passes.split_reductions import split_reductions
 from jax_kiln.hlo.ir import Module
 from jax_kiln.hlo.verifier import verify
-from jax_kiln.support import interrupts
+from jax_kiln.support import interrupts, progress
 from jax_kiln.support.errors import Internal, InvalidArgument
 from jax_kiln.support.options import Options
 
@@ -89,7 +89,7 @@ def optimize(
     effects = integrity.effects_of(module)
     for run in passes(kernels, timer, dump, options):
         interrupts.check()
-        name = name_of(run)
+        progress.step(name := name_of(run))
         try:
             is_changed = run(module)
         except KeyError:  # Most likely an earlier pass has lost what this one looked for.

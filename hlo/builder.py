@@ -60,8 +60,7 @@ class Builder:
                 copy.after = tuple(copies[earlier] for earlier in each.after)
                 if each.opcode in ("while", "conditional"):  # Later passes change bodies in place.
                     copy.called = tuple(map(copy_of, each.called))
-                if not copy.source.file:
-                    copy.source = self.source
+                copy.source = each.source.within(self.source)
                 copies[each] = self.append(copy)
         return copies[callee.root]
 

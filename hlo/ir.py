@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.shape import Dims, Shape
 from jax_kiln.hlo.sharding import Sharding
+from jax_kiln.support.libraries import is_library
 
 Node = TypeVar("Node")
 
@@ -19,6 +20,20 @@ class Source(NamedTuple):
     op_name: str = ""
     file: str = ""
     line: int = 0
+    caller: tuple[str, int] | None = None
+    """If the file is a library's: the user's line that called into it, where that is known."""
+
+    @property
+    def users_line(self) -> tuple[str, int] | None:
+        return self.caller if not self.file or is_library(self.file) else (self.file, self.line)
+
+    def within(self, outer: "Source") -> "Source":
+        """For an op in a function or a loop, whose call stack JAX cuts short where that begins."""
+        if not self.file:
+            return outer
+        if self.users_line or not (caller := outer.users_line):
+            return self
+        return Source(self.op_name, self.file, self.line, caller)
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else "an unknown source line"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jax_kiln.support import options
+from jax_kiln.support import options, progress
 from jax_kiln.support.errors import KilnError
 from jax_kiln.support.version import VERSION
 
@@ -61,6 +61,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, help="also write JSON")
     add("--no-run", action="store_true", help="only predict")
 
+    add = command("profile", "run a Python program on kiln, and show where its time goes")
+    add("-o", "--output", type=Path, default="kiln-profile.html", help="default: %(default)s")
+    add("-m", dest="module", action="store_true", help="the program is a module, not a script")
+    add("program", nargs=argparse.REMAINDER, help="a script, and then its own arguments")
+
     add = command("opt", "run named passes on a program, and print it", _PROGRAM, True)
     add("--passes", help="their names, with commas between (default: the whole pipeline)")
     add("-o", "--output", type=Path)
@@ -83,7 +88,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # As JAX does, or jaxlib would chatter.
     try:
         options.check_environment()
-        importlib.import_module(f"jax_kiln.commands.{arguments.command}").main(arguments)
+        with progress.shown():
+            importlib.import_module(f"jax_kiln.commands.{arguments.command}").main(arguments)
     except (KilnError, OSError) as error:
         print(f"kiln: {error}", file=sys.stderr)
         return 1

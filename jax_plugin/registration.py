@@ -122,3 +122,5 @@ def initialize() -> None:
         factory.fail_quietly, factory.experimental = not _is_selected(platform), False
     gates.open_all(tuple(plugins.values()))
     atexit.register(_finish)
+    for hook in platforms.when_registered:
+        hook()

@@ -8,13 +8,14 @@ from types import TracebackType
 
 from jax_kiln import protos
 from jax_kiln._native import ffi, lib
+from jax_kiln.codegen.compiler import Compilation
 from jax_kiln.codegen.partitioning.calls import custom_partitioners
 from jax_kiln.hlo.formats import bytecode
 from jax_kiln.pjrt_c_api_shim import custom_partitioning
 from jax_kiln.pjrt_c_api_shim.description import describe, pjrt_type
 from jax_kiln.pjrt_c_api_shim.store import CallbackStore
 from jax_kiln.runtime.distributed import processes
-from jax_kiln.runtime.executables import Executable, assigned_ids
+from jax_kiln.runtime.executables import Executable, assigned_ids, compile_recipe
 from jax_kiln.runtime.loading.loader import (
     LoadedProgram,
     devices_of,
@@ -29,7 +30,9 @@ from jax_kiln.support.errors import Code, InvalidArgument
 
 _OPTIMIZED_FORMAT = ffi.new("char[]", b"hlo_with_config")
 
-_executables: weakref.WeakKeyDictionary[LoadedProgram, Executable] = weakref.WeakKeyDictionary()
+executables: weakref.WeakKeyDictionary[LoadedProgram, Executable] = weakref.WeakKeyDictionary()
+watchers: list[Callable[[LoadedProgram, Compilation | None], None]] = []
+"""Profilers. Each is told of every program before it can run, with its compilation if it had one."""
 _interruptions: list[BaseException] = []
 
 custom_partitioners[custom_partitioning.TARGET] = custom_partitioning.partition
@@ -61,7 +64,7 @@ def entry_point(body: Callable[[CData], None]) -> None:
 
 
 def executable_of(program: CData) -> Executable:
-    return _executables[loaded_program(program)]
+    return executables[loaded_program(program)]
 
 
 def _copy_of(data: bytes) -> CData:
@@ -75,10 +78,17 @@ def _required(pointer: CData, what: str) -> CData:
     return pointer
 
 
-def _load(client: CData, executable: Executable, compile_options: bytes) -> CData:
+def _load(
+    client: CData,
+    executable: Executable,
+    compile_options: bytes,
+    compiled: Compilation | None = None,
+) -> CData:
     ids = assigned_ids(read_request(compile_options), executable.proto)
     loaded = LoadedProgram(executable.binary, [find_device(client, n) for n in ids], pjrt_type)
-    _executables[loaded] = executable
+    executables[loaded] = executable
+    for watcher in list(watchers):
+        watcher(loaded, compiled)
     return describe(loaded, executable.proto, ids, compile_options)
 
 
@@ -90,7 +100,8 @@ def _compile(client: CData, program: CData, options: bytes) -> CData:
     code = bytecode.copy_of(memoryview(ffi.buffer(start, program.code_size)))
     recipe = Recipe(code, bytes_of(program.format).decode(), options)
     per_host = lib.kiln_client_devices_per_host(client)
-    return _load(client, Executable.compile(recipe, architecture, per_host), options)
+    compiled, recipe = compile_recipe(recipe, architecture, per_host, with_callers=bool(watchers))
+    return _load(client, Executable.of(compiled, recipe), options, compiled)
 
 
 @entry_point

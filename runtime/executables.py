@@ -25,7 +25,7 @@ from jax_kiln.runtime.loading.loader import devices_of
 from jax_kiln.runtime.recipes import Recipe, Request, read_request
 from jax_kiln.runtime.tuning import performance, profile_use
 from jax_kiln.runtime.tuning.autotuning import choose_schedules
-from jax_kiln.support import interrupts
+from jax_kiln.support import interrupts, progress
 from jax_kiln.support.errors import InvalidArgument
 
 _describing = threading.Lock()
@@ -53,7 +53,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def compile_recipe(
-    recipe: Recipe, architecture: str, devices_per_host: int = 0
+    recipe: Recipe, architecture: str, devices_per_host: int = 0, with_callers: bool = False
 ) -> tuple[Compilation, Recipe]:
     """`architecture` is such as sm_90 or avx512. If it is empty the options name a CPU.
 
@@ -69,8 +69,10 @@ def compile_recipe(
         lib.kiln_listen_for_interrupts()
     with _without_garbage_collection(), interrupts.stopped_by(lib.kiln_interrupt_count):
         target = performance.find_target(architecture or options.cpu, options, tables)
-        module = read_module(recipe.code, recipe.form, devices)
-        compiled = build(module, target, options, performance.times_by_key(profile), tuner)
+        with progress.doing("reading a program"):
+            module = read_module(recipe.code, recipe.form, devices, with_callers)
+        with progress.doing(f"compiling {module.name}"):
+            compiled = build(module, target, options, performance.times_by_key(profile), tuner)
     if options.profile and profile.instructions:
         profile_use.report(profile, options.profile, module)
     return compiled, dataclasses.replace(recipe, tables=tables)
@@ -82,8 +84,11 @@ class Executable:
         self._optimized = optimized
 
     @classmethod
-    def compile(cls, recipe: Recipe, architecture: str, devices_per_host: int = 0) -> "Executable":
-        compiled, recipe = compile_recipe(recipe, architecture, devices_per_host)
+    def compile(cls, recipe: Recipe, architecture: str) -> "Executable":
+        return cls.of(*compile_recipe(recipe, architecture))
+
+    @classmethod
+    def of(cls, compiled: Compilation, recipe: Recipe) -> "Executable":
         compiled.binary.proto.source_digest = recipe.digest()
         return cls(compiled.binary, recipe, compiled.module)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.analysis.loop_state import invariant_numbers, is_invariant
 from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import DONES
 from jax_kiln.hlo.shape import Shape
@@ -98,11 +98,16 @@ def replace_results(b: Builder, computation: Computation, results: list[Instruct
     computation.instructions = b.instructions
 
 
-def copy(b: Builder, x: Instruction, shape: Shape) -> Instruction:
-    b.source = x.source
+def copy(
+    b: Builder, x: Instruction, shape: Shape, cause: str = "", source: Source | None = None
+) -> Instruction:
+    """`cause` is for reports, and `source` is that of whatever needs the copy."""
+    b.source = source or x.source
     fused = b.function("copy", [x.shape], lambda inner, parameter: inner.make("copy", [parameter]))
     fused.root.shape = shape
-    fusion = Instruction("fusion", shape, [x], {"kind": "kLoop"}, (fused,), x.source)
+    fusion = Instruction(
+        "fusion", shape, [x], {"kind": "kLoop", "cause": cause}, (fused,), b.source
+    )
     fusion.name = "copy_fusion"
     return b.append(fusion)
 

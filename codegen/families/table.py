@@ -12,7 +12,7 @@ from jax_kiln.codegen.loops.text import to_text
 from jax_kiln.codegen.loops.verifier import verify
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.support import interrupts
+from jax_kiln.support import interrupts, progress
 from jax_kiln.support.errors import Internal, InvalidArgument
 
 
@@ -52,6 +52,7 @@ class KernelTable:
     def plans(self, number: int) -> list[Plan]:
         if number not in self._plans:
             fusion = self.fusions[number]
+            progress.step(f"kernel {number + 1}")
             self._plans[number] = plan(self.kernel(fusion), self.target, self.tuned(fusion))
             for schedule, program in self._plans[number] if self.verifies else ():
                 try:

@@ -24,6 +24,8 @@ from jax_kiln.hlo.ops.collectives import TRANSFERS
 from jax_kiln.hlo.shape import Dims, Shape
 from jax_kiln.support.errors import InvalidArgument
 
+_CAUSE = "it is needed in another layout"
+
 
 def with_minor(shape: Shape, order: list[int]) -> Shape:
     others = [dim for dim in reversed(range(shape.rank)) if dim not in order]
@@ -116,7 +118,7 @@ class _Assigner:
                     n: preferred.get(Array(each, k), inputs[n].shape) for k, n in overwritten
                 }
             copies = {
-                n: dataflow.copy(b, inputs[n], shape)
+                n: dataflow.copy(b, inputs[n], shape, _CAUSE, each.source)
                 for n, shape in required.items()
                 if not _fits(inputs[n], shape)
             }
@@ -124,7 +126,7 @@ class _Assigner:
             self._assign_results(each, preferred)
             b.append(each)
         pairs = zip(computation.results, results, strict=True)
-        finished = [x if _fits(x, shape) else dataflow.copy(b, x, shape) for x, shape in pairs]
+        finished = [x if _fits(x, y) else dataflow.copy(b, x, y, _CAUSE) for x, y in pairs]
         dataflow.replace_results(b, computation, finished)
 
     def _assign_results(self, x: Instruction, preferred: dict[Array, Shape]) -> None:

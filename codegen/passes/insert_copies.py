@@ -12,6 +12,10 @@ from jax_kiln.codegen.analysis.loop_state import invariant_numbers
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Computation, Module
 
+_STILL_NEEDED = "it is updated while its old value is still needed"
+_NOT_OURS = "it is updated, but the original is an argument or a constant, and must stay"
+_HELD_TWICE = "the same value is kept in two places"
+
 
 def _is_borrowed(array: Array) -> bool:
     return dataflow.is_given(array.instruction)
@@ -30,18 +34,19 @@ def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Array]) 
             is_ours = array in writable or not _is_borrowed(array)
             is_last = last_reader[array] is each and array not in results
             if array.shape.nbytes and not (is_ours and is_last and counts[array] == 1):
-                copies[number] = dataflow.copy(b, inputs[number], inputs[number].shape)
+                x, cause = inputs[number], _STILL_NEEDED if is_ours else _NOT_OURS
+                copies[number] = dataflow.copy(b, x, x.shape, cause, each.source)
                 counts[array] -= 1
         dataflow.replace_inputs(b, each, copies)
         b.append(each)
     computation.instructions = b.instructions
 
 
-def _copy_results(computation: Computation, numbers: list[int]) -> None:
+def _copy_results(computation: Computation, numbers: list[int], cause: str) -> None:
     b, results = Builder(), list(computation.results)
     b.instructions = computation.instructions
     for number in numbers:
-        results[number] = dataflow.copy(b, results[number], results[number].shape)
+        results[number] = dataflow.copy(b, results[number], results[number].shape, cause)
     dataflow.replace_results(b, computation, results)
 
 
@@ -57,7 +62,7 @@ def _place_results(
             foreign.append(number)
         seen.add(chain)
     if foreign:
-        _copy_results(computation, foreign)
+        _copy_results(computation, foreign, _HELD_TWICE)
         lifetimes = Lifetimes(computation, may_share)
     chains = [lifetimes.chain(result) for result in computation.results]
     too_early = [
@@ -68,7 +73,7 @@ def _place_results(
         and not lifetimes.may_follow(home, chains[number])
     ]
     if too_early:
-        _copy_results(computation, too_early)
+        _copy_results(computation, too_early, _STILL_NEEDED)
 
 
 def insert_copies(module: Module, may_share: MayShare) -> bool:

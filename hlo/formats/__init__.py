@@ -25,9 +25,9 @@ def _check_nesting(code: bytes) -> None:
         raise InvalidArgument(f"The program's brackets nest more than {DEEPEST_NESTING} deep.")
 
 
-def _read(code: Code, form: str, devices: Devices | None) -> Module:
+def _read(code: Code, form: str, devices: Devices | None, with_callers: bool) -> Module:
     if form == "mlir" and isinstance(code, SplitBytecode):
-        return stablehlo.read(code, devices)
+        return stablehlo.read(code, devices, with_callers=with_callers)
     code = bytes(code)
     device_count = math.prod(devices or ())
     if form == "hlo":
@@ -37,14 +37,19 @@ def _read(code: Code, form: str, devices: Devices | None) -> Module:
     if not mlir.is_bytecode(code):
         _check_nesting(code)
     if form == "mlir":
-        return stablehlo.read(code, devices)
+        return stablehlo.read(code, devices, with_callers=with_callers)
     return text.parse(code.decode("utf-8-sig", errors="replace"), device_count)
 
 
-def read_module(code: Code, form: str, devices: Devices | None = None) -> Module:
-    """Reads and verifies `mlir` (StableHLO text or bytecode), `hlo` (a proto) or `hlo_text`."""
+def read_module(
+    code: Code, form: str, devices: Devices | None = None, with_callers: bool = False
+) -> Module:
+    """Reads and verifies `mlir` (StableHLO text or bytecode), `hlo` (a proto) or `hlo_text`.
+
+    Finding the user's line behind each op of a library's takes time, and needs `with_callers`.
+    """
     try:
-        module = _read(code, form, devices)
+        module = _read(code, form, devices, with_callers)
         if devices:
             module.replicas, module.partitions = devices
         # MLIR has verified its operations, and each instruction's shape came from its rule.

@@ -175,19 +175,26 @@ def _number(word: str, dtype: DType) -> Any:
     return word == "true" if dtype is dtypes.PRED else float(word) if dtype.is_float else int(word)
 
 
-def source_of(location: Any) -> Source:
-    """JAX writes the op's name around a call stack, with the user's innermost frame first."""
-    op_name = ""
+def source_of(location: Any, with_caller: bool = False) -> Source:
+    """JAX writes the op's name around a call stack, with the innermost frame outside JAX first."""
+    op_name, callers = "", []
     while not isinstance(location, ir.FileLineColLoc):
         if isinstance(location, ir.NameLoc):
             op_name, location = op_name or location.name_str, location.child_loc
         elif isinstance(location, ir.CallSiteLoc):
+            callers += [location.caller] if with_caller else ()
             location = location.callee
         elif isinstance(location, ir.FusedLoc) and location.locations:
             location = location.locations[0]
         else:
             return Source(op_name)
-    return Source(op_name, location.filename, location.start_line)
+    source = Source(op_name, location.filename, location.start_line)
+    while callers and not source.users_line:
+        if isinstance(frames := callers.pop(), ir.CallSiteLoc):
+            callers += frames.caller, frames.callee
+        else:
+            source = source.within(source_of(frames))
+    return source
 
 
 def parse_dictionary(text: str) -> dict[str, Any]:

@@ -18,8 +18,14 @@ from jax_kiln.support.errors import InvalidArgument, Unimplemented
 
 class _Reader:
     def __init__(
-        self, module: Any, devices: Devices, is_annotated: bool, constants: Sequence[Array]
+        self,
+        module: Any,
+        devices: Devices,
+        is_annotated: bool,
+        constants: Sequence[Array],
+        with_callers: bool,
     ) -> None:
+        self.with_callers = with_callers
         self.devices, self.meshes = devices, shardy.Meshes(module, devices.partitions)
         self.is_annotated, self.constants = is_annotated, constants
         operations = (each.operation for each in module.body.operations)
@@ -81,7 +87,7 @@ class _Region:
 
     def _read_operation(self, operation: Any) -> None:
         b, name = self.builder, operation.name
-        source = b.source = mlir.source_of(operation.location)
+        source = b.source = mlir.source_of(operation.location, self.reader.with_callers)
         operands, results = [self.lookup(x) for x in operation.operands], list(operation.results)
         try:
             if name not in CONVERTERS:
@@ -164,7 +170,12 @@ def _main(functions: dict[str, Any]) -> str:
     )
 
 
-def read(code: Code, devices: Devices | None = None, is_partitioned: bool = False) -> Module:
+def read(
+    code: Code,
+    devices: Devices | None = None,
+    is_partitioned: bool = False,
+    with_callers: bool = False,
+) -> Module:
     """By default the module says how many devices it is for. One that `is_partitioned` is each
     device's own program already."""
     parsed, constants = _parse(code)
@@ -178,10 +189,14 @@ def read(code: Code, devices: Devices | None = None, is_partitioned: bool = Fals
     is_annotated = devices.partitions > 1 and not is_partitioned
     if is_annotated:
         shardy.propagate(parsed)
-    reader = _Reader(parsed, devices, is_annotated, constants)
+    reader = _Reader(parsed, devices, is_annotated, constants, with_callers)
     main = _main(reader.functions)
     name = attributes["sym_name"].value if "sym_name" in attributes else main
     module = Module(name, reader.function(main))
     module.replicas, module.partitions = devices
+    arguments = reader.functions[main].regions[0].blocks[0].arguments
+    for parameter, argument in zip(module.entry.parameters, arguments, strict=True):
+        if with_callers:  # Only reports want their names.
+            parameter.source = mlir.source_of(argument.location)
     _read_signature(module, reader.functions[main], reader.meshes)
     return module

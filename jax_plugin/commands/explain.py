@@ -15,14 +15,14 @@ from jax_kiln.support.errors import FailedPrecondition
 def main(arguments: Namespace) -> None:
     contents = reading.read(arguments.file)
     reading.find_jaxs_handlers()
-    compiled, _ = compile_recipe(contents.recipe(), arguments.target)
+    compiled, _ = compile_recipe(contents.recipe(), arguments.target, with_callers=True)
     measured = None
     try:
         if not arguments.no_run:
             runner = Runner(compiled.binary)
             args = reading.arguments_for(contents, arguments.arguments, runner.parameter_shapes)
             with runner.uploaded(args) as call:
-                measured = measure(call)
+                _, measured = measure(call)
     except FailedPrecondition as error:
         print(f"kiln: Nothing was measured. {error}", file=sys.stderr)
     report = analyze(compiled, measured)

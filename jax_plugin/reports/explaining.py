@@ -1,54 +1,81 @@
 """Runs a program under the profiler, to set measured times beside the predicted ones."""
 
-import collections
+import contextlib
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
-from jax_kiln._native import lib
-from jax_kiln.reports.analysis import Measured, analyze
+from jax_kiln.codegen.compiler import Compilation
+from jax_kiln.hlo.ir import NOWHERE, Source
+from jax_kiln.pjrt_c_api_shim import entry_points
+from jax_kiln.reports.analysis import analyze
 from jax_kiln.reports.report import Report
-from jax_kiln.runtime.executables import compile_recipe
-from jax_kiln.runtime.native_calls import CData
+from jax_kiln.runtime.executables import Executable, compile_recipe
+from jax_kiln.runtime.loading.loader import LoadedProgram, loaded_program
+from jax_kiln.runtime.profiling.tallies import Measured, Tallies
 from jax_kiln.runtime.tuning import timing
+from jax_kiln.support import progress
 from jax_kiln.support.errors import FailedPrecondition
+from jax_kiln.support.libraries import is_library
 
 _MOST_RUNS = 30
 _PATIENCE_SECONDS = 0.5
 
-
-def _one_run(trace: CData) -> Measured:
-    """Of the last program that ran, on the first of its devices."""
-    if not trace.count:
-        raise FailedPrecondition("There is nothing to explain: no kiln program ran.")
-    spans = [trace.spans[n] for n in range(trace.count)]
-    whole = [x for x in spans if x.kind == lib.KILN_WHOLE_PROGRAM] or spans
-    run = min((x for x in whole if x.program == whole[-1].program), key=lambda x: x.device)
-    steps = [x for x in spans if x.run == run.run and x.kind != lib.KILN_WHOLE_PROGRAM]
-    seconds, runs = collections.defaultdict[int, float](float), collections.Counter[int]()
-    for x in steps:
-        seconds[x.binding] += (x.end - x.start) * 1e-9
-        runs[x.binding] += x.kind == lib.KILN_WORK
-    return Measured(run.program, (run.end - run.start) * 1e-9, seconds, runs)
+FRAME_LIMIT = "jax_traceback_in_locations_limit"
+"""JAX keeps 10 frames for each op, and a library's own often fill them."""
 
 
-def measure(call: Callable[[], object], inspect: Callable[[Measured], object] = id) -> Measured:
-    """Medians of several runs. `inspect` sees one while its program is sure to be alive."""
-    call()
+def users_site() -> Source:
+    """The innermost line of the user's on this thread's stack."""
+    frame: FrameType | None = sys._getframe()
+    while frame and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Source("", frame.f_code.co_filename, frame.f_lineno) if frame else NOWHERE
+
+
+def recompiled(executable: Executable) -> Compilation:
+    """The compiler is deterministic, so this is the same program, with all that was known of it."""
+    architecture = executable.proto.gpu_architecture
+    return compile_recipe(executable.recipe, architecture, with_callers=True)[0]
+
+
+def measure(call: Callable[[], object]) -> tuple[LoadedProgram, Measured]:
+    """The last program that `call` runs, and the medians of several runs."""
+    with progress.doing("measuring"), timing.tracing() as take:
+        call()
+        if not (trace := take()).last_program:
+            raise FailedPrecondition("There is nothing to explain: no kiln program ran.")
+        loaded = loaded_program(trace.last_program)
+        tallies = Tallies(loaded)
     runs, deadline = list[Measured](), time.perf_counter() + _PATIENCE_SECONDS
-    while not runs or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
-        with timing.tracing() as take:
-            take()
+    with progress.doing("measuring"):
+        while not runs or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
             call()
-            runs.append(_one_run(take()))
-            inspect(runs[-1])
+            runs.append(tallies.take())
     steps = {
         n: statistics.median(run.step_seconds.get(n, 0) for run in runs)
         for n in runs[0].step_seconds
     }
     whole = statistics.median(run.seconds for run in runs)
-    return runs[0]._replace(seconds=whole, step_seconds=steps)
+    return loaded, runs[0]._replace(seconds=whole, step_seconds=steps)
+
+
+@contextlib.contextmanager
+def _keeping_compilations() -> Iterator[dict[LoadedProgram, Compilation | None]]:
+    import jax
+
+    kept: dict[LoadedProgram, Compilation | None] = {}
+    limit = getattr(jax.config, FRAME_LIMIT)
+    jax.config.update(FRAME_LIMIT, -1)
+    entry_points.watchers.append(kept.__setitem__)
+    try:
+        yield kept
+    finally:
+        entry_points.watchers.remove(kept.__setitem__)
+        jax.config.update(FRAME_LIMIT, limit)
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -58,16 +85,16 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """
     import jax
 
-    from jax_kiln.pjrt_c_api_shim.entry_points import executable_of
+    from jax_kiln.platforms import is_kiln
 
-    is_ours = jax.default_backend().startswith("kiln")
-    device, found = jax.local_devices(backend=None if is_ours else "kiln")[0], []
+    default = jax.local_devices()[0]
+    device = default if is_kiln(default.client) else jax.local_devices(backend="kiln")[0]
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
 
     def copy(x: Any) -> Any:
         if not isinstance(x, jax.Array):
             return x
-        is_on_kiln = all(each.platform.startswith("kiln") for each in x.devices())
+        is_on_kiln = all(is_kiln(each.client) for each in x.devices())
         return x.copy() if is_on_kiln else jax.device_put(x, device)
 
     def call() -> None:
@@ -76,7 +103,8 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
             jax.block_until_ready(jitted(*copies, **named))
             jax.effects_barrier()
 
-    measured = measure(call, lambda run: found.append(executable_of(run.program)))
-    # The compiler is deterministic, so this is the same program, with all that was known of it.
-    compiled, _ = compile_recipe(found[0].recipe, found[0].proto.gpu_architecture)
-    return analyze(compiled, measured)
+    with progress.shown():
+        with _keeping_compilations() as compilations:
+            loaded, measured = measure(call)
+        compiled = compilations.get(loaded) or recompiled(entry_points.executables[loaded])
+        return analyze(compiled, measured, users_site())

@@ -1,6 +1,9 @@
 """Which arrays are alive at each step of a program's main computation."""
 
+import collections
+import functools
 import itertools
+from operator import or_
 
 from jax_kiln.codegen.analysis.dataflow import Array
 from jax_kiln.codegen.compiler import Compilation
@@ -12,7 +15,7 @@ class LiveMemory:
         module, frames = compiled.module, compiled.program.frames
         instructions, lifetimes = module.entry.instructions, frames[module.entry].lifetimes
         donated = {module.entry.parameters[number] for number in module.aliases.values()}
-        self._places = lifetimes.places
+        self._module, self._lifetimes, self._places = module, lifetimes, lifetimes.places
         self._spans: dict[Array, range] = {}
         changes = [0] * (len(instructions) + 2)
         for chain, last in lifetimes.last_use.items():
@@ -30,6 +33,26 @@ class LiveMemory:
             if x in steps or x.opcode in ("while", "conditional"):
                 bodies = (frames[each].size.device for each in x.called if each in frames)
                 self.bytes_at[x] = total + max(bodies, default=0)
+
+    def worth_donating(self) -> set[Instruction]:
+        """Parameters whose memory a result of the same shape, made from them, could take over."""
+        module, lifetimes = self._module, self._lifetimes
+        parameters = module.entry.parameters
+        sources = {x: 1 << n for n, x in enumerate(parameters)}  # As sets of bits.
+        for x in module.entry.instructions:
+            sources[x] = functools.reduce(or_, map(sources.get, x.operands), sources.get(x, 0))
+        free = collections.defaultdict(list)
+        for n in sorted(set(range(len(parameters))) - set(module.aliases.values())):
+            free[parameters[n].shape].append(n)
+        found = set()
+        for number, result in enumerate(module.entry.results):
+            new, numbers = lifetimes.chain(result), free[result.shape]
+            for n in () if number in module.aliases else numbers:
+                if sources[result] >> n & 1 and lifetimes.may_follow(Array(parameters[n]), new):
+                    found.add(parameters[n])
+                    numbers.remove(n)
+                    break
+        return found
 
     def arrays_at_peak(self) -> list[Array]:
         """The largest first."""

@@ -1,25 +1,17 @@
-"""A report as one page, with no scripts and nothing to fetch. All the user's text is escaped."""
+"""A report as one page."""
 
+from collections.abc import Sequence
 from html import escape
-from pathlib import Path
 
-from jax_kiln.hlo.formats import graph
-from jax_kiln.reports import charts
+from jax_kiln.reports import charts, markup, table
+from jax_kiln.reports.markup import card, numbers, source
 from jax_kiln.reports.report import Kernel, Line, Report
-from jax_kiln.reports.table import basis, duration, percent, place, rate, size
+from jax_kiln.reports.table import count, duration, percent, rate, size
 
 _MOST_CODE_LINES = 1500
 _MOST_OPEN_GRAPH_BYTES = 30_000
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-
-
-def _source(line: Line | None) -> str:
-    text = escape(line.text) if line else ""
-    return f'<span class="faint">{escape(place(line))}</span> <code>{text}</code>'
-
-
-def _numbers(*texts: str) -> str:
-    return "".join(f'<span class="number">{text}</span>' for text in texts)
+_FIRST_KERNELS = 25
+_MOST_LINES = 12
 
 
 def _listing(title: str, text: str) -> str:
@@ -27,65 +19,70 @@ def _listing(title: str, text: str) -> str:
     return f"<details><summary>{title}</summary><pre>{shown}</pre></details>" if text else ""
 
 
+def _with_library(line: Line) -> str:
+    return source(line) + (f" in {source(line.library)}" if line.library else "")
+
+
 def _details(kernel: Kernel) -> str:
-    seconds = kernel.seconds or 1
+    seconds, shapes = kernel.seconds or 1, ", ".join(kernel.operand_shapes) or "nothing"
     paragraphs = [
-        f"Makes <code>{escape(kernel.shape)}</code> with {escape(', '.join(kernel.ops))}.",
-        f"Runs {kernel.runs:g} time{'s' * (kernel.runs != 1)}, "
-        f"at {rate(kernel.flops / seconds, 'FLOP')} "
-        f"and {rate(kernel.bytes_accessed / seconds, 'B')}.",
+        f"Makes <code>{escape(kernel.shape)}</code> from <code>{escape(shapes)}</code> "
+        f"with {escape(', '.join(kernel.ops))}.",
+        f"Runs at {rate(kernel.flops / seconds, 'FLOP')} "
+        f"and {rate(kernel.bytes_accessed / seconds, 'B')}, "
+        f"in {kernel.tasks:,} task{'s' * (kernel.tasks != 1)}.",
         f"Not fused onwards, because {escape(kernel.why_not_fused)}.",
         *(f"Scheduled as <code>{escape(each)}</code>" for each in dict.fromkeys(kernel.schedules)),
-        *map(_source, kernel.lines),
+        *map(_with_library, kernel.lines[:_MOST_LINES]),
     ]
-    listings = _listing("Loop program", kernel.loop_program) + _listing(
-        "Generated code", kernel.code
-    )
-    return "".join(f"<p>{each}</p>" for each in paragraphs) + listings
+    listings = _listing("Loop program", kernel.loop_program), _listing("Code", kernel.code)
+    return "".join(f"<p>{each}</p>" for each in paragraphs) + "".join(listings)
 
 
 def _kernel(kernel: Kernel, slowest: float) -> str:
+    line = next(iter(kernel.lines), None)
     return (
         f'<details class="kernel {kernel.bound}"><summary class="row">'
-        f"<code>{escape(kernel.name)}</code>"
-        f"<span>{_source(kernel.lines[0] if kernel.lines else None)}</span>"
-        f'<span><span class="bar" style="width:{kernel.seconds / slowest:.1%}"></span></span>'
-        f"{_numbers(duration(kernel.measured_seconds), duration(kernel.predicted_seconds))}"
+        f"<code>{escape(kernel.name)}</code><span>{source(line)}<br>"
+        f'<code class="faint">{escape(table.signature(kernel))}</code></span>'
+        f"{numbers(count(kernel.runs))}{markup.bar(kernel.seconds / slowest)}"
+        f"{numbers(duration(kernel.measured_seconds), duration(kernel.predicted_seconds))}"
         f'<span><span class="tag">{kernel.bound}</span></span>'
-        f"{_numbers(percent(kernel.roofline_share))}"
+        f"{numbers(percent(kernel.roofline_share))}"
         f'</summary><div id="{escape(kernel.name)}">{_details(kernel)}</div></details>'
     )
 
 
-def _card(title: str, body: str) -> str:
-    return f'<section class="card"><h2>{title}</h2>{body}</section>'
+def kernel_rows(kernels: Sequence[Kernel]) -> str:
+    slowest = max((each.seconds for each in kernels), default=0) or 1
+    rows = [_kernel(each, slowest) for each in kernels]
+    if rest := kernels[_FIRST_KERNELS:]:
+        title = f"{len(rest):,} more, which take {duration(sum(x.seconds for x in rest))}"
+        others = "".join(rows[_FIRST_KERNELS:])
+        rows[_FIRST_KERNELS:] = [f"<details><summary>{title}</summary>{others}</details>"]
+    return (
+        f'<div class="row faint"><span>kernel</span><span>source</span>{numbers("runs")}'
+        f"<span>time</span>{numbers('measured', 'predicted')}<span>bound by</span>"
+        f"{numbers('roofline')}</div>{''.join(rows)}"
+    )
 
 
 def _figures(report: Report) -> str:
     seconds = report.measured_seconds or report.predicted_seconds or 1
-    figures = {
+    named = {
         "measured": duration(report.measured_seconds),
         "predicted": duration(report.predicted_seconds),
         "arithmetic": rate(sum(each.flops for each in report.kernels) / seconds, "FLOP"),
         "peak memory": size(max((nbytes for _, nbytes in report.live_bytes), default=0)),
-        "kernels": str(len(report.kernels)),
+        "kernels": count(len(report.kernels)),
     }
-    cards = (
-        f'<div class="card"><b>{x}</b><span class="faint">{name}</span></div>'
-        for name, x in figures.items()
-    )
-    return f'<div class="beside figures">{"".join(cards)}</div>'
+    return markup.figures(named)
 
 
 def to_page(report: Report) -> str:
-    slowest = max((each.seconds for each in report.kernels), default=0) or 1
-    header = (
-        '<div class="row faint"><span>kernel</span><span>source</span><span>time</span>'
-        f"{_numbers('measured', 'predicted')}<span>bound by</span>{_numbers('roofline')}</div>"
-    )
     buffers = (
-        f'<div class="row buffer"><code>{escape(x.name)}</code><span>{_source(x.line)}</span>'
-        f"<code>{escape(x.shape)}</code>{_numbers(size(x.nbytes))}</div>"
+        f'<div class="row buffer"><code>{escape(x.name)}</code><span>{source(x.line)}</span>'
+        f"<code>{escape(x.shape)}</code>{numbers(size(x.nbytes))}</div>"
         for x in report.buffers_at_peak
     )
     graphs = (
@@ -93,21 +90,20 @@ def to_page(report: Report) -> str:
         f"<summary>{escape(name)}</summary>{svg}</details>"
         for name, svg in report.graphs
     )
-    style = (Path(__file__).parent / "page.css").read_text() + graph.STYLE
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{escape(report.name)}, explained by kiln</title><style>{style}</style>
-<h1><span>kiln</span> explains {escape(report.name)}</h1>
-<p class="faint">On {escape(report.target)}. The model is {escape(basis(report))}.</p>
-{_figures(report)}
-<div class="beside">
-{_card("Roofline", charts.roofline(report))}{_card("Live memory", charts.memory(report))}
-</div>
-{_card("Where the time goes", header + "".join(_kernel(each, slowest) for each in report.kernels))}
-{_card("The largest buffers at the peak", "".join(buffers))}
-{_card("The fused program", "".join(graphs))}
-</html>"""
+    serial = "" if report.serial_share is None else table.serial_share(report)
+    basis = markup.prose(table.basis(report))
+    plots = card("Roofline", charts.roofline(report)) + card("Live memory", charts.memory(report))
+    parts = [
+        f'<p class="faint">On {escape(report.target)}. The model is {basis}. {serial}</p>',
+        _figures(report),
+        markup.lines(report.lines, sum(each.seconds for each in report.kernels)),
+        card("Kernels", kernel_rows(report.kernels)),
+        f'<div class="beside">{plots}</div>',
+        card("The largest buffers at the peak", "".join(buffers)),
+        card("The fused program", "".join(graphs)),
+        markup.findings(report.findings),
+    ]
+    return markup.page("explains", report.name, parts)
 
 
 def for_notebook(report: Report) -> str:

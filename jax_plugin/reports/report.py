@@ -10,11 +10,33 @@ from jax_kiln.support import files
 FORMAT_VERSION = 1
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(unsafe_hash=True)
 class Line:
     file: str
     number: int
     text: str
+    library: "Line | None" = None
+    """The line inside a library that did the work, if this one called into a library."""
+
+
+@dataclasses.dataclass
+class LineTotal:
+    line: Line
+    seconds: float
+    """A kernel's time is divided between its lines by their predicted work."""
+    inside: "list[LineTotal]" = dataclasses.field(default_factory=list)
+    """The parts of that time that libraries' lines take."""
+
+
+@dataclasses.dataclass
+class Finding:
+    kind: str
+    text: str
+    advice: str
+    seconds: float
+    nbytes: int
+    """The time and the memory that are at stake."""
+    line: Line | None
 
 
 @dataclasses.dataclass
@@ -24,6 +46,7 @@ class Kernel:
     name: str
     shape: str
     ops: list[str]
+    """The one that does most of the work first. A custom call goes by its target."""
     lines: list[Line]
     """The user's, with the one that does most of the work first."""
     runs: float
@@ -38,6 +61,9 @@ class Kernel:
     code: str
     schedules: list[str] = dataclasses.field(default_factory=list)
     loop_program: str = ""
+    operand_shapes: list[str] = dataclasses.field(default_factory=list)
+    tasks: int = 1
+    """How many threads, or blocks of a GPU's, can share one run."""
 
     @property
     def seconds(self) -> float:
@@ -68,6 +94,10 @@ class Report:
     buffers_at_peak: list[Buffer]
     graphs: list[tuple[str, str]]
     """A name and an SVG drawing for the main computation, and for each loop body and branch."""
+    lines: list[LineTotal] = dataclasses.field(default_factory=list)
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    serial_share: float | None = None
+    """A prediction for a CPU with 32 threads: the share of the time in which only one works."""
 
     def __str__(self) -> str:
         from jax_kiln.reports.table import to_table

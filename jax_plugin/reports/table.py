@@ -1,13 +1,18 @@
-"""A report as text for a terminal."""
+"""Reports and profiles as text for a terminal."""
 
 import os
+import textwrap
+from collections.abc import Iterable, Sequence
 
-from jax_kiln.reports.report import Kernel, Line, Report
+from jax_kiln.reports.profile import Profile
+from jax_kiln.reports.report import Finding, Kernel, Line, LineTotal, Report
+from jax_kiln.support.progress import printable
 
-_MOST_ROWS = 15
-_HEADER = "kernel source share measured predicted bound roofline".split()
-_HEADER.append("why it is not fused onwards")
-_ALIGNMENTS = "<<>>><><"
+_MOST_KERNELS = 10
+_MOST_LINES = 8
+_MOST_FUNCTIONS = 8
+_MOST_SHAPES = 4
+_WIDTH = 100
 
 
 def _scaled(number: float, step: int, units: list[str]) -> str:
@@ -33,6 +38,10 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
+def count(number: float) -> str:
+    return f"{number:,.1f}".removesuffix(".0")
+
+
 def place(line: Line | None) -> str:
     return f"{os.path.basename(line.file)}:{line.number}" if line else "-"
 
@@ -45,29 +54,91 @@ def basis(report: Report) -> str:
     return "not calibrated: run `kiln calibrate`"
 
 
-def _cells(kernel: Kernel, total: float) -> list[str]:
-    times = map(duration, (kernel.measured_seconds, kernel.predicted_seconds))
-    source = place(kernel.lines[0] if kernel.lines else None)
-    share = percent(kernel.seconds / total if total else None)
-    roofline = percent(kernel.roofline_share)
-    return [kernel.name, source, share, *times, kernel.bound, roofline, kernel.why_not_fused]
+def signature(kernel: Kernel) -> str:
+    shapes = kernel.operand_shapes
+    shown = [*shapes[:_MOST_SHAPES], *["..."] * (len(shapes) > _MOST_SHAPES)]
+    return f"{kernel.ops[0]}({', '.join(shown)}) -> {kernel.shape}"
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def _aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (zip(row, sides, widths, strict=True) for row in rows)
+    return ["  ".join(f"{x:{side}{width}}" for x, side, width in row).rstrip() for row in cells]
+
+
+def _lines(totals: Sequence[LineTotal], whole: float) -> list[str]:
+    def row(x: LineTotal, prefix: str) -> list[str]:
+        share = percent(x.seconds / (whole or 1))
+        return [prefix + place(x.line), share, duration(x.seconds), _cut(x.line.text, 60)]
+
+    rows = [["your line", "share", "time", ""]]
+    for each in totals[:_MOST_LINES]:
+        rows += [row(each, ""), *(row(inner, "  in ") for inner in each.inside[:2])]
+    return ["", *_aligned(rows, "<>><")] if totals else []
+
+
+def _kernels(kernels: Sequence[Kernel], whole: float) -> list[str]:
+    rows = ["kernel source runs share measured predicted bound roofline".split()]
+    rows[0].append("why it is not fused onwards")
+    notes: list[list[str]] = [[]]
+    for x in kernels[:_MOST_KERNELS]:
+        times = map(duration, (x.measured_seconds, x.predicted_seconds))
+        where = [x.name, place(next(iter(x.lines), None)), count(x.runs)]
+        limits = [x.bound, percent(x.roofline_share), x.why_not_fused]
+        rows.append([*where, percent(x.seconds / (whole or 1)), *times, *limits])
+        notes.append([f"    {_cut(each, 2 * _WIDTH)}" for each in [signature(x), *x.schedules[:1]]])
+    pairs = zip(_aligned(rows, "<<>>>><><"), notes, strict=True)
+    lines = ["", *(line for row, own in pairs for line in [row, *own])]
+    if rest := kernels[_MOST_KERNELS:]:
+        lines.append(f"and {len(rest)} more, which take {duration(sum(x.seconds for x in rest))}")
+    return lines
+
+
+def _findings(findings: Iterable[Finding]) -> list[str]:
+    indents = {"initial_indent": "* ", "subsequent_indent": "  ", "break_on_hyphens": False}
+    wrap = textwrap.TextWrapper(_WIDTH, **indents).wrap  # type: ignore[arg-type]
+    lines = [line for x in findings for line in wrap(printable(f"{x.text} {x.advice}"))]
+    return ["", "Worth trying:", *lines] if lines else []
 
 
 def to_table(report: Report) -> str:
-    total = sum(each.seconds for each in report.kernels)
-    rows = [_HEADER, *(_cells(each, total) for each in report.kernels[:_MOST_ROWS])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    whole = sum(each.seconds for each in report.kernels)
     measured, predicted = duration(report.measured_seconds), duration(report.predicted_seconds)
     title = f"{report.name} on {report.target}: measured {measured}, predicted {predicted}"
-    lines = [f"{title} ({basis(report)})", ""]
-    for row in rows:
-        cells = zip(row, _ALIGNMENTS, widths, strict=True)
-        lines.append("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
-    if rest := report.kernels[_MOST_ROWS:]:
-        seconds = sum(each.seconds for each in rest)
-        lines.append(f"and {len(rest)} more, which take {duration(seconds)}")
+    lines = [f"{title} ({basis(report)})", *_lines(report.lines, whole)]
+    lines += [*_kernels(report.kernels, whole), ""]
     if report.live_bytes:
         step, peak = max(report.live_bytes, key=lambda pair: pair[1])
-        lines += ["", f"Memory peaks at {size(peak)}, in {step}."]
-    # A name from the program must not be able to send the terminal commands.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+        lines.append(f"Memory peaks at {size(peak)}, in {step}.")
+    if report.serial_share is not None:
+        lines.append(serial_share(report))
+    return "\n".join(map(printable, lines + _findings(report.findings)))
+
+
+def serial_share(report: Report) -> str:
+    return (
+        f"With 32 threads, {percent(report.serial_share)} of the time would be on one (predicted)."
+    )
+
+
+def profile_table(profile: Profile) -> str:
+    title = (
+        f"kiln profile: {duration(profile.seconds)} in all, {duration(profile.run_seconds)} in "
+        f"programs, and {duration(profile.compile_seconds)} tracing and compiling them"
+    )
+    if not profile.functions:
+        return f"{title}\nNo program was compiled for kiln in this process."
+    rows = [["function", "first called at", "calls", "run", "compiles", "compile"]]
+    for x in profile.functions[:_MOST_FUNCTIONS]:
+        running = count(x.calls), duration(x.run_seconds)
+        compiling = count(len(x.programs)), duration(x.compile_seconds)
+        rows.append([_cut(x.name, 40), place(x.line), *running, *compiling])
+    lines = [title, "", *_aligned(rows, "<<>>>>")]
+    if rest := profile.functions[_MOST_FUNCTIONS:]:
+        lines.append(f"and {len(rest)} more, which take {duration(sum(x.seconds for x in rest))}")
+    lines += _lines(profile.lines, profile.run_seconds) + _findings(profile.findings)
+    return "\n".join(map(printable, lines))

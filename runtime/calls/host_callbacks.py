@@ -17,13 +17,12 @@ from jax_kiln.runtime.native_calls import CData, error_for, new_error
 from jax_kiln.support.errors import Code, KilnError, NotFound
 
 _BUFFER_CALLBACK = "xla_buffer_python_cpu_callback"
-TARGETS = (
+PYTHON_TARGETS = (
     _BUFFER_CALLBACK,
     "xla_ffi_python_cpu_callback",
     "xla_ffi_partitioned_python_cpu_callback",
-    *feeds.HANDLERS,
-    *checks.OBSERVERS,
 )
+TARGETS = (*PYTHON_TARGETS, *feeds.HANDLERS, *checks.OBSERVERS)
 KEY_ATTRIBUTE = "index"
 
 Callback = Callable[..., Sequence[Any]]

@@ -86,6 +86,8 @@ class LoadedProgram(Owner):
         self._code: linker.Linked | None = None
         self._gpu_modules: list[tuple[CData, CData]] = []
         self._launch_count = 0
+        self.tallies = np.zeros(0, np.int64)
+        """Empty until a profiler wants them."""
         _loaded[_key(program)] = self
         try:
             self._describe(executable, type_number)

@@ -1,6 +1,8 @@
 import html.parser
+import importlib
 import json
 import linecache
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +12,26 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_kiln
 from jax_kiln import protos
+from jax_kiln.runtime import executables
 from jax_kiln.runtime.executables import Executable
 from jax_kiln.runtime.recipes import Recipe
 from jax_kiln.support.errors import InvalidArgument
 
 X = np.ones((128, 128), np.float32)
+LIBRARY = """
+import jax
+
+def product(x, depth=12):
+    if depth:
+        return product(x, depth - 1)
+    return x @ x @ x
+
+in_a_function = jax.jit(lambda x: product(x, 0))
+
+@jax.jit
+def in_a_loop(x):
+    return jax.lax.fori_loop(0, 5, lambda _, y: product(y, 0), x)
+"""
 
 
 def model(x):
@@ -33,6 +50,57 @@ def test_each_kernel_has_its_line_its_times_and_its_code():
     assert max(nbytes for _, nbytes in report.live_bytes) >= 2 * X.nbytes
     assert product.name in str(report)
     assert len(json.loads(report.to_json())["kernels"]) == len(report.kernels)
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """An installed package whose own frames are more than JAX keeps."""
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "deep_library.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, "deep_library", raising=False)
+    return importlib.import_module("deep_library")
+
+
+@pytest.mark.parametrize("name", ["product", "in_a_function", "in_a_loop"])
+def test_time_in_a_library_counts_for_the_users_line(library, name):
+    def program(x):
+        y = getattr(library, name)(x)
+        return y + 1
+
+    jax.jit(program)(X)  # JAX's caches now hold it with too few frames.
+    report = jax_kiln.explain(program, X)
+    first = report.lines[0]
+    assert (first.line.file, first.line.text) == (__file__, "y = getattr(library, name)(x)")
+    assert first.inside[0].line.text == "return x @ x @ x"
+    assert report.kernels[0].lines[0].library.file == library.__file__
+    assert sum(x.seconds for x in report.lines) == pytest.approx(
+        sum(x.seconds for x in report.kernels)
+    )
+    assert str(report).index("test_reports.py") < str(report).index("in deep_library.py")
+
+
+def test_a_kernel_shows_its_shapes_runs_op_and_schedule_and_a_custom_call_its_name():
+    report = jax_kiln.explain(lambda x: jnp.linalg.eigh(model(x)), X)
+    product = next(each for each in report.kernels if each.ops[0] == "dot")
+    assert "dot(f32[128,128]) -> f32[128,128]" in str(report)
+    assert product.schedules[0] in str(report) and "lapack_ssyevd_ffi(" in str(report)
+
+
+def test_every_run_of_a_brief_kernel_is_counted_though_few_are_timed():
+    def program(x):
+        return jax.lax.fori_loop(0, 500, lambda _, y: jnp.sort(-y), x)
+
+    kernels = jax_kiln.explain(program, X[0, :20]).kernels
+    assert all(x.measured_seconds > 0 for x in kernels) and max(x.runs for x in kernels) == 500
+
+
+def test_explaining_compiles_once(monkeypatch):
+    built, build = [], executables.build
+    monkeypatch.setattr(executables, "build", lambda x, *rest: built.append(x) or build(x, *rest))
+    jax_kiln.explain(lambda x: model(x) + 1, X)
+    assert [module.name for module in built] == ["jit__lambda"]
 
 
 def test_explaining_donates_nothing():

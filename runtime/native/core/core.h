@@ -255,6 +255,8 @@ typedef struct kiln_run {
   kiln_error *error;
   int64_t id;
   uint64_t callers_float_mode;
+  bool is_traced;
+  kiln_tally *tallies;
 } kiln_run;
 
 /* Calls the entry point, and traces it if anyone is profiling: trace.c */

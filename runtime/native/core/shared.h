@@ -210,6 +210,11 @@ typedef struct kiln_member {
   const int32_t *first_transfers; /* Where each exchange's begin in that list, and where it ends. */
 } kiln_member;
 
+/* How often a step ran, and how long it took on those of its runs that were timed. */
+typedef struct kiln_tally {
+  int64_t runs, timed, nanoseconds;
+} kiln_tally;
+
 /* Python owns a program's memory. Once nothing refers to it, it waits to be collected, because the
    last reference may go on a thread that must not enter Python. */
 typedef struct kiln_program {
@@ -235,6 +240,8 @@ typedef struct kiln_program {
   kiln_member *members;
   size_t transfer_count;
   const kiln_transfer *transfers;
+  /* If set: one for each binding, and then one for whole runs, which counts as `timed` those whose steps it has. */
+  kiln_tally *tallies;
 } kiln_program;
 
 /* The caller's end of a send or recv. */
@@ -276,6 +283,7 @@ typedef struct kiln_span {
 typedef struct kiln_trace {
   kiln_span *spans;
   size_t count, dropped;
+  kiln_program *last_program; /* That ran to its end, even if its spans were dropped. */
 } kiln_trace;
 
 void kiln_trace_start(void);

@@ -1,20 +1,25 @@
-/* Times each step of every program, while anyone is profiling.
+/* Times the steps of programs: as spans while anyone is tracing, and as totals for those with tallies.
 
    A traced run gets other functions in its context, so runs that are not traced pay nothing. */
 #include "core.h"
 
 #include <stdlib.h>
 
-enum { MOST_SPANS = 1 << 21 };
+enum { MOST_SPANS = 1 << 21, BRIEF_NANOSECONDS = 2000, SAMPLING = 31 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int32_t tracers;
 static kiln_trace trace;
 static size_t room;
 
-static void record(kiln_run *run, int64_t binding, int32_t kind, int64_t start) {
-  kiln_span span = {run->program, run->device->id, kind, binding, run->id, start, kiln_nanoseconds()};
+static void record(kiln_run *run, int64_t binding, int32_t kind, int64_t start, int64_t end) {
+  kiln_span span = {run->program, run->device->id, kind, binding, run->id, start, end};
+  kiln_program *replaced = NULL;
   pthread_mutex_lock(&lock);
+  if (kind == KILN_WHOLE_PROGRAM) {
+    ADD(run->program->references, 1);
+    replaced = trace.last_program, trace.last_program = run->program;
+  }
   if (trace.count == room && room < MOST_SPANS) {
     kiln_span *larger = realloc(trace.spans, 2 * (room + 512) * sizeof span);
     if (larger) trace.spans = larger, room = 2 * (room + 512);
@@ -26,13 +31,31 @@ static void record(kiln_run *run, int64_t binding, int32_t kind, int64_t start) 
     trace.dropped++;
   }
   pthread_mutex_unlock(&lock);
+  if (replaced) kiln_program_release(replaced);
 }
 
-#define TIMED(binding, kind, statement)              \
-  do {                                               \
-    int64_t start = kiln_nanoseconds();              \
-    statement;                                       \
-    record((kiln_run *)context, binding, kind, start); \
+/* Returns the time, or 0 to leave this run untimed: reading the clock costs as much as a brief step. */
+static int64_t begin(kiln_run *run, int64_t binding, int32_t kind) {
+  if (!run->tallies || kind != KILN_WORK) return kiln_nanoseconds();
+  kiln_tally *tally = &run->tallies[binding];
+  int64_t runs = ADD(tally->runs, 1), timed = LOAD(tally->timed);
+  bool is_brief = timed > SAMPLING && LOAD(tally->nanoseconds) < BRIEF_NANOSECONDS * timed;
+  return is_brief && runs % SAMPLING && !run->is_traced ? 0 : kiln_nanoseconds();
+}
+
+static void end(kiln_run *run, int64_t binding, int32_t kind, int64_t start) {
+  int64_t now = kiln_nanoseconds();
+  if (run->is_traced) record(run, binding, kind, start, now);
+  if (!run->tallies) return;
+  ADD(run->tallies[binding].timed, kind == KILN_WORK);
+  ADD(run->tallies[binding].nanoseconds, now - start);
+}
+
+#define TIMED(binding, kind, statement)                         \
+  do {                                                          \
+    int64_t start = begin((kiln_run *)context, binding, kind);  \
+    statement;                                                  \
+    if (start) end((kiln_run *)context, binding, kind, start);  \
   } while (0)
 
 /* A step is known by the first of its bindings. */
@@ -73,15 +96,28 @@ static int32_t launch(kiln_context *context, int64_t first, int64_t count) {
 int32_t kiln_run_program(kiln_run *run) {
   kiln_entry_point *entry_point = (kiln_entry_point *)run->program->entry_point;
   kiln_context *context = &run->context;
-  if (!LOAD(tracers)) return entry_point(context, run->buffers);
-  context->one_task = one_task;
-  context->parallel_for = parallel_for;
-  context->custom_call = custom_call;
-  context->launch = launch;
-  context->start_exchange = start_exchange;
-  context->await_exchange = await_exchange;
-  int32_t status;
-  TIMED(0, KILN_WHOLE_PROGRAM, status = entry_point(context, run->buffers));
+  kiln_tally *tallies = run->member == run->program->members ? LOAD(run->program->tallies) : NULL;
+  run->is_traced = LOAD(tracers);
+  if (!run->is_traced && !tallies) return entry_point(context, run->buffers);
+  kiln_tally *whole = tallies ? tallies + run->program->binding_count : NULL;
+  int64_t runs = whole ? ADD(whole->runs, 1) : 0;
+  /* Timing a GPU's steps makes it wait after each. */
+  if (run->is_traced || !run->device->gpu || runs <= SAMPLING || runs % SAMPLING == 0) {
+    if (whole) ADD(whole->timed, 1);
+    run->tallies = tallies;
+    context->one_task = one_task;
+    context->parallel_for = parallel_for;
+    context->custom_call = custom_call;
+    context->launch = launch;
+    context->start_exchange = start_exchange;
+    context->await_exchange = await_exchange;
+  }
+  int64_t start = kiln_nanoseconds();
+  int32_t status = entry_point(context, run->buffers);
+  if (run->device->gpu && !status) status = kiln_run_fail(run, kiln_cuda_synchronize(run->device));
+  int64_t now = kiln_nanoseconds();
+  if (run->is_traced) record(run, 0, KILN_WHOLE_PROGRAM, start, now);
+  if (whole) ADD(whole->nanoseconds, now - start);
   return status;
 }
 
@@ -100,5 +136,6 @@ kiln_trace kiln_trace_take(void) {
 
 void kiln_trace_free(kiln_trace taken) {
   for (size_t n = 0; n < taken.count; n++) kiln_program_release(taken.spans[n].program);
+  if (taken.last_program) kiln_program_release(taken.last_program);
   free(taken.spans);
 }

@@ -1,0 +1,185 @@
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from tests.helpers import needs_programs
+
+MARKUP = "<img src=x onerror=alert(1)></style>"
+SCRIPT = f"""
+import os, sys
+os.environ["JAX_ENABLE_X64"] = "1"
+os.environ["JAX_PLATFORMS"] = "cpu"
+import jax, jax.numpy as jnp, numpy as np
+
+@jax.jit
+def layer(batch, weights):
+    return jnp.tanh(batch @ weights).sum()  # {MARKUP}
+
+if __name__ == "__main__":
+    os.chdir("/")
+    for rows in sys.argv[2:]:
+        for _ in range(3):
+            result = layer(np.ones((int(rows), 300)), np.ones((300, 300)))
+    print(result.dtype, jax.default_backend(), sys.argv[1:], flush=True)
+    exec(sys.argv[1])
+"""
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "jax_kiln.command", *arguments]
+
+
+def options(folder, **variables):
+    environment = {name: x for name, x in os.environ.items() if name != "JAX_PLATFORMS"}
+    return {"cwd": folder, "env": environment | variables, "text": True}
+
+
+def profile(folder, *arguments, **variables):
+    (folder / "train.py").write_text(SCRIPT)
+    run = command("profile", *arguments)
+    return subprocess.run(run, capture_output=True, check=False, **options(folder, **variables))
+
+
+def row_of(done, name):
+    return next(line.split() for line in done.stdout.splitlines() if line.startswith(name))
+
+
+@pytest.fixture(scope="module")
+def recompiling(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("profile")
+    return folder, profile(folder, "train.py", "pass", "200", "201", "202", "203")
+
+
+def test_a_script_runs_unchanged_and_its_recompiles_are_explained(recompiling):
+    _, done = recompiling
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("float64 cpu ['pass', '200', '201', '202', '203']\n")
+    _, site, calls, _, _, compiles, *_ = row_of(done, "jit_layer")
+    assert (site, calls, compiles) == ("train.py:15", "12", "4")
+    assert row_of(done, "train.py:")[0] == "train.py:9"
+    assert "`batch` went from f64[200,300] to f64[201,300]" in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "message"),
+    [
+        ("sys.exit(7)", 7, ""),
+        ("open('/no/such/file')", 1, "FileNotFoundError"),
+    ],
+)
+def test_the_scripts_ending_is_kept(tmp_path, ending, status, message):
+    done = profile(tmp_path, "-o", "out/page.html", "-m", "train", ending, "200", "200")
+    assert done.returncode == status and message in done.stderr and "runpy" not in done.stderr
+    assert row_of(done, "jit_layer")[2] == "6" and "was compiled" not in done.stdout
+    assert "jit_layer" in (tmp_path / "out/page.html").read_text()
+
+
+def test_ctrl_c_still_gives_the_profile(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    run = command("profile", "train.py", "import time; time.sleep(200)", "200")
+    with subprocess.Popen(run, stdout=subprocess.PIPE, **options(tmp_path)) as child:
+        child.stdout.readline()
+        child.send_signal(signal.SIGINT)
+        assert "jit_layer" in child.stdout.read() and child.wait() == 130
+    assert (tmp_path / "kiln-profile.html").exists()
+
+
+def test_a_program_from_jaxs_cache_has_its_lines_too(tmp_path):
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for _ in range(2):
+        done = profile(tmp_path, "train.py", "pass", "200", **cache)
+        assert row_of(done, "jit_layer")[2] == "3" and row_of(done, "train.py:")[0] == "train.py:9"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a script"),
+        (["missing.py"], "no script missing.py"),
+        (["-m", "missing"], "no module named 'missing'"),
+        (["-o", "train.py/page.html", "train.py"], "cannot be written"),
+        (["-o", "train.py", "train.py"], "would overwrite"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(tmp_path, arguments, message):
+    done = profile(tmp_path, *arguments)
+    assert (done.returncode, done.stdout) == (1, "") and message in done.stderr
+
+
+def test_a_script_without_jax_is_told_so(tmp_path):
+    (tmp_path / "plain.py").write_text("import sys; print('jax' in sys.modules)")
+    done = profile(tmp_path, "plain.py")
+    assert done.stdout.startswith("False\n") and "No program was compiled" in done.stdout
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_long_work_shows_progress_on_a_terminal_alone(is_terminal):
+    code = """import time
+from jax_kiln.support import progress
+with progress.shown(), progress.doing("compiling \\x1b[2Jf"):
+    progress.step("fuse")
+    time.sleep(2)"""
+    ours, theirs = pty.openpty() if is_terminal else os.pipe()
+    subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True)
+    os.write(theirs, b".")
+    shown = os.read(ours, 10_000).decode()
+    os.close(ours), os.close(theirs)
+    assert ("kiln: compiling ?[2Jf, 1 s (fuse)" in shown) == is_terminal
+    assert shown.endswith("\r\x1b[K." if is_terminal else ".")
+
+
+@pytest.fixture
+def browser():
+    settings = webdriver.ChromeOptions()
+    settings.binary_location = shutil.which("chromium")
+    settings.set_capability("goog:loggingPrefs", {"performance": "ALL", "browser": "ALL"})
+    flags = """headless disable-gpu disable-quic no-first-run disable-background-networking
+        disable-component-update disable-sync window-size=1280,900""".split()
+    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+        settings.add_argument(f"--{flag}")
+    service = webdriver.ChromeService(shutil.which("chromedriver"))
+    with webdriver.Chrome(settings, service) as driver:
+        yield driver
+
+
+def check_page(browser, page):
+    """It fetches nothing, fits the window, and shows the user's markup as text."""
+    browser.get_log("performance")
+    browser.get(page.as_uri())
+    events = (json.loads(each["message"])["message"] for each in browser.get_log("performance"))
+    requests = [x["params"] for x in events if x["method"] == "Network.requestWillBeSent"]
+    own = [x["request"]["url"] for x in requests if x["documentURL"] == page.as_uri()]
+    assert own == [page.as_uri()] and not browser.get_log("browser")
+    assert not browser.find_elements(By.CSS_SELECTOR, "img, script")
+    assert MARKUP in browser.find_element(By.TAG_NAME, "body").text
+    assert browser.execute_script("return document.body.scrollWidth <= window.innerWidth")
+
+
+@needs_programs("chromium", "chromedriver")
+def test_both_pages_work_in_a_browser(recompiling, browser):
+    folder, _ = recompiling
+    check_page(browser, folder / "kiln-profile.html")
+    function = browser.find_element(By.CSS_SELECTOR, "details.kernel")
+    assert "went from" not in function.text
+    function.find_element(By.TAG_NAME, "summary").click()
+    assert "batch went from f64[202,300] to f64[203,300]" in function.text
+
+    code = """import jax, jax_kiln, train
+jax_kiln.explain(train.layer, *[train.np.ones((300, 300))] * 2).save("explained.html")"""
+    subprocess.run([sys.executable, "-c", code], check=True, **options(folder))
+    check_page(browser, folder / "explained.html")
+    assert browser.find_element(By.TAG_NAME, "h2").text == "Your lines"
+    kernel = browser.find_element(By.CSS_SELECTOR, "details.kernel")
+    kernel.find_element(By.TAG_NAME, "summary").click()
+    assert "Scheduled as" in kernel.text
