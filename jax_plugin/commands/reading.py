@@ -191,12 +191,12 @@ def find_jaxs_handlers() -> None:
     """Lets programs call LAPACK, and whatever else JAX has for its `cpu` platform."""
     from jax_kiln.runtime.calls import ffi_registry
 
-    def find(name: str) -> ffi_registry.Handlers | None:
+    def find(name: str, is_for_gpu: bool) -> ffi_registry.Target | None:
         import jax
 
         from jax_kiln.gates import ffi_targets
 
         jax.devices("cpu")
-        return ffi_targets.find(name)
+        return ffi_targets.find(name, is_for_gpu)
 
     ffi_registry.finders.append(find)

@@ -25,4 +25,4 @@ def open_gate(platforms: Sequence[str]) -> None:
         names = ["cuda" if name == "gpu" else name for name in names]
         # JAX would pass over `cuda` in silence, where kiln says what is missing.
         hardware_utils.has_visible_nvidia_gpu = lambda: True
-    jax.config.update("jax_platforms", ",".join(dict.fromkeys(names or reversed(modes))))
+    jax.config.update("jax_platforms", ",".join(dict.fromkeys(names or [*modes][::-1])))

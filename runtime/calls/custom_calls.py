@@ -12,7 +12,7 @@ from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
 from jax_kiln.runtime.calls import host_callbacks
-from jax_kiln.runtime.calls.ffi_registry import Handlers, address_in, finders
+from jax_kiln.runtime.calls.ffi_registry import Target, address_in, finders
 from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
 from jax_kiln.support.errors import NotFound, Unimplemented
 
@@ -61,21 +61,22 @@ def _buffer(owner: Owner, shape: Shape) -> dict[str, Any]:
     }
 
 
-def _handlers(proto: Message) -> Handlers:
+def _find(proto: Message, is_for_gpu: bool) -> Target:
     for find in finders:
-        if handlers := find(proto.target):
-            return handlers
+        if target := find(proto.target, is_for_gpu):
+            return target
+    platform = "CUDA" if is_for_gpu else "kiln"
     raise NotFound(
         f"kiln has no FFI handler for the custom call {proto.target!r}, used by {proto.origin}. "
-        f"Register one with jax.ffi.register_ffi_target({proto.target!r}, ..., platform='kiln')."
+        f"Register one with jax.ffi.register_ffi_target({proto.target!r}, ..., {platform=})."
     )
 
 
-def prepare(owner: Owner, call: CData, proto: Message) -> None:
+def prepare(owner: Owner, call: CData, proto: Message, is_for_gpu: bool) -> None:
     """Fills in a `kiln_custom_call`."""
     is_callback = proto.target in host_callbacks.TARGETS
-    handlers = {} if is_callback or proto.target in _NATIVE else _handlers(proto)
-    if proto.attributes and not proto.attributes.startswith("{"):
+    target = Target({}) if is_callback or proto.target in _NATIVE else _find(proto, is_for_gpu)
+    if not target.is_typed or (proto.attributes and not proto.attributes.startswith("{")):
         raise Unimplemented(
             f"kiln runs only typed FFI calls, and {proto.target!r}, used by {proto.origin}, "
             "is not one."
@@ -94,7 +95,13 @@ def prepare(owner: Owner, call: CData, proto: Message) -> None:
         call.handlers[lib.FFI_EXECUTE] = ffi.addressof(lib, _NATIVE[proto.target])
         call.state.object = ffi.cast("void *", int(attributes.get("channel", 0)))
     else:
-        call.handlers = [address_in(handlers.get(stage)) for stage in _STAGES]
+        call.handlers = [address_in(target.stages.get(stage)) for stage in _STAGES]
         bits = [x.dtype.bits * (x.dtype.bits in (2, 4)) for x in operands + results]
+        if target.is_on_gpu and any(bits):
+            raise Unimplemented(
+                f"kiln cannot pack elements of under a byte on a GPU, as {proto.target!r}, "
+                f"used by {proto.origin}, would need."
+            )
+        call.is_on_gpu = target.is_on_gpu
         call.packed_bits = owner.array("int8_t", bits) if any(bits) else ffi.NULL
         raise_if_error(lib.kiln_ffi_instantiate(call))

@@ -6,14 +6,21 @@ The layer that knows JAX's registries adds to both.
 import ctypes
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_kiln._native import ffi, lib
 
-Handlers = Mapping[str, Any]
-"""Capsules by stage: "execute", and perhaps "instantiate", "prepare" and "initialize"."""
 
-finders: list[Callable[[str], Handlers | None]] = []
+class Target(NamedTuple):
+    stages: Mapping[str, Any]
+    """Capsules: "execute", and perhaps "instantiate", "prepare" and "initialize"."""
+    is_on_gpu: bool = False
+    """Whether it takes a GPU's memory and stream. Any other gets host memory."""
+    is_typed: bool = True
+
+
+finders: list[Callable[[str, bool], Target | None]] = []
+"""Each takes a name, and whether the program runs on a GPU."""
 _type_numbers = itertools.count(1 << 40)  # Far from XLA's, which count from 1.
 
 

@@ -161,8 +161,9 @@ class LoadedProgram(Owner):
         program = self.program
         program.custom_calls = self.array("kiln_custom_call", [{}] * len(executable.custom_calls))
         program.custom_call_count = len(executable.custom_calls)
+        is_for_gpu = bool(executable.gpu_architecture)
         for number, call in enumerate(executable.custom_calls):
-            custom_calls.prepare(self, program.custom_calls + number, call)
+            custom_calls.prepare(self, program.custom_calls + number, call, is_for_gpu)
 
         self._code = linker.link(executable.objects, ENTRY_POINT)
         program.entry_point = ffi.cast("void *", self._code.address)

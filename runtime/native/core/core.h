@@ -140,7 +140,8 @@ typedef struct kiln_job {
 struct kiln_device {
   kiln_client *client;
   int id, process;
-  int ordinal; /* Its number within its process. */
+  int ordinal;     /* Its number within its process. */
+  int hardware_id; /* For a GPU, the driver's number. */
   char name[64], kind[128];
   kiln_memory *memories[KILN_MEMORY_KINDS];
   struct kiln_gpu *gpu;
@@ -262,6 +263,8 @@ typedef struct kiln_run {
 /* Calls the entry point, and traces it if anyone is profiling: trace.c */
 int32_t kiln_run_program(kiln_run *);
 int32_t kiln_run_fail(kiln_run *, kiln_error *);
+/* Waits until the GPU has done all that the run has given it, so that the host may look at the results. */
+kiln_error *kiln_run_catch_up(kiln_run *);
 
 kiln_team *kiln_team_new(const kiln_program *);
 /* Drops a member's reference. An error fails the others' exchanges; it then returns once they
@@ -284,6 +287,11 @@ int32_t kiln_custom_call_run(kiln_context *, int64_t number, void **args);
 
 kiln_error *kiln_cuda_device_count(int *);
 kiln_error *kiln_cuda_open(kiln_device *);
+kiln_error *kiln_cuda_enter(kiln_device *);
+/* For an FFI handler: the stream that programs run on, and memory for what it queues there. */
+kiln_error *kiln_cuda_lend_stream(kiln_device *, void **stream);
+kiln_error *kiln_cuda_take_scratch(kiln_device *, size_t nbytes, kiln_storage **);
+void kiln_cuda_return_scratch(kiln_storage *);
 void *kiln_cuda_allocate(kiln_memory *, size_t nbytes);
 void kiln_cuda_free(kiln_memory *, void *);
 kiln_error *kiln_cuda_copy(kiln_device *, void *target, const void *source, size_t nbytes);

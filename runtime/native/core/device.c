@@ -28,7 +28,7 @@ static void number_device(kiln_device *device, int id) {
 
 static kiln_device *new_device(kiln_client *client, int id, int process, int ordinal, const char *kind) {
   kiln_device *device = kiln_record(sizeof *device);
-  *device = (kiln_device){.client = client, .process = process, .ordinal = ordinal};
+  *device = (kiln_device){.client = client, .process = process, .ordinal = ordinal, .hardware_id = ordinal};
   snprintf(device->kind, sizeof device->kind, "%s", kind);
   pthread_mutex_init(&device->lock, NULL);
   pthread_cond_init(&device->has_work, NULL);

@@ -55,6 +55,8 @@ int32_t kiln_run_fail(kiln_run *run, kiln_error *error) {
   return kiln_error_code(error);
 }
 
+kiln_error *kiln_run_catch_up(kiln_run *run) { return kiln_cuda_synchronize(run->device); }
+
 typedef struct slot {
   kiln_storage *storage;
   kiln_event *ready; /* Of an argument. */

@@ -60,13 +60,47 @@ SERVICE(kiln_error *, state_get, ffi_context *context; int32_t stage; const int6
   return state->type == *a->type ? NULL : kiln_error_new(KILN_INVALID_ARGUMENT, "The FFI state has another type.");
 }
 
+/* NULL unless the handler is a GPU's, and is running. */
+static kiln_device *gpu_of(const ffi_context *context) {
+  return context && context->run && context->call->is_on_gpu ? ((kiln_run *)context->run)->device : NULL;
+}
+
+SERVICE(kiln_error *, stream_get, ffi_context *context; void *stream;) {
+  if (gpu_of(a->context)) return kiln_cuda_lend_stream(gpu_of(a->context), &a->stream);
+  return kiln_error_new(KILN_FAILED_PRECONDITION, "Only a running FFI handler for CUDA has a stream.");
+}
+
+typedef struct ffi_scratch {
+  struct ffi_scratch *next;
+  kiln_storage *storage;
+} ffi_scratch;
+
+static kiln_error *allocate_on_gpu(ffi_context *context, size_t size, size_t alignment, void **data) {
+  kiln_storage *storage;
+  if (__builtin_add_overflow(size, alignment, &size)) size = SIZE_MAX;
+  RETURN_IF_ERROR(kiln_cuda_take_scratch(gpu_of(context), size, &storage));
+  ffi_scratch *scratch = kiln_record(sizeof *scratch);
+  *scratch = (ffi_scratch){context->scratch, storage};
+  context->scratch = scratch;
+  *data = storage->data + (alignment ? -(uintptr_t)storage->data % alignment : 0);
+  return NULL;
+}
+
+static void return_scratch(ffi_context *context) {
+  for (ffi_scratch *scratch; (scratch = context->scratch); free(scratch)) {
+    context->scratch = scratch->next;
+    kiln_cuda_return_scratch(scratch->storage);
+  }
+}
+
 SERVICE(kiln_error *, allocate, ffi_context *context; size_t size, alignment; void *data;) {
+  if (gpu_of(a->context)) return allocate_on_gpu(a->context, a->size, a->alignment, &a->data);
   if (posix_memalign(&a->data, a->alignment < 64 ? 64 : a->alignment, a->size) == 0) return NULL;
   return kiln_error_new(KILN_RESOURCE_EXHAUSTED, "Out of memory: an FFI handler asked for %zu bytes.", a->size);
 }
 
 SERVICE(kiln_error *, deallocate, ffi_context *context; size_t size; void *data;) {
-  free(a->data);
+  if (!gpu_of(a->context)) free(a->data); /* A GPU's goes back when the call ends. */
   return NULL;
 }
 
@@ -130,7 +164,7 @@ SERVICE(kiln_error *, logical_device, ffi_context *context; int32_t replica, par
 
 static kiln_error *unavailable(void *args) {
   (void)args;
-  return kiln_error_new(KILN_UNIMPLEMENTED, "kiln gives FFI handlers no stream, user data or registry.");
+  return kiln_error_new(KILN_UNIMPLEMENTED, "kiln gives FFI handlers no user data or registry.");
 }
 
 typedef struct ffi_api {
@@ -144,7 +178,7 @@ typedef struct ffi_api {
 static const ffi_api api = {
     .struct_size = sizeof api,
     .version = {24, NULL, 0, 6},
-    .services = {error_create, error_get_details, error_destroy, unavailable, unavailable, unavailable,
+    .services = {error_create, error_get_details, error_destroy, unavailable, stream_get, unavailable,
                  unavailable, state_set, state_get, allocate, deallocate, schedule, thread_count,
                  future_create, future_set_available, future_set_error, run_id, device_ordinal,
                  find_extension, custom_options, logical_device},
@@ -187,6 +221,7 @@ static kiln_error *invoke_stages(ffi_context *context, void **args) {
   for (int32_t stage = FFI_PREPARE; stage <= FFI_EXECUTE && !error; stage++)
     if (context->call->handlers[stage]) error = invoke(context, stage, args);
   for (int32_t stage = FFI_EXECUTE; stage >= FFI_PREPARE; stage--) kiln_ffi_destroy_state(&context->states[stage]);
+  return_scratch(context);
   return error;
 }
 
@@ -237,12 +272,12 @@ static void unpack(uint8_t *bytes, size_t count, size_t bits) {
   for (size_t n = count; n--;) bytes[n] = bytes[n * bits / 8] >> n * bits % 8 & ((1u << bits) - 1);
 }
 
-/* Handlers get copies of packed arrays, and on a GPU of all. Buffers that alias still do. */
+/* A host's handlers get copies of packed arrays, and on a GPU of all. Buffers that alias still do. */
 static kiln_error *invoke_on_copies(ffi_context *context, kiln_device *device, void **args) {
   kiln_custom_call *call = context->call;
   int64_t count = call->operand_count + call->result_count;
   void **copies = kiln_record(2 * (size_t)count * sizeof(void *)), **owned = copies + count;
-  kiln_error *error = device->gpu ? kiln_cuda_synchronize(device) : NULL;
+  kiln_error *error = device->gpu ? kiln_run_catch_up(context->run) : NULL;
   for (int64_t n = 0; n < count && !error; n++) {
     size_t bits = call->packed_bits ? (size_t)call->packed_bits[n] : 0;
     if (!device->gpu && !bits) copies[n] = args[n];
@@ -266,13 +301,21 @@ static kiln_error *invoke_on_copies(ffi_context *context, kiln_device *device, v
   return error;
 }
 
+static kiln_error *invoke_on_gpu(ffi_context *context, kiln_device *device, void **args) {
+  RETURN_IF_ERROR(kiln_cuda_enter(device)); /* CUDA's libraries work on the current device. */
+  context->device = device->hardware_id;
+  return invoke_stages(context, args);
+}
+
 int32_t kiln_custom_call_run(kiln_context *context, int64_t number, void **args) {
   kiln_run *run = (kiln_run *)context;
   ffi_context ffi = {
       .call = &run->program->custom_calls[number], .device = run->device->ordinal, .run_id = run->id, .run = run};
   kiln_restore_float_mode(run->callers_float_mode);
   bool needs_copies = run->device->gpu || ffi.call->packed_bits;
-  kiln_error *error = needs_copies ? invoke_on_copies(&ffi, run->device, args) : invoke_stages(&ffi, args);
+  kiln_error *error = ffi.call->is_on_gpu ? invoke_on_gpu(&ffi, run->device, args)
+                      : needs_copies      ? invoke_on_copies(&ffi, run->device, args)
+                                          : invoke_stages(&ffi, args);
   kiln_flush_subnormals();
   return kiln_run_fail(run, error);
 }

@@ -140,6 +140,7 @@ typedef struct kiln_custom_call {
   const ffi_buffer *buffers; /* Operands, then results, without their data. */
   const size_t *nbytes;
   const int8_t *packed_bits; /* If any is not 0: the width of elements that the handler takes packed. */
+  _Bool is_on_gpu;           /* The handler takes the GPU's memory, and queues its work on the stream. */
 } kiln_custom_call;
 
 typedef struct ffi_context {
@@ -147,6 +148,7 @@ typedef struct ffi_context {
   int32_t device;
   int64_t run_id;
   void *run;
+  struct ffi_scratch *scratch; /* What the handler has taken of a GPU's memory. */
   ffi_state states[4]; /* Of the stages that each call goes through. */
 } ffi_context;
 

@@ -121,6 +121,22 @@ static kiln_error *enter(kiln_device *device) {
   return DRIVER(cuCtxSetCurrent, gpu->context);
 }
 
+kiln_error *kiln_cuda_enter(kiln_device *device) { return enter(device); }
+
+kiln_error *kiln_cuda_lend_stream(kiln_device *device, void **stream) {
+  *stream = device->gpu->compute;
+  return NULL;
+}
+
+kiln_error *kiln_cuda_take_scratch(kiln_device *device, size_t nbytes, kiln_storage **storage) {
+  return kiln_storage_new(device->memories[KILN_DEVICE_MEMORY], nbytes, storage);
+}
+
+void kiln_cuda_return_scratch(kiln_storage *storage) {
+  kiln_error_release(kiln_cuda_synchronize(storage->memory->device));
+  kiln_storage_release(storage);
+}
+
 static bool try_to_enter(kiln_device *device) {
   kiln_error *error = enter(device);
   kiln_error_release(error);

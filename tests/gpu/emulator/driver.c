@@ -169,3 +169,7 @@ int cuGraphExecDestroy(launch *l) {
   for (launch *next; l; l = next) next = l->next, free(l);
   return 0;
 }
+
+int cuPointerGetAttribute(int *kind, int attribute, char *address) {
+  return *kind = 2, attribute != 2 || (size_t)(address - memory) >= capacity;
+}
