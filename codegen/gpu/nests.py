@@ -45,7 +45,7 @@ class NestEmitter(TileEmitter):
             loops.enter_context(self.nested(is_fence=True))
             self.spread_over_programs(spread, blocks)
             for axis in (axis for axis in tiling.order if axis not in spread):
-                if scans:
+                if scans and axis in scans[0].axes:
                     loops.enter_context(self._scan_loop(scans[0], blocks[axis]))
                 else:
                     loops.enter_context(self.axis_loop(axis, blocks.get(axis)))

@@ -9,6 +9,7 @@ from jax_kiln.codegen.gpu.triton_compiler import TritonKernel
 from jax_kiln.codegen.kernel.values import Constant, Load, needs_wide_indices
 from jax_kiln.codegen.loops.counting import task_count
 from jax_kiln.codegen.loops.ir import (
+    Barrier,
     Block,
     Compute,
     For,
@@ -29,8 +30,8 @@ import triton.language as tl
 from triton.language.extra import libdevice"""
 
 
-def _rank(program: LoopProgram) -> int:
-    tilings = [each.tiling for each in walk(program.body) if isinstance(each, Compute)]
+def _rank(body: Sequence[Statement]) -> int:
+    tilings = [each.tiling for each in walk(body) if isinstance(each, Compute)]
     blocks = [x for each in tilings for x in (*each.blocks, *dict(each.fold_blocks).values())]
     return max((block.dimension + 1 for block in blocks), default=0)
 
@@ -81,7 +82,11 @@ class _Translator(NestEmitter):
         for statement in statements:
             match statement:
                 case Compute(nest=nest, tiling=tiling):
+                    usual, self.rank = self.rank, max(self.rank, _rank([statement]))
                     self.emit(nest, tiling)
+                    self.rank = usual
+                case Barrier():
+                    self.scope.lines.append("tl.debug_barrier()")
                 case Matmul():
                     self._matmul(statement)
                 case Parallel(axes=axes, body=body):
@@ -113,7 +118,8 @@ def translate(name: str, programs: Sequence[LoopProgram]) -> TritonKernel:
     lines, helpers = ["program = tl.program_id(0)"], list[str]()
     for n, program in enumerate(programs):
         prefix, tasks = "v" if len(programs) == 1 else f"n{n}v", task_count(program)
-        translator = _Translator(_rank(program), needs_wide_indices(program.values()), prefix)
+        rank = min(_rank(program.body), 2)  # That of variables and factors. A nest may have more.
+        translator = _Translator(rank, needs_wide_indices(program.values()), prefix)
         with translator.nested(
             "" if len(programs) == 1 else f"if (program >= 0) & (program < {tasks}):"
         ):

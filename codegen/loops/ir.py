@@ -110,6 +110,11 @@ class Transform:
 
 
 @dataclasses.dataclass(frozen=True)
+class Barrier:
+    """All of a task's threads finish their loads and stores before any of them goes on."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Parallel:
     """Each point of `axes` is a task. It can only be a program's one outermost statement."""
 
@@ -146,7 +151,7 @@ class If:
     otherwise: "list[Statement]"
 
 
-Statement: TypeAlias = Compute | Matmul | Sort | Transform | Parallel | For | While | If
+Statement: TypeAlias = Compute | Matmul | Sort | Transform | Barrier | Parallel | For | While | If
 
 
 @dataclasses.dataclass

@@ -9,6 +9,7 @@ from jax_kiln.codegen.kernel import values as v
 from jax_kiln.codegen.kernel.builder import COMPARISONS, ValueBuilder
 from jax_kiln.codegen.kernel.ir import Buffer, Nest, Store
 from jax_kiln.codegen.loops.ir import (
+    Barrier,
     Block,
     Compute,
     For,
@@ -196,6 +197,8 @@ class _Parser:
                 return Sort(*self._arguments(call)[0])
             case ast.Expr(value=ast.Call(func=ast.Name(id="transform")) as call):
                 return Transform(*self._arguments(call)[0])
+            case ast.Expr(value=ast.Call(func=ast.Name(id="barrier"))):
+                return Barrier()
             case ast.Expr(value=ast.Call(func=ast.Name(id="launch")) as call):
                 self.program.warps, self.program.stages = self._arguments(call)[1].values()
             case _ if not isinstance(node, ast.Pass):

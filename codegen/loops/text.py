@@ -9,6 +9,7 @@ from jax_kiln.codegen.kernel import values as v
 from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.substitution import field_names, fields_of
 from jax_kiln.codegen.loops.ir import (
+    Barrier,
     Compute,
     For,
     If,
@@ -134,6 +135,8 @@ class _Printer:
                 yield f"sort({buffer_name(order)}, [{names}], {self.show(less)})"
             case Transform(data=data, spare=spare, roots=roots, rows=rows):
                 yield f"transform({', '.join(map(buffer_name, (data, spare, roots)))}, {rows})"
+            case Barrier():
+                yield "barrier()"
             case Parallel(axes=axes, body=body):
                 yield f"for {self._listed(axes) or '()'} in parallel():"
                 yield from _indented(self.body(body))
