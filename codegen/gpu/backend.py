@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.codegen.gpu.cubins import compile_kernels
+from jax_kiln.codegen.gpu.guards import guarded
 from jax_kiln.codegen.gpu.statements import translate
 from jax_kiln.codegen.gpu.target import GpuTarget
+from jax_kiln.codegen.gpu.triton_compiler import TritonKernel
+from jax_kiln.codegen.host.dependencies import dependencies, known_touches
 from jax_kiln.codegen.host.entry_point import call_runtime, emit_host_program
 from jax_kiln.codegen.host.program import HostProgram, build_host_program
 from jax_kiln.codegen.host.steps import Launch
@@ -25,22 +28,37 @@ _MOST_BLOCKS = 2**31 - 1
 class _Gpu:
     """Each straight run of launches is one call, which lets the runtime replay it as a graph."""
 
-    def __init__(self, executable: Message, kernels: KernelTable) -> None:
+    def __init__(
+        self,
+        executable: Message,
+        kernels: KernelTable,
+        program: HostProgram,
+        guards: dict[int, int],
+    ) -> None:
         self.launches, self.kernels = executable.gpu_launches, kernels
+        self.program, self.guards = program, guards
 
     def launch(self, f: Function, launches: Sequence[Launch]) -> None:
-        start = len(self.launches)
-        for kernel, first, _ in launches:
+        start, touched = len(self.launches), []
+        for kernel, first, touches in launches:
             programs = self.kernels.programs(kernel)
             blocks = sum(map(task_count, programs))
             if blocks > _MOST_BLOCKS:
                 shape = self.kernels.fusions[kernel].shape
                 raise ResourceExhausted(f"Out of memory: {shape} is too large for a GPU.")
             if blocks:
-                count = len(programs[0].buffers)
+                count, is_guarded = len(programs[0].buffers), first in self.program.guarded
                 self.launches.add(
-                    kernel=kernel, blocks=blocks, first_binding=first, binding_count=count
+                    kernel=self.guards[kernel] if is_guarded else kernel,
+                    blocks=blocks,
+                    first_binding=first,
+                    binding_count=count + is_guarded,
+                    is_guarded=is_guarded,
+                    has_edges=True,
                 )
+                touched.append(known_touches(touches, self.program.bindings[first : first + count]))
+        for launch, earlier in zip(self.launches[start:], dependencies(touched), strict=True):
+            launch.after.extend(earlier)
         call_runtime(f, "launch", f"i64 {start}", f"i64 {len(self.launches) - start}")
 
     def readable(self, f: Function, pointer: str, nbytes: int) -> str:
@@ -49,11 +67,24 @@ class _Gpu:
         return slot
 
 
+def _add_guards(sources: list[TritonKernel], program: HostProgram) -> dict[int, int]:
+    """Returns the guarded kernels' numbers. One that is also launched bare gets a second form."""
+    numbers = {}
+    for kernel in sorted(set(program.guarded.values())):
+        if kernel in program.unguarded:
+            numbers[kernel] = len(sources)
+            sources.append(guarded(sources[kernel]))
+        else:
+            numbers[kernel], sources[kernel] = kernel, guarded(sources[kernel])
+    return numbers
+
+
 def generate(
     executable: Message, module: Module, kernels: KernelTable, target: GpuTarget, dump: Dump
 ) -> HostProgram:
-    program = build_host_program(module, kernels)
+    program = build_host_program(module, kernels, speculates=True)
     sources = [translate(kernels.name(n), kernels.programs(n)) for n in range(len(kernels.fusions))]
+    guards = _add_guards(sources, program)
     for number, source in enumerate(sources):
         dump.code(f"k{number}_{source.name}.py", source.source)
     cubins = compile_kernels(sources, target)
@@ -67,7 +98,7 @@ def generate(
         )
     executable.gpu_architecture = f"sm_{target.capability}"
     with compiled_into(executable, BASELINE, dump) as objects:
-        emit_host_program(objects.unit, program.steps, _Gpu(executable, kernels))
+        emit_host_program(objects.unit, program.steps, _Gpu(executable, kernels, program, guards))
     return program
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.gpu.triton_compiler import Cubin, TritonKernel, compile_kernel
-from jax_kiln.support import files, workers
+from jax_kiln.support import files, ptxas, workers
 from jax_kiln.support.errors import FailedPrecondition
 
 _CACHE_VERSION = 2
@@ -34,11 +34,12 @@ def _write_entry(path: Path, cubin: Cubin) -> None:
 
 def compile_kernels(kernels: Sequence[TritonKernel], target: GpuTarget) -> list[Cubin]:
     try:
-        setting = (_CACHE_VERSION, importlib.metadata.version("triton"), target.capability)
+        triton = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         raise FailedPrecondition(
             "kiln_cuda needs Triton, which comes with kiln's extra [cuda]."
         ) from None
+    setting = _CACHE_VERSION, triton, ptxas.versions(), target.capability
     folder = files.cache_folder() / "cubins"
     digests = {each: hashlib.sha256(repr((setting, each)).encode()) for each in kernels}
     paths = {each: folder / digest.hexdigest() for each, digest in digests.items()}

@@ -120,6 +120,8 @@ class _HostEmitter:
         for turn in turns:
             body, ending = f.label("body"), f.label("ending")
             self._call(f, turn.condition)
+            if turn.is_speculative:
+                self._call(f, turn.body)
             goes_on = f.emit(f"icmp ne i8 {self._read(f, turn.predicate, 1)}, 0")
             f.do(f"br i1 {goes_on}, label %{body}, label %{ending}")
             f.start_block(ending)
@@ -127,7 +129,8 @@ class _HostEmitter:
                 self._call(f, turn.ending)
             f.do(f"br label %{done}")
             f.start_block(body)
-            self._call(f, turn.body)
+            if not turn.is_speculative:
+                self._call(f, turn.body)
             check_cancelled(f)
         f.do(f"br label %{start}")
         f.start_block(done)

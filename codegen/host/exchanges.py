@@ -95,6 +95,16 @@ def plan_reduction(x: Instruction, target: Target) -> Reduction | None:
     return Reduction(collect, part, members, _exchange(GATHER, groups, 0) if lends else None)
 
 
+def describe_reduction(x: Instruction, plan: Reduction, target: int, fold_binding: int) -> None:
+    """Lets a network that has reductions of its own take the place of the plan."""
+    if reducer := monoid(x.called[0]):
+        whole = plan.collect.reduction
+        whole.reducer, whole.element_type = reducer, x.dtype.name
+        whole.count, whole.is_scattered = x.operands[0].shape.size, transfer_kind(x) != "all-reduce"
+        whole.target, whole.fold_binding = target, fold_binding
+        whole.replaces_next = plan.finish is not None
+
+
 def folding_fusion(x: Instruction, plan: Reduction) -> Instruction:
     """Its operands are the parts one by one if they may be lent, and else all in one array."""
     b, (reducer,), (size,) = Builder(x.source), x.called, plan.part.dims

@@ -51,16 +51,25 @@ class HostProgram:
     exchanges: list[Message] = dataclasses.field(default_factory=list)
     frames: dict[Computation, Frame] = dataclasses.field(default_factory=dict)
     arenas: Extent = dataclasses.field(default_factory=Extent)
+    guarded: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The kernels of launches that have a guard as their last binding, by their first."""
+    unguarded: set[int] = dataclasses.field(default_factory=set)
+    """The kernels of the other launches."""
 
 
 def _alternating(loop: Instruction) -> dict[int, Shape]:
     return {n: loop.shape.elements[n] for n in loop.attrs.get("alternating", ())}
 
 
+def _has_step(x: Instruction) -> bool:
+    return not (is_given(x) or is_plumbing(x) or x.opcode == "after-all")
+
+
 class _Writer:
-    def __init__(self, module: Module, kernels: KernelTable) -> None:
+    def __init__(self, module: Module, kernels: KernelTable, speculates: bool) -> None:
         self.program = HostProgram()
-        self.kernels = kernels
+        self.kernels, self.speculates = kernels, speculates
+        self._guard: Place | None = None
         self.frames = self.program.frames
         self.device_count, self.on_host = module.device_count, host_arrays(module)
         self.origins, self.places = module.steps, module.places
@@ -74,12 +83,18 @@ class _Writer:
                 each, self._workspace_size, self.on_host, kernels.may_share, each in conditions
             )
 
+    def _is_speculative(self, x: Instruction) -> bool:
+        """Only kernels can be told to do nothing, once they have been queued."""
+        is_tested = self.speculates and x.opcode == "while" and "trips" not in x.attrs
+        return is_tested and all(
+            each.opcode == "fusion" for each in x.called[1].instructions if _has_step(each)
+        )
+
     def _workspace_size(self, x: Instruction) -> Extent:
         if x.opcode in ("while", "conditional"):
             frames = Extent(*map(max, (0, 0), *(self.frames[callee].size for callee in x.called)))
-            return frames.plus(
-                Extent(sum(padded(shape.nbytes) for shape in _alternating(x).values()))
-            )
+            spares = sum(padded(shape.nbytes) for shape in _alternating(x).values())
+            return frames.plus(Extent(spares + ALIGNMENT * self._is_speculative(x)))
         reduction = exchanges.plan_reduction(x, self.kernels.target)
         return Extent(padded(reduction.staging_bytes) if reduction else 0)
 
@@ -127,7 +142,7 @@ class _Writer:
             return Place(Binding.ARENA, 0, base.device + frame.offsets.get(chain, 0))
 
         for each in computation.instructions:
-            if not (is_given(each) or is_plumbing(each) or each.opcode == "after-all"):
+            if _has_step(each):
                 inputs = [place(array_of(x)) for x in inputs_of(each)]
                 outputs = [place(array) for array in made_by(each)]
                 workspace = base.plus(frame.workspaces.get(each, Extent()))
@@ -171,14 +186,30 @@ class _Writer:
         ]
         start, wait = self._exchange(plan.collect, source, parts[0], *parts, folded)
         fold = Launch(self.kernels.number(exchanges.folding_fusion(x, plan)), start.first + 2)
+        self.program.unguarded.add(fold.kernel)
         finish = self._exchange(plan.finish, folded, target) if plan.finish else ()
+        if not self.kernels.target.shares_memory:
+            last = len(self.program.bindings) - 1
+            exchanges.describe_reduction(x, plan, last - start.first, fold.first)
         return [start, wait, fold, *finish]
 
     def _launch(self, fusion: Instruction, places: list[Place]) -> Launch:
         number = self.kernels.number(fusion)
         constants = list(map(self._constant, self.kernels.kernel(fusion).constants))
         flag = [Place(Binding.ARENA)] * any(each.polls for each in self.kernels.programs(number))
-        return Launch(number, self._bind(places + constants + flag))
+        first = self._bind(places + constants + flag)
+        if self._guard:
+            self._bind([self._guard])
+            self.program.guarded[first] = number
+        else:
+            self.program.unguarded.add(number)
+        return Launch(number, first)
+
+    def _copy(self, shape: Shape, source: Place, target: Place) -> Launch:
+        b = Builder()
+        launch = self._launch(copy(b, b.parameter(shape), shape), [source, target])
+        touches = Touches([Span(source, shape.nbytes)], [Span(target, shape.nbytes)])
+        return launch._replace(touches=touches)
 
     def _loop(self, x: Instruction, homes: list[Place], base: Extent) -> Loop:
         """State that alternates has a spare buffer, and is copied home if it ends up there."""
@@ -186,21 +217,26 @@ class _Writer:
         for n, shape in _alternating(x).items():
             spares[n] = Place(Binding.ARENA, 0, base.device)
             base = base.plus(Extent(padded(shape.nbytes)))
+        # The body may overwrite the predicate itself, so its kernels look at a copy.
+        guard = Place(Binding.ARENA, 0, base.device) if self._is_speculative(x) else None
+        base = base.plus(Extent(ALIGNMENT if guard else 0))
 
         def turn(old: list[Place], new: list[Place], ending: list[Step]) -> Turn:
+            self._guard = guard
             steps, _ = self.write(body, old, new, base)
+            self._guard = None
             if "trips" in x.attrs:
                 return Turn([], 0, steps, ending)
-            test, predicate = self.write(condition, old, [], base)
-            return Turn(test, self._bind(predicate), steps, ending)
+            test, (predicate,) = self.write(condition, old, [], base)
+            if guard:
+                test.append(self._copy(condition.results[0].shape, predicate, guard))
+            return Turn(test, self._bind([guard or predicate]), steps, ending, bool(guard))
 
         # A GPU's runtime needs the launches of a straight run to be bound in their order.
-        turns, b = [turn(homes, spares, [])], Builder()
-        copies: list[Step] = []
-        for n, shape in _alternating(x).items():
-            launch = self._launch(copy(b, b.parameter(shape), shape), [spares[n], homes[n]])
-            touches = Touches([Span(spares[n], shape.nbytes)], [Span(homes[n], shape.nbytes)])
-            copies.append(launch._replace(touches=touches))
+        turns = [turn(homes, spares, [])]
+        copies: list[Step] = [
+            self._copy(shape, spares[n], homes[n]) for n, shape in _alternating(x).items()
+        ]
         turns += [turn(spares, homes, copies)] if copies else []
         return Loop(turns, x.attrs.get("trips"))
 
@@ -236,8 +272,11 @@ def launched_fusions(module: Module) -> list[Instruction]:
     return [x for x in steps if x.opcode == "fusion" and x.shape.nbytes]
 
 
-def build_host_program(module: Module, kernels: KernelTable) -> HostProgram:
-    writer, entry = _Writer(module, kernels), module.entry
+def build_host_program(
+    module: Module, kernels: KernelTable, speculates: bool = False
+) -> HostProgram:
+    """With `speculates`, a loop's body is queued before the host has read its predicate."""
+    writer, entry = _Writer(module, kernels, speculates), module.entry
     results = [Place(Binding.RESULT, n) for n in range(len(entry.results))]
     # A donated parameter is read from its result's memory, which the runtime fills if it must.
     donated = {number: results[result] for result, number in module.aliases.items()}

@@ -3,13 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
-from jax_kiln.codegen.host.steps import Loop, Span, Start, Step, Switch, Touches, Wait
+from jax_kiln.codegen.host.dependencies import clash
+from jax_kiln.codegen.host.steps import Loop, Start, Step, Switch, Touches, Wait
 from jax_kiln.protos import Binding
 from jax_kiln.support.errors import bug
-
-
-def _clash(first: Sequence[Span], second: Sequence[Span]) -> bool:
-    return any(x.overlaps(y) for x in first for y in second)
 
 
 def _check_step(touches: Touches, transfers: Sequence[Touches]) -> None:
@@ -19,7 +16,7 @@ def _check_step(touches: Touches, transfers: Sequence[Touches]) -> None:
     arrays = sorted({x for x in reads if x.nbytes} - set(writes)) + [x for x in writes if x.nbytes]
     if any(x.overlaps(y) for x, y in itertools.pairwise(sorted(arrays))):
         raise bug("two of a step's arrays overlap, and neither is an update of the other")
-    if any(_clash(writes, [*x.reads, *x.writes]) or _clash(reads, x.writes) for x in transfers):
+    if any(clash(writes, [*x.reads, *x.writes]) or clash(reads, x.writes) for x in transfers):
         raise bug("a step touches an array that a transfer is still using")
 
 

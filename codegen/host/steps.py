@@ -66,6 +66,8 @@ class Turn(NamedTuple):
     body: "list[Step]"
     ending: "list[Step]"
     """What to do if the loop ends before this trip."""
+    is_speculative: bool = False
+    """Whether the body starts before the host reads the predicate, which guards its kernels."""
 
 
 class Loop(NamedTuple):
