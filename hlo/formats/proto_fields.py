@@ -252,6 +252,7 @@ FIELDS: dict[str, dict[str, Field]] = {
 }
 
 OWN_OPS = frozenset(
-    """argsort copy-to-memory copy-to-memory-done copy-to-memory-start cumulative exp2 fft-rows
-    fft-stage fma layout-constraint log2 manual map-columns merge-runs softmax-dot""".split()
+    """argsort copy-to-memory copy-to-memory-done copy-to-memory-start cumulative digamma exp2
+    fft-rows fft-stage fma layout-constraint lgamma log2 manual map-columns
+    merge-runs softmax-dot""".split()
 )

@@ -7,7 +7,7 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.dtypes import S32
+from jax_kiln.hlo.dtypes import F64, S32
 from jax_kiln.hlo.formats import mlir
 from jax_kiln.hlo.formats.bytecode import STAND_IN
 from jax_kiln.hlo.formats.stablehlo_operation import CONVERTERS, Operation, converts
@@ -19,6 +19,7 @@ from jax_kiln.support.errors import Unimplemented
 GSPMD = "GSPMD's sharding annotations (turn jax_use_shardy_partitioner back on)"
 
 _GSPMD_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape")
+_GAMMA_FUNCTIONS = {"cpu_lgamma_ffi": "lgamma", "cpu_digamma_ffi": "digamma"}
 _MOVES = {"MoveToHost": "pinned_host", "MoveToDevice": "device"}
 
 
@@ -78,6 +79,8 @@ def _custom_call(b: Builder, op: Operation) -> Instruction | Sequence[Instructio
     if target == "LayoutConstraint":
         shape = op.shapes[0].with_layout(_layouts(op, "result_layouts", op.shapes)[0])
         return b.make("layout-constraint", op.operands, layout=shape.minor_to_major)
+    if target in _GAMMA_FUNCTIONS and op.shapes[0].dtype is not F64:
+        return b.make(_GAMMA_FUNCTIONS[target], op.operands)
     if target == "ApproxTopK":
         return _approximate_top_k(b, op)
     config = op.attribute("mhlo.backend_config") or op.attribute("backend_config")

@@ -5,7 +5,7 @@ import math
 from jax_kiln.hlo.dtypes import F32, F64
 from jax_kiln.hlo.maths import coefficients
 from jax_kiln.hlo.maths.floats import copy_sign, fma, is_negative, nearest_multiple, polynomial
-from jax_kiln.hlo.scalar import Value
+from jax_kiln.hlo.scalar import Operand, Value
 
 # pi / 2 as a sum of three floats, and the size of argument up to which three are enough.
 _HALF_PI = {
@@ -15,15 +15,20 @@ _HALF_PI = {
 _REDUCIBLE = {F32: 2.0**22, F64: 2.0**30}
 
 
+def sine_and_cosine_of_small(r: Value, tail: Operand = 0) -> tuple[Value, Value]:
+    """Of r + tail, within pi / 4 of zero. The tail is too small for the cosine to see."""
+    square = r * r
+    sine = r + fma(polynomial(square, coefficients.SIN[r.dtype]) * square, r, tail)
+    return sine, fma(polynomial(square, coefficients.COS[r.dtype]), square, 1)
+
+
 def _by_quadrant(x: Value) -> tuple[Value, Value, Value]:
     """(n, sin r, cos r) such that x = n * pi / 2 + r."""
     multiple, quadrant = nearest_multiple(x, 2 / math.pi)
     head, middle, tail = _HALF_PI[x.dtype]
     r = fma(multiple, -middle, fma(multiple, -head, x))
-    square = r * r
-    # The tail is too small for the cosine to see, and taking it from r would round r twice.
-    sine = r + fma(polynomial(square, coefficients.SIN[x.dtype]) * square, r, multiple * -tail)
-    return quadrant, sine, fma(polynomial(square, coefficients.COS[x.dtype]), square, 1)
+    # Taking the tail from r would round r twice.
+    return quadrant, *sine_and_cosine_of_small(r, multiple * -tail)
 
 
 def _unless_huge(function: str, x: Value, result: Value) -> Value:

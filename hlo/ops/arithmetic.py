@@ -1,6 +1,7 @@
 """Arithmetic, rounding and mathematical functions."""
 
 import functools
+import importlib
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from jax_kiln.hlo.dtypes import F32, F64, PRED, DType
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.maths import complex_numbers as cx
-from jax_kiln.hlo.maths import exponential, floats, trigonometric
+from jax_kiln.hlo.maths import exponential, floats, gamma, trigonometric
 from jax_kiln.hlo.op import OPS, Evaluate, Family, define, require
 from jax_kiln.hlo.ops.conversion import convert_array
 from jax_kiln.hlo.ops.pointwise import Elementwise, Expansion, exactly, flush_subnormals, function
@@ -255,6 +256,17 @@ function("is-finite", 1, np.isfinite, result=lambda _: PRED, float=lambda x: abs
 
 # Transcendental functions
 
+
+def _special(name: str) -> Callable[[Array], Any]:
+    """SciPy comes with JAX, but is slow to import. These two ops are never made for f64."""
+
+    def meaning(x: Array) -> Any:
+        result = getattr(importlib.import_module("scipy.special"), name)(x)
+        return np.abs(result, where=np.isinf(x), out=np.array(result))  # As in C: -inf gives inf.
+
+    return meaning
+
+
 _maths = functools.partial(function, transcendental=True, work=22)
 _maths("sqrt", 1, np.sqrt, work=5, float=floats.sqrt, complex=cx.sqrt)
 _maths(
@@ -297,6 +309,8 @@ _maths(
 )
 _maths("tanh", 1, np.tanh, float=exponential.tanh, complex=cx.tanh)
 _maths("erf", 1, np.vectorize(math.erf, otypes=[float]), work=35, float=exponential.erf)
+_maths("lgamma", 1, _special("gammaln"), work=220, float=gamma.lgamma)
+_maths("digamma", 1, _special("digamma"), work=160, float=gamma.digamma)
 _maths("sine", 1, np.sin, work=30, float=trigonometric.sin, complex=cx.sin)
 _maths("cosine", 1, np.cos, work=30, float=trigonometric.cos, complex=cx.cos)
 _maths("tan", 1, np.tan, work=35, float=trigonometric.tan, complex=cx.tan)

@@ -23,6 +23,7 @@ GATES = (
     "exports",
     "ffi_targets",
     "forks",
+    "gamma_functions",
     "host_callbacks",
     "host_platform",
     "inspect_sharding",

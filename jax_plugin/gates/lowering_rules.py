@@ -11,7 +11,7 @@ from jax_kiln.platforms import OWN
 
 # Their rules for `cpu` work around XLA's limits, or call out.
 _BETTER_IN_GENERAL = frozenset(
-    "conv_general_dilated digamma dot_general erfc lgamma random_gamma_grad threefry2x32".split()
+    "conv_general_dilated dot_general erfc random_gamma_grad threefry2x32".split()
 )
 # Their rules for `cuda` call NVIDIA's libraries through XLA's plugin, or suit only XLA:GPU.
 _NOT_FOR_CUDA = _BETTER_IN_GENERAL | frozenset(

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+import scipy.special
 from jax import lax
 
 from jax_kiln.hlo import dtypes
@@ -41,6 +42,38 @@ def test_special_values_follow_ieee(ours, numpys, dtype):
         got, want = np.asarray(jax.jit(ours)(*args)), numpys(*args)
     np.testing.assert_allclose(got, want, rtol=4 * np.finfo(dtype).eps)
     np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+GAMMA_FUNCTIONS = {"lgamma": scipy.special.gammaln, "digamma": scipy.special.digamma}
+
+
+def applied(opcode, x):
+    b = Builder()
+    result = b.apply(opcode, b.parameter(Shape(dtypes.F32, x.shape)))
+    return Module(opcode, b.finish("main", result))
+
+
+@pytest.mark.parametrize("name", GAMMA_FUNCTIONS)
+def test_the_gamma_functions_are_within_an_ulp_even_beside_their_roots(name):
+    rng, roots = np.random.default_rng(0), np.float32([1, 2, 1.4616321, -2.4570247, -0.504083])
+    beside = (roots.view(np.int32)[:, None] + np.arange(-40, 41, 2, np.int32) + 1).view(np.float32)
+    spread = [rng.uniform(-12, 12, 400), 2 ** rng.uniform(-100, 100, 200), beside.ravel()]
+    x = np.concatenate(spread, dtype=np.float32)
+    (got,), want = compile_and_run(applied(name, x), [x]), GAMMA_FUNCTIONS[name](np.float64(x))
+    assert (np.abs(got - want) <= np.spacing(np.abs(np.float32(want)))).all()
+
+
+@pytest.mark.parametrize(
+    "name, want",
+    [
+        ("lgamma", [np.inf, np.inf, np.inf, np.inf, np.inf, np.nan, 0, 0]),
+        ("digamma", [-np.inf, np.inf, np.nan, np.inf, np.nan, np.nan, -0.5772157, 0.42278433]),
+    ],
+)
+def test_the_gamma_functions_at_their_poles(name, want):
+    x = np.float32([0, -0.0, -3, np.inf, -np.inf, np.nan, 1, 2])
+    for run in (compile_and_run, reference):
+        assert_same(run(applied(name, x), [x]), [np.float32(want)])
 
 
 NARROW = [dtype for dtype in dtypes.BY_NUMPY.values() if dtype.is_float and dtype.bits < 32]
