@@ -77,7 +77,7 @@ class Microkernel(NamedTuple):
 
     def _write(self, f: Function) -> None:
         """Each machine vector is a value of its own: LLVM would pad three of them to four."""
-        scalar = scalar_type(self.dtype)
+        scalar, f.walks_pointers = scalar_type(self.dtype), True
         type_name, align = vector(scalar, self.lanes), self.dtype.itemsize
         cells = list(itertools.product(range(self.rows), range(self.vectors)))
 

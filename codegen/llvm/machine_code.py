@@ -3,13 +3,22 @@
 The result depends only on the arguments, and only llvmlite is imported.
 """
 
+import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
 HAS_VARIABLES = '"has-variables"'
 """A function's attribute: its stack slots are a loop's state, which belongs in registers."""
+WALKS_POINTERS = '"walks-pointers"'
+"""A function's attribute: it is worth strength reduction, which takes a sixth of LLVM's time."""
+
+# They find nothing in code that is already hoisted and shared.
+_IDLE_PASSES = ("disable-copyprop", "disable-machine-sink", "disable-postra-machine-sink")
+_options_lock = threading.Lock()
 
 
 class Processor(NamedTuple):
@@ -60,11 +69,25 @@ def _promote_variables(module: Any, machine: Any) -> None:
             passes.run(function, builder)
 
 
+@contextlib.contextmanager
+def _options_for(text: str) -> Iterator[None]:
+    """LLVM's options are the whole process's, so they are put back for Numba and its like."""
+    skipped = _IDLE_PASSES if WALKS_POINTERS in text else (*_IDLE_PASSES, "disable-lsr")
+    with _options_lock:
+        for name in skipped:
+            llvm.set_option("kiln", f"-{name}")
+        try:
+            yield
+        finally:
+            for name in skipped:
+                llvm.set_option("kiln", f"-{name}=false")
+
+
 def object_code(text: str, processor: Processor) -> bytes:
-    with _parse(text, processor) as module:
+    with _parse(text, processor) as module, _options_for(text):
         return bytes(_target_machine(processor).emit_object(module))
 
 
 def assembly(text: str, processor: Processor) -> str:
-    with _parse(text, processor) as module:
+    with _parse(text, processor) as module, _options_for(text):
         return str(_target_machine(processor).emit_assembly(module))

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from jax_kiln.codegen.llvm.machine_code import HAS_VARIABLES
+from jax_kiln.codegen.llvm.machine_code import HAS_VARIABLES, WALKS_POINTERS
 from jax_kiln.codegen.loops import scopes
 from jax_kiln.hlo.dtypes import F32, F64, PRED, DType
 
@@ -66,7 +66,7 @@ class Unit:
         return self.functions[name]
 
     def helper(
-        self, name: str, returns: str, parameters: str, body: Callable[["Function"], None]
+        self, name: str, returns: str, parameters: str, body: Callable[["Function"], object]
     ) -> str:
         """Writes a function the first time that `name` is asked for."""
         if name not in self.functions:
@@ -108,12 +108,15 @@ class Function:
         self._slots: list[str] = []
         self.has_variables = False
         """Whether some of its stack slots should become registers."""
+        self.walks_pointers = False
+        """Whether its inner loop has no slot to spare for working out addresses."""
 
     def text(self) -> str:
         lines = self._slots + self.entry.lines
         body = "\n".join([line if line[-1] == ":" else "  " + line for line in lines])
         haste = "noinline optnone" * _suits_quick_selection(body)
         marks = HAS_VARIABLES if self.has_variables else haste
+        marks += f" {WALKS_POINTERS}" * self.walks_pointers
         return f"define dso_local {self.header} nounwind {marks} {{\nentry:\n{body}\n}}"
 
     def do(self, instruction: str) -> None:

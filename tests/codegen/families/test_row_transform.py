@@ -17,6 +17,7 @@ CASES = {
     "an even count of stages": (jnp.fft.fft, (32, 64), "c8"),
     "an odd count, and blocks that overlap": (jnp.fft.ifft, (37, 120), "c8"),
     "large primes": (jnp.fft.fft, (16, 17 * 31), "c8"),
+    "large primes in doubles": (jnp.fft.fft, (16, 11 * 23), "c16"),
     "inside Bluestein's method": (jnp.fft.fft, (20, 37), "c8"),
     "columns": (jnp.fft.fft2, (3, 24, 50), "c8"),
     "doubles": (jnp.fft.fft2, (19, 36), "c16"),
