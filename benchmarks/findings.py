@@ -69,10 +69,11 @@ def _f64() -> Case:
 
 
 def _one_thread() -> Case:
-    def by_sorting(x: Array) -> Array:
-        return jnp.sort(x)[::-1][:10]
+    def unshuffle(x: Array, order: Array, is_unique: bool) -> Array:
+        return jnp.zeros_like(x).at[order].set(x, unique_indices=is_unique)
 
-    return jax.jit(by_sorting), jax.jit(lambda x: lax.top_k(x, 10)[0]), (_numbers(100_000),)
+    slow, mended = (jax.jit(functools.partial(unshuffle, is_unique=x)) for x in (False, True))
+    return slow, mended, (_numbers(1 << 21), np.random.default_rng(0).permutation(1 << 21))
 
 
 CASES: dict[str, Callable[[], Case]] = {

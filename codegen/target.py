@@ -29,6 +29,8 @@ class Target:
     """32-bit elements in a CPU's vector, or threads in a GPU's warp."""
     native_floats: tuple[DType, ...]
     """Narrow floats that the hardware converts to and from f32."""
+    has_scale: bool = False
+    """Whether one instruction multiplies a float by any power of two."""
     operations_per_second: float
     matrix_flops_per_second: float
     bandwidths: tuple[tuple[float, float], ...]
@@ -89,8 +91,8 @@ class VectorTarget(Target):
     """How many vector registers there are."""
     l1_bytes: int
 
-    def multiplies_pairs(self) -> bool:
-        """Whether one instruction adds two products of s16 in each 32-bit lane."""
+    def products_in_a_lane(self) -> int:
+        """How many products of small integers one instruction adds in each 32-bit lane."""
         raise NotImplementedError
 
     def lanes_of(self, dtype: DType) -> int:

@@ -57,7 +57,8 @@ class Builder:
         for each in callee.instructions:
             if each.opcode != "parameter":
                 copy = each.clone([copies[operand] for operand in each.operands])
-                copy.after = tuple(copies[earlier] for earlier in each.after)
+                if each.after:
+                    copy.after = tuple([copies[earlier] for earlier in each.after])
                 if each.opcode in ("while", "conditional"):  # Later passes change bodies in place.
                     copy.called = tuple(map(copy_of, each.called))
                 copy.source = each.source.within(self.source)
@@ -296,11 +297,12 @@ def copy_of(computation: Computation) -> Computation:
 
 
 def remove_dead_code(computation: Computation) -> None:
-    live = {computation.root, *computation.parameters}
+    live, kept = {computation.root, *computation.parameters}, []
     for each in reversed(computation.instructions):
         if each in live or each.has_side_effect:
-            live.update((each,), each.operands, each.after)
-    computation.instructions = [each for each in computation.instructions if each in live]
+            kept.append(each)
+            live.update(each.operands, each.after)
+    computation.instructions = kept[::-1]
 
 
 Rule = Callable[[Builder, Instruction], Instruction | None]
@@ -318,7 +320,8 @@ def rewrite(computation: Computation, rule: Rule, needs: Container[str] | None =
     for each in computation.instructions:
         if replacements:
             each.operands = [replacements.get(operand, operand) for operand in each.operands]
-            each.after = tuple([replacements.get(earlier, earlier) for earlier in each.after])
+            if each.after:
+                each.after = tuple([replacements.get(earlier, earlier) for earlier in each.after])
         b.source, first_new = each.source, len(b.instructions)
         replacement = rule(b, each)
         if replacement is None:

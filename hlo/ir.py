@@ -31,7 +31,7 @@ class Source(NamedTuple):
         """For an op in a function or a loop, whose call stack JAX cuts short where that begins."""
         if not self.file:
             return outer
-        if self.users_line or not (caller := outer.users_line):
+        if self.caller or not is_library(self.file) or not (caller := outer.users_line):
             return self
         return Source(self.op_name, self.file, self.line, caller)
 

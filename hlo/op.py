@@ -96,6 +96,5 @@ def require_callees(instruction: Instruction, *signatures: Signature) -> None:
 
 
 def require_dimensions(dimensions: Sequence[int], rank: int) -> None:
-    in_range = all(0 <= dim < rank for dim in dimensions)
-    distinct = len(set(dimensions)) == len(dimensions)
-    require(in_range and distinct, f"{dimensions} are not distinct dimensions below {rank}")
+    if dimensions and len(set(dimensions).intersection(range(rank))) < len(dimensions):
+        raise InvalidArgument(f"{dimensions} are not distinct dimensions below {rank}")

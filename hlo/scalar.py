@@ -19,6 +19,7 @@ Operand: TypeAlias = "Value | Number"
 Opcode: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", "fma", "sqrt", "floor", "ceil",
     "round", "and", "or", "xor", "not", "shl", "shr", "popcnt", "clz", "lt", "le", "eq", "ne",
+    "scale",
 ]  # fmt: skip
 
 
@@ -146,6 +147,9 @@ Index: TypeAlias = tuple[Value, ...]
 
 
 class ScalarBuilder(Protocol):
+    has_scale: bool
+    """Whether the machine has `scale`, which is x * 2**n for a float n that is whole."""
+
     def constant(self, number: Number, dtype: DType) -> Value: ...
 
     def apply(self, opcode: Opcode, *args: Operand) -> Value:

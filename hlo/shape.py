@@ -1,5 +1,6 @@
 """Shapes: an element type, dimensions and a layout, or a tuple of shapes."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
@@ -48,9 +49,9 @@ class Shape(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        if self.is_tuple:
-            return sum(element.nbytes for element in self.elements)
-        return self.size * self.dtype.itemsize
+        if self.dtype is TUPLE:
+            return sum([element.nbytes for element in self.elements])
+        return math.prod(self.dims) * self.dtype.itemsize
 
     @property
     def minor_to_major(self) -> Dims:
@@ -59,15 +60,11 @@ class Shape(NamedTuple):
     @property
     def strides(self) -> Dims:
         """The distance in elements between neighbours along each dimension."""
-        strides, stride = [0] * self.rank, 1
-        for dim in self.minor_to_major:
-            strides[dim] = stride
-            stride *= self.dims[dim]
-        return tuple(strides)
+        return _strides(self)
 
     def leaves(self) -> list["Shape"]:
         """The arrays and tokens in this shape, depth first."""
-        if not self.is_tuple:
+        if self.dtype is not TUPLE:
             return [self]
         return [leaf for element in self.elements for leaf in element.leaves()]
 
@@ -92,6 +89,15 @@ class Shape(NamedTuple):
             return f"({', '.join(map(str, self.elements))})"
         layout = f"{{{','.join(map(str, self.layout))}}}" if self.layout else ""
         return f"{self.dtype}[{','.join(map(str, self.dims))}]{layout}"
+
+
+@functools.lru_cache(4096)
+def _strides(shape: Shape) -> Dims:
+    strides, stride = [0] * shape.rank, 1
+    for dim in shape.minor_to_major:
+        strides[dim] = stride
+        stride *= shape.dims[dim]
+    return tuple(strides)
 
 
 def tuple_shape(elements: Iterable[Shape]) -> Shape:

@@ -32,7 +32,7 @@ _OPTIMIZED_FORMAT = ffi.new("char[]", b"hlo_with_config")
 
 executables: weakref.WeakKeyDictionary[LoadedProgram, Executable] = weakref.WeakKeyDictionary()
 watchers: list[Callable[[LoadedProgram, Compilation | None], None]] = []
-"""Profilers. Each is told of every program before it can run, with its compilation if it had one."""
+"""Profilers. Each hears of every program before it can run, and of its compilation if any."""
 _interruptions: list[BaseException] = []
 
 custom_partitioners[custom_partitioning.TARGET] = custom_partitioning.partition

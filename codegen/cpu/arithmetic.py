@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jax_kiln.codegen.cpu import avx512
 from jax_kiln.codegen.kernel.values import Bitcast, Constant, Convert, Library, Primitive, Select
 from jax_kiln.codegen.llvm.writer import Function, literal, scalar_type, vector
 from jax_kiln.hlo.dtypes import F16, F32, DType
@@ -72,6 +73,10 @@ def _primitive(f: Function, value: Primitive, args: Sequence[str], width: int) -
     is_extreme = op in ("min", "max") and dtype.is_float
     if is_extreme and (quick := _against_constant(f, value, args, width)):
         return quick
+    if is_extreme and width * dtype.itemsize >= 64 and value.builder.has_scale:
+        return avx512.extreme(f, op, dtype, args, width)
+    if op == "scale":
+        return avx512.scale(f, dtype, args, width)
     if op in _INTRINSICS:
         name = _INTRINSICS[op][_kind(dtype)]
         flags = ["i1 false"] if name in ("abs", "ctlz") else []

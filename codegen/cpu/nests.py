@@ -8,6 +8,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jax_kiln.codegen.cost.vectors import tile_side
+from jax_kiln.codegen.cpu import prefetching
 from jax_kiln.codegen.cpu.expressions import ExpressionEmitter
 from jax_kiln.codegen.cpu.memory import Fresh, Lanes, Register
 from jax_kiln.codegen.kernel.ir import Nest
@@ -62,7 +64,7 @@ class NestEmitter(ExpressionEmitter):
             self.bind(axis, Lanes(digit))
 
     def emit(self, nest: Nest, tiling: Tiling) -> None:
-        f, self._regions = self.f, nest.regions
+        f, self._regions, self._order = self.f, nest.regions, tiling.order
         self._tiled_loads, self._staged = dict(tiling.transposed), dict(tiling.staged)
         self._fold_blocks = dict(tiling.fold_blocks)
         chosen = self._vector = _vector_of(tiling.blocks[0] if tiling.blocks else None)
@@ -218,6 +220,20 @@ class NestEmitter(ExpressionEmitter):
         type_name = vector(scalar_type(fold.args[0].dtype), width)
         return [f.multiply_add(type_name, inputs[0], inputs[1], totals[0])]
 
+    def _prefetch(self, fold: Reduce, own: Vector, width: int) -> None:
+        f, regions, lanes = self.f, self._regions, self._vector.axis
+        if own.axis and self._order:
+            wanted = prefetching.along_rows(regions, fold, self._order[-1], self.sizes)
+        elif width > 1 and lanes and not own.axis and not isinstance(fold, Dot):
+            wanted = prefetching.down_columns(regions, fold, lanes, width, self.sizes)
+        else:
+            return
+        for load, distance in wanted:
+            scalar = f"i{8 * load.dtype.itemsize}"
+            start = f.advance(self.buffer(load.buffer), scalar, self.value(load.offset).base)
+            for line in range(0, width, tile_side(load.dtype)):
+                f.prefetch(f.advance(start, scalar, distance + line))
+
     def _reduce(self, wanted: Reduce) -> list[Register]:
         """Runs one loop for `wanted` and its siblings."""
         f, folds = self.f, self._regions.siblings[wanted]
@@ -232,6 +248,7 @@ class NestEmitter(ExpressionEmitter):
             return [[next(remaining) for _ in group] for group in inits]
 
         def step(totals: list[str]) -> list[str]:
+            self._prefetch(folds[0], own, width)
             pairs = zip(folds, by_fold(totals), strict=True)
             new = [x for fold, old in pairs for x in self._fold_step(fold, old, width)]
             return self._select(self._fresh_lanes(own.axis), new, totals, types, width)

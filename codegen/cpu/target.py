@@ -32,8 +32,10 @@ class CpuTarget(VectorTarget):
     def for_llvm(self) -> Processor:
         return Processor(self.triple, self.processor, self.features, self.lacks)
 
-    def multiplies_pairs(self) -> bool:
-        return {8: "avx2", 16: "avx512bw"}.get(self.lanes) in self.features
+    def products_in_a_lane(self) -> int:
+        if {8: "avxvnni", 16: "avx512vnni"}.get(self.lanes) in self.features:
+            return 4
+        return 2 if {8: "avx2", 16: "avx512bw"}.get(self.lanes) in self.features else 1
 
     def suits_tiles(self, sizes: MatrixSizes, dtype: DType) -> bool:
         small, large = sorted((sizes.m, sizes.n))
@@ -82,6 +84,7 @@ def cpu_target(name: str = "native") -> CpuTarget:
         joins_programs=False,
         lanes=lanes,
         native_floats=(F16,) if is_arm or "f16c" in features else (),
+        has_scale=lanes == 16,
         operations_per_second=2 * lanes * CYCLES_PER_SECOND,
         matrix_flops_per_second=4 * lanes * CYCLES_PER_SECOND,
         bandwidths=((l1_bytes, 100e9), (l2_bytes, 50e9), (math.inf, 20e9)),

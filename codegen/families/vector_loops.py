@@ -17,7 +17,17 @@ from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.regions import Region, is_arithmetic
 from jax_kiln.codegen.kernel.substitution import builder_of, replace_axes
 from jax_kiln.codegen.kernel.unrolling import unroll, unrolled_size
-from jax_kiln.codegen.kernel.values import Load, Reduce, mask_of, only, stride, varying, volume
+from jax_kiln.codegen.kernel.values import (
+    Load,
+    Primitive,
+    Reduce,
+    in_order,
+    mask_of,
+    only,
+    stride,
+    varying,
+    volume,
+)
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import Block, Compute, Share, Tiling
 from jax_kiln.codegen.target import CYCLES_PER_SECOND, Target, VectorTarget
@@ -33,6 +43,7 @@ _FEWEST_UNROLLED_POINTS = 1 << 13
 _MOST_UNROLLED = 400  # Values.
 _WORTH_UNROLLING = 1.5  # Times fewer instructions.
 _WORK_FOR_A_GATHER = 60  # With fewer operations, a loop waits for its gathers and not for latency.
+_SHORTEST_CHAIN = 3
 _LONGEST_REPEATED_FOLD = 256
 _WORTH_STAGING = 10  # Operations that recomputing a value must take for storing it to be better.
 
@@ -60,7 +71,9 @@ class Loops(VectorCosts):
             return 1
         operations = sum(n for free, n in region.operations.items() if free & axis.free)
         strided = sum(stride(load.offset, axis) not in (0, 1) for load in region.loads)
-        if not _WORK_FOR_A_GATHER * strided <= operations <= 500:
+        # Each gather of a chain waits for the one before, and several chains can wait together.
+        is_chained = strided >= _SHORTEST_CHAIN and _gather_depth(region, axis) >= _SHORTEST_CHAIN
+        if not _WORK_FOR_A_GATHER * strided * (not is_chained) <= operations <= 500:
             most = 1
         # Twice the vectors take twice as long to compile, which only a long run pays back.
         is_cheap = operations <= 12 or self.regions.trips(-1) * operations >= _LONG_RUN
@@ -162,13 +175,23 @@ class Loops(VectorCosts):
                 return
 
 
+def _gather_depth(region: Region, axis: Value) -> int:
+    """The longest chain of gathers in which each needs the result of the one before."""
+    depths: dict[Value, int] = {}
+    for x in sorted(region.values, key=in_order):
+        is_gather = isinstance(x, Load) and stride(x.offset, axis) is None
+        depths[x] = is_gather + max((depths.get(arg, 0) for arg in x.args), default=0)
+    return max(depths.values())
+
+
 def _depth_in_row(value: Value, row: Value) -> int:
     seen, pending = {value}, [value]
     while pending and len(seen) < 4 * _WORTH_STAGING:
         args = [arg for arg in pending.pop().args if arg.free & row.free and arg not in seen]
         pending += args
         seen.update(args)
-    return sum(map(is_arithmetic, seen))
+    is_slow = any(x.opcode in ("div", "sqrt") for x in only(Primitive, seen))
+    return sum(map(is_arithmetic, seen)) + _WORTH_STAGING * is_slow
 
 
 def _in_squares(nest: Nest, axis: Value, side: int) -> tuple[Nest, Value, Value]:

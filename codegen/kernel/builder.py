@@ -54,12 +54,22 @@ _COMMUTATIVE = frozenset(("add", "mul", "and", "or", "xor", "min", "max", "eq", 
 class ValueBuilder(IndexBuilder):
     """Implements `ScalarBuilder`."""
 
-    def __init__(self, native_floats: Collection[DType] = ()) -> None:
+    def __init__(self, native_floats: Collection[DType] = (), has_scale: bool = False) -> None:
         """The back end converts `native_floats` to and from f32 itself."""
         super().__init__()
-        self.native_floats = native_floats
+        self.native_floats, self.has_scale = native_floats, has_scale
+        self._constants: dict[tuple[Any, DType], Value] = {}
 
     def constant(self, number: Any, dtype: DType) -> Value:
+        if number == 0 and not isinstance(number, int):  # As a key, -0.0 is the same as 0.0.
+            return self._constant(number, dtype)
+        if (known := self._constants.get((number, dtype))) is None:
+            known = self._constant(number, dtype)
+            if not dtype.is_complex:
+                self._constants[number, dtype] = known
+        return known
+
+    def _constant(self, number: Any, dtype: DType) -> Value:
         if dtype is INDEX:
             return self.index(number)
         if dtype.is_complex:
@@ -80,35 +90,44 @@ class ValueBuilder(IndexBuilder):
         return self.node(Constant, dtype, (), wrapped)
 
     def _lifted(self, args: Sequence[Operand]) -> tuple[Value, ...]:
-        dtype = next(x.dtype for x in args if isinstance(x, Value))
-        return tuple([x if isinstance(x, Value) else self.constant(x, dtype) for x in args])
+        for x in args:
+            if isinstance(x, Value):
+                break
+        assert isinstance(x, Value)
+        return tuple([y if isinstance(y, Value) else self.constant(y, x.dtype) for y in args])
 
     def apply(self, opcode: Opcode, *args: Operand) -> Value:
-        first, last = args[0], args[-1]
-        if (first if isinstance(first, Value) else self._lifted(args)[0]).dtype is INDEX:
-            return self._apply_to_indices(opcode, first, last)
-        values = self._lifted(args)
-        dtype = values[0].dtype
-        assert all(x.dtype is dtype for x in values) and dtype.wide is dtype.part, (opcode, dtype)
+        x: Any = args[0]
+        y: Any = args[-1]
+        if (x if isinstance(x, Value) else self._lifted(args)[0]).dtype is INDEX:
+            return self._apply_to_indices(opcode, x, y)
+        is_lifted = len(args) < 3 and isinstance(x, Value) and isinstance(y, Value)
+        values: Any = args if is_lifted else self._lifted(args)
+        x, y, dtype = values[0], values[-1], values[0].dtype
+        assert y.dtype is dtype and dtype.wide is dtype.part, (opcode, dtype)
         if opcode in _COMMUTATIVE:  # Constants go right.
-            values = tuple(sorted(values, key=lambda x: (isinstance(x, Constant), x.number)))
-        if folded := self._folded(opcode, values):
-            return folded
-        if (known := on_indices(self, opcode, values)) is not None:
-            return self.constant(known, PRED) if isinstance(known, bool) else known.to(dtype)
+            if (isinstance(x, Constant), x.number) > (isinstance(y, Constant), y.number):
+                values = y, x
+        if not dtype.is_float:
+            if folded := self._folded(opcode, values):
+                return folded
+            if (known := on_indices(self, opcode, values)) is not None:
+                return self.constant(known, PRED) if isinstance(known, bool) else known.to(dtype)
         return self.node(Primitive, PRED if opcode in COMPARISONS else dtype, values, opcode)
 
     def _apply_to_indices(self, opcode: Opcode, x: Any, y: Any) -> Value:
+        if isinstance(y, int) and y == (opcode == "mul"):
+            return x  # type: ignore[no-any-return]
         if opcode == "mul":
             return self.combine((x, y))
         if opcode == "neg":
             return self.combine((x, -1))
-        return self.combine((x, 1), (y, {"add": 1, "sub": -1}[opcode]))
+        return self.combine((x, 1), (y, 1 if opcode == "add" else -1))
 
     def _folded(self, opcode: Opcode, args: tuple[Value, ...]) -> Value | None:
-        """Simplifications for when the last argument is a constant."""
+        """Simplifications of integers, for when the last argument is a constant."""
         x, constant = args[0], args[-1]
-        if x.dtype.is_float or not isinstance(constant, Constant):
+        if not isinstance(constant, Constant):
             return None
         if isinstance(x, Constant):
             if opcode in COMPARISONS:

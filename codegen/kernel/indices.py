@@ -1,6 +1,7 @@
 """Index arithmetic. Every index knows its bounds, which is what lets most of it cancel."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from jax_kiln.codegen.kernel.values import (
@@ -26,6 +27,7 @@ class IndexBuilder:
     def __init__(self) -> None:
         self._values: dict[tuple[Any, ...], Any] = {}
         self._axis_count = 0
+        self._sums: dict[tuple[tuple[Value | int, int], ...], Value] = {}
         self._quotients: dict[tuple[Value, int], Value] = {}
         """Sums ask for the quotient of each remainder in them, which would be exponential."""
 
@@ -55,11 +57,15 @@ class IndexBuilder:
         return value
 
     def index(self, position: int) -> Value:
-        return self._bounded(Affine, (), position, position, (), position)
+        known = self._values.get((Affine, INDEX, (), ((), position)))
+        return known or self._bounded(Affine, (), position, position, (), position)
 
     def axis(self, extent: int, tag: int) -> Value:
+        axis: Value | None = self._values.get((Axis, INDEX, (), (extent, tag)))
+        if axis:
+            return axis
         axis = self._bounded(Axis, (), 0, extent - 1, extent, tag)
-        if isinstance(axis, Axis) and not axis.free:
+        if isinstance(axis, Axis):
             axis.free = 1 << self._axis_count
             self._axis_count += 1
         return axis
@@ -82,7 +88,7 @@ class IndexBuilder:
                 constant += offset * factor
                 for part, coefficient in parts.items():
                     coefficients[part] = coefficients.get(part, 0) + coefficient * factor
-        args = tuple(sorted((x for x, c in coefficients.items() if c), key=in_order))
+        args = tuple(sorted(filter(coefficients.get, coefficients), key=in_order))
         factors = tuple([coefficients[x] for x in args])
         if factors == (1,) and not constant:
             return args[0]
@@ -103,6 +109,11 @@ class IndexBuilder:
 
     def combine(self, *parts: tuple[Value | int, int]) -> Value:
         """The sum of index * factor over `parts`."""
+        if (known := self._sums.get(parts)) is None:
+            known = self._sums[parts] = self._sum(parts)
+        return known
+
+    def _sum(self, parts: Iterable[tuple[Value | int, int]]) -> Value:
         coefficients: dict[Value, int] = {}
         constant = 0
         for index, factor in parts:

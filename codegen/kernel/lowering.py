@@ -1,7 +1,6 @@
 """Turns a fusion into a kernel, by asking each op for the element that its user reads."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from jax_kiln.codegen.kernel.axes import simplify_axes
@@ -23,9 +22,10 @@ from jax_kiln.codegen.kernel.values import (
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.dtypes import PRED, S32, DType
 from jax_kiln.hlo.ir import Computation, Instruction
-from jax_kiln.hlo.op import Family, Op
+from jax_kiln.hlo.op import Op
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.movement import reshape_index
+from jax_kiln.hlo.ops.pointwise import Elementwise
 from jax_kiln.hlo.ops.reduction import identity, monoid
 from jax_kiln.hlo.scalar import Index, Value, Write
 from jax_kiln.hlo.shape import Shape, picked
@@ -60,9 +60,11 @@ class AxisBuilder(ValueBuilder):
         """Equal requests get the same axes, so a softmax's three passes over a row share values."""
         taken, axes = mask_of(beside), []
         for extent in extents:
-            candidates = (self.axis(extent, tag) for tag in itertools.count())
-            axes.append(next(axis for axis in candidates if not axis.free & taken))
-            taken |= axes[-1].free
+            tag = 0
+            while (axis := self.axis(extent, tag)).free & taken:
+                tag += 1
+            axes.append(axis)
+            taken |= axis.free
         return tuple(axes)
 
     def canonical(self, index: Sequence[Value], dims: Sequence[int]) -> Index:
@@ -76,7 +78,7 @@ class Lowering(AxisBuilder):
     """Implements `KernelBuilder`. The fusions of a loop that is one kernel share an instance."""
 
     def __init__(self, target: Target) -> None:
-        super().__init__(target.native_floats)
+        super().__init__(target.native_floats, target.has_scale)
         self.target = target
 
     def nests_of(
@@ -87,8 +89,8 @@ class Lowering(AxisBuilder):
         self.buffers = buffers
         self.first_result = len(fusion.operands)
         self._nests: list[Nest] = []
-        self._elements: dict[tuple[Instruction, Index], list[Value]] = {
-            (fusion.called[0].parameters[n], ()): [x] for n, x in known.items()
+        self._elements: dict[Index, dict[Instruction, list[Value]]] = {
+            (): {fusion.called[0].parameters[n]: [x] for n, x in known.items()}
         }
         self._write_results(fusion.called[0], fusion["kind"] == "kCustom")
         return self._nests
@@ -97,8 +99,8 @@ class Lowering(AxisBuilder):
 
     def _offset(self, buffer: int, index: Sequence[Value]) -> Value:
         shape = self.shapes[buffer]
-        scale = 2 if shape.dtype.is_complex else 1
-        return self.combine(*((i, s * scale) for i, s in zip(index, shape.strides, strict=True)))
+        offset = self.combine(*zip(index, shape.strides, strict=True))
+        return offset * 2 if shape.dtype.is_complex else offset
 
     def _load(self, buffer: int, index: Sequence[Value], pinned: Index = ()) -> Value:
         shape, offset = self.shapes[buffer], self._offset(buffer, index)
@@ -132,18 +134,19 @@ class Lowering(AxisBuilder):
     def read(self, instruction: Instruction, index: Sequence[Value], leaf: int = 0) -> Value:
         index = self.canonical(index, instruction.dims)
         # Chains of elementwise ops can be long, so they are walked with a stack of our own.
-        elements, pending = self._elements, [instruction]
+        elements, pending = self._elements.setdefault(index, {}), [instruction]
         while pending:
-            top = pending[-1]
-            if (top, index) not in elements:
-                is_elementwise = OPS[top.opcode].family is Family.ELEMENTWISE
-                missing = [x for x in top.operands if is_elementwise and (x, index) not in elements]
-                if missing:
-                    pending += reversed(missing)
-                    continue
-                elements[top, index] = self._element(top, index)
-            pending.pop()
-        return elements[instruction, index][leaf]
+            top = pending.pop()
+            if top in elements:
+                continue
+            op = OPS[top.opcode]
+            if not isinstance(op, Elementwise):
+                elements[top] = self._element(top, index)
+            elif missing := [x for x in top.operands if x not in elements]:
+                pending += top, *reversed(missing)
+            else:
+                elements[top] = [op.expand(top, [elements[x][0] for x in top.operands])]
+        return elements[instruction][leaf]
 
     def _element(self, instruction: Instruction, index: Index) -> list[Value]:
         op = OPS[instruction.opcode]
@@ -153,7 +156,7 @@ class Lowering(AxisBuilder):
 
     def call(self, computation: Computation, args: Sequence[Value]) -> list[Value]:
         outer = self._elements
-        self._elements = {(p, ()): [x] for p, x in zip(computation.parameters, args, strict=True)}
+        self._elements = {(): {p: [x] for p, x in zip(computation.parameters, args, strict=True)}}
         results = [self.read(result, ()) for result in computation.results]
         self._elements = outer
         return results

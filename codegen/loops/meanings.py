@@ -47,6 +47,9 @@ def _primitive(value: v.Primitive, args: list[Array]) -> Any:
         case "shr":
             kind = "arithmetic" if dtype.is_signed else "logical"
             return _as_hlo(f"shift-right-{kind}", dtype, value, args)
+        case "scale":
+            x, exponent = args[0], np.nan_to_num(args[1]).astype(int)
+            return flush_subnormals(np.where(np.isnan(args[1]), args[1], np.ldexp(x, exponent)))
         case "fma" if dtype is F32:
             return _single_fma(*args)
     return _as_hlo(value.opcode, dtype, value, args)

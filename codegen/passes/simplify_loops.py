@@ -61,6 +61,8 @@ def _worth_hoisting(loop: Instruction, is_sure_to_run: bool, target: Target) -> 
             input_bytes[each] = sum(input_bytes[x] for x in each.operands)
             is_opaque = each.opcode in ("custom-call", "while", "conditional")
             own = math.inf if is_opaque else work_seconds(target, each) if each.shape.nbytes else 0
+            if target.is_tiled(each):  # It is stored and read back in any case.
+                own += _LEAST_GAIN * memory_seconds(target, each.shape.nbytes)
             seconds[each] = own + max((seconds[x] for x in each.operands), default=0)
     input_bytes.pop(body.root, None)
     needed = {x for each in body.instructions if each not in input_bytes for x in each.operands}

@@ -177,7 +177,7 @@ def _number(word: str, dtype: DType) -> Any:
 
 def source_of(location: Any, with_caller: bool = False) -> Source:
     """JAX writes the op's name around a call stack, with the innermost frame outside JAX first."""
-    op_name, callers = "", []
+    op_name, callers = "", list[Any]()
     while not isinstance(location, ir.FileLineColLoc):
         if isinstance(location, ir.NameLoc):
             op_name, location = op_name or location.name_str, location.child_loc

@@ -54,13 +54,13 @@ class _Writer:
         if source.file not in self.files:
             index.file_names.append(source.file)
             self.files[source.file] = len(index.file_names)
-        if source[1:] not in self.frames:
+        if source[1:3] not in self.frames:
             file = self.files[source.file]
             index.file_locations.add(file_name_id=file, function_name_id=1, line=source.line)
             index.stack_frames.add(file_location_id=len(index.file_locations))
             index.function_names[:] = ["<function>"]
-            self.frames[source[1:]] = len(index.stack_frames)
-        return self.frames[source[1:]]
+            self.frames[source[1:3]] = len(index.stack_frames)
+        return self.frames[source[1:3]]
 
     def computation(self, computation: Computation) -> Message:
         for each in computation.instructions:

@@ -28,17 +28,19 @@ _LOG_2 = {
 _EXP_RANGE = {F32: (-105.0, 89.0), F64: (-746.0, 710.0)}
 
 
-def _split_exp(x: Value) -> tuple[Value, Value]:
-    """(n, q) such that exp(x) = 2**n * (1 + q)."""
+def _split_exp(x: Value) -> tuple[Value, Value, Value]:
+    """n as a float and as an integer, and q, such that exp(x) = 2**n * (1 + q)."""
     head, tail = _LOG_2[x.dtype]
     multiple, exponent = nearest_multiple(x, 1 / math.log(2))
     r = fma(multiple, -tail, fma(multiple, -head, x))
-    return exponent, fma(polynomial(r, coefficients.EXP[x.dtype]), r * r, r)
+    return multiple, exponent, fma(polynomial(r, coefficients.EXP[x.dtype]), r * r, r)
 
 
 def exp(x: Value) -> Value:
     low, high = _EXP_RANGE[x.dtype]
-    exponent, q = _split_exp(at_most(at_least(x, low), high))
+    multiple, exponent, q = _split_exp(at_most(at_least(x, low), high))
+    if x.builder.has_scale:
+        return x.builder.apply("scale", q + 1, multiple)
     # Two factors, because 2**exponent itself is out of range at both ends.
     half = exponent >> 1
     first = power_of_two(half, x.dtype)
@@ -46,7 +48,7 @@ def exp(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    exponent, q = _split_exp(at_most(at_least(x, -40), _EXP_RANGE[x.dtype][1]))
+    _, exponent, q = _split_exp(at_most(at_least(x, -40), _EXP_RANGE[x.dtype][1]))
     half_scale = power_of_two(exponent - 1, x.dtype)
     result = fma(q, half_scale, half_scale - 0.5) * 2
     return (abs(x) < float(x.dtype.finfo.eps) / 4).where(x, result)
@@ -62,7 +64,7 @@ def exp2(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    exponent, q = _split_exp(at_most(abs(x), 20) * 2)
+    _, exponent, q = _split_exp(at_most(abs(x), 20) * 2)
     scale = power_of_two(exponent, x.dtype)
     grown = fma(q, scale, scale - 1)
     return copy_sign(grown / (grown + 2), x)
@@ -135,6 +137,6 @@ def erf(x: Value) -> Value:
         return x.builder.library("erf", x)
     size = at_most(abs(x), 4)
     near_zero = fma(split_polynomial(size * size, coefficients.ERF[F32]), size, size)
-    exponent, q = _split_exp(split_polynomial(size - 1, coefficients.LOG_ERFC[F32]))
+    _, exponent, q = _split_exp(split_polynomial(size - 1, coefficients.LOG_ERFC[F32]))
     scale = power_of_two(exponent, F32)
     return copy_sign((size >= 1).where(1 - fma(q, scale, scale), near_zero), x)

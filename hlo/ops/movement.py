@@ -1,5 +1,6 @@
 """Ops that only choose which element to read, by an index map known at compile time."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -47,18 +48,30 @@ def unflatten_index(flat: Value, dims: Sequence[int]) -> Index:
     return tuple(index)
 
 
+@functools.lru_cache(4096)
+def _equal_runs(dims: Dims, new_dims: Dims) -> list[tuple[slice, Dims]]:
+    """Runs of `dims`, each with the run of `new_dims` that has as many elements."""
+    runs, start, rest = [], 0, new_dims
+    for end in range(1, len(dims) + 1):
+        size = math.prod(dims[start:end])
+        for length in range(1, len(rest) + 1):
+            if math.prod(rest[:length]) == size:
+                runs.append((slice(start, end), rest[:length]))
+                start, rest = end, rest[length:]
+                break
+    return runs
+
+
 def reshape_index(b: ScalarBuilder, index: Index, dims: Dims, new_dims: Dims) -> Index:
     """The same element under other dimensions. Runs of equal size are converted separately."""
     result: list[Value] = []
-    start = 0
-    for end in range(1, len(dims) + 1):
-        size, run = math.prod(dims[start:end]), new_dims[len(result) :]
-        for length in range(1, len(run) + 1):
-            if math.prod(run[:length]) == size:
-                flat = flatten_index(b, index[start:end], dims[start:end])
-                result += unflatten_index(flat, run[:length])
-                start = end
-                break
+    for run, new_run in _equal_runs(dims, new_dims):
+        is_same = dims[run] == new_run
+        result += (
+            index[run]
+            if is_same
+            else unflatten_index(flatten_index(b, index[run], dims[run]), new_run)
+        )
     return (*result, *[b.index(0)] * (len(new_dims) - len(result)))
 
 

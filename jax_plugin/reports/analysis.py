@@ -32,7 +32,9 @@ def line_totals(times: Iterable[tuple[Line, float]]) -> list[LineTotal]:
         return sorted((each for each in totals if each.seconds), key=lambda each: -each.seconds)
 
     return ranked(
-        LineTotal(line, sum(inside.values()), ranked(LineTotal(*x) for x in inside.items() if x[0]))
+        LineTotal(
+            line, sum(inside.values()), ranked(LineTotal(x, t) for x, t in inside.items() if x)
+        )
         for line, inside in by_line.items()
     )
 

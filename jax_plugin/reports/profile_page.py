@@ -25,7 +25,7 @@ def _function(x: Function, costliest: float, has_kernels: bool) -> str:
     hottest = max(x.programs, key=lambda each: each.run_seconds)
     details = _programs(x) if len(x.programs) > 1 else ""
     if has_kernels and hottest.kernels:
-        details += f'<p class="faint">One call of its costliest program:</p>'
+        details += '<p class="faint">One call of its costliest program:</p>'
         details += kernel_rows(hottest.kernels)
     kind = "compute" if x.run_seconds > x.compile_seconds else "call"
     return (

@@ -123,8 +123,15 @@ def body_opcodes(function, *args):
         (lambda w: lax.fori_loop(0, 5, lambda _, w: jnp.sin(w @ w), w), "sine", (100, 100)),
         (lambda w: w + w.argmax(0), "reduce", (100, 100)),
         (lambda w: heavy(w[:, None] - w), "exponential", (100,)),
+        (lambda w: w @ w.T - 1, "subtract", (100, 5)),
     ],
-    ids=["a factorisation", "a loop", "several results", "larger than its inputs"],
+    ids=[
+        "a factorisation",
+        "a loop",
+        "several results",
+        "larger than its inputs",
+        "a shallow product",
+    ],
 )
 def test_invariant_work_leaves_a_loop(step, opcode, shape):
     assert opcode not in body_opcodes(in_loop(step), f32(100), f32(*shape))

@@ -38,7 +38,7 @@ def found_in(function, args, threads=4):
         ("copy in a loop", ["f32[512,1024]", "because ", "findings.py:"]),
         ("callback in a loop", ["200 times", "findings.py:"]),
         ("f64", ["np.float32", "findings.py:"]),
-        ("one thread", ["one thread of 4", "lax.top_k"]),
+        ("one thread", ["one thread of 4", "unique_indices"]),
     ],
 )
 def test_a_finding_appears_only_with_its_evidence(kind, words):

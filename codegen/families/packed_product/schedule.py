@@ -141,7 +141,7 @@ def _schedule(
 
 def match(nest: Nest, target: Target) -> Packed | None:
     if isinstance(target, VectorTarget) and (product := find_product(nest)):
-        return Packed(in_pairs(product) if target.multiplies_pairs() else product, target)
+        return Packed(in_pairs(product) if target.products_in_a_lane() > 1 else product, target)
     return None
 
 

@@ -1,0 +1,42 @@
+"""What a reduction's loop fetches for the next one, where the processor would not by itself."""
+
+from collections.abc import Iterator, Mapping
+
+from jax_kiln.codegen.kernel.regions import Regions
+from jax_kiln.codegen.kernel.values import Load, Reduce, stride
+from jax_kiln.hlo.scalar import Value
+
+_FEWEST_BYTES = 1 << 20  # A smaller array is in the second-level cache already.
+_FARTHEST_FOLLOWED_STRIDE = 1024  # Bytes.
+_LONGEST_ROW_BYTES = 64 << 10
+
+
+def _large(loads: list[Load], sizes: Mapping[int, int]) -> Iterator[Load]:
+    return (x for x in loads if not x.mask and sizes[x.buffer] * x.dtype.itemsize >= _FEWEST_BYTES)
+
+
+def down_columns(
+    regions: Regions, fold: Reduce, lanes: Value, width: int, sizes: Mapping[int, int]
+) -> list[tuple[Load, int]]:
+    """Loads, each with the distance to the same row of the next block of columns."""
+    return [
+        (x, width)
+        for x in _large(regions.of_fold[fold].loads, sizes)
+        if stride(x.offset, lanes) == 1
+        and (stride(x.offset, fold.axes[-1]) or 0) * x.dtype.itemsize > _FARTHEST_FOLLOWED_STRIDE
+    ]
+
+
+def along_rows(
+    regions: Regions, fold: Reduce, outer: Value, sizes: Mapping[int, int]
+) -> list[tuple[Load, int]]:
+    """The second pass over a row leaves memory idle, so it fetches the next row."""
+    first, *later = (each for each in regions.of_fold if each.axes == fold.axes)
+    if later[:1] != [fold] or len(fold.axes) > 1:
+        return []
+    return [
+        (x, step)
+        for x in _large(regions.of_fold[first].loads, sizes)
+        if stride(x.offset, fold.axes[0]) == 1
+        and 0 < (step := stride(x.offset, outer) or 0) * x.dtype.itemsize <= _LONGEST_ROW_BYTES
+    ]
