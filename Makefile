@@ -29,7 +29,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typing && mkdir -p build/typing/jax_kiln
-	ln -s $(abspath $(wildcard jax_plugin/*.py) jax_plugin/commands jax_plugin/gates jax_plugin/reports $(PACKAGES)) build/typing/jax_kiln
+	ln -s $(abspath $(wildcard jax_plugin/*.py) jax_plugin/commands jax_plugin/gates jax_plugin/pallas jax_plugin/reports $(PACKAGES)) build/typing/jax_kiln
 	MYPYPATH=build/typing $(BIN)/mypy -p jax_kiln
 	MYPYPATH=build/typing $(BIN)/mypy benchmarks examples tools
 

@@ -11,6 +11,8 @@ def effects_of(module: Module) -> list[Instruction]:
     for computation in module.computations():
         own = effects[computation] = []
         for x in computation.instructions:
+            if x.opcode == "grid":  # Its loads and stores are seen only in its results.
+                continue
             if x.called:
                 inner = [effect for callee in x.called for effect in effects[callee]]
                 if inner and x.opcode not in (*CONTROL_FLOW, "fusion"):

@@ -16,7 +16,7 @@ from jax_kiln.codegen.analysis.dataflow import (
     made_by,
     overwritten_inputs,
 )
-from jax_kiln.codegen.kernel.ir import Kernel
+from jax_kiln.codegen.kernel.ir import Kernel, Nest
 from jax_kiln.codegen.kernel.lowering import Lowering, buffer_for
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import Compute, For, If, LoopProgram, Statement, While
@@ -46,7 +46,9 @@ def steps_in(loop: Instruction) -> list[Instruction]:
     return [x for each in post_order(loop.called, callees) for x in each.instructions]
 
 
-class _Writer:
+class StepWriter:
+    """Writes statements for the steps of computations that have been through the passes."""
+
     def __init__(
         self, fusion: Instruction, constants: Sequence[Instruction], target: Target
     ) -> None:
@@ -56,28 +58,34 @@ class _Writer:
             [buffer_for(each) for each in (*shapes, *(x.shape for x in constants))]
         )
         self.b = Lowering(target)
-        self.counters: dict[Array, Value] = {}
+        self.known: dict[Array, Value] = {}
+        """Scalars that need no load, such as a loop's counters."""
 
     def local(self, shape: Shape) -> int:
         return self.p.local(*buffer_for(shape))
 
-    def compute(self, fusion: Instruction, buffers: Sequence[int]) -> None:
+    def nests_of(self, fusion: Instruction, buffers: Sequence[int]) -> list[Nest]:
         arrays = enumerate(map(array_of, fusion.operands))
-        known = {n: self.counters[array] for n, array in arrays if array in self.counters}
-        for nest in self.b.nests_of(fusion, buffers, known) if fusion.shape.nbytes else ():
+        known = {n: self.known[array] for n, array in arrays if array in self.known}
+        return self.b.nests_of(fusion, buffers, known) if fusion.shape.nbytes else []
+
+    def compute(self, fusion: Instruction, buffers: Sequence[int]) -> None:
+        for nest in self.nests_of(fusion, buffers):
             self.p.add(Compute(nest))
 
     def copy(self, shape: Shape, source: int, target: int) -> None:
         b = Builder()
         self.compute(copy(b, b.parameter(shape), shape), [source, target])
 
-    def _block(
+    def block(
         self, callee: Computation, arguments: Sequence[int], results: Sequence[int]
     ) -> tuple[list[Statement], list[int]]:
         """The statements, and where the results are afterwards."""
         chains = Lifetimes(callee, lambda *_: False).chains
         places = {chains[array_of(x)]: n for x, n in zip(callee.results, results, strict=False)}
-        places |= {Array(callee.parameters[0], leaf): n for leaf, n in enumerate(arguments)}
+        places |= zip(
+            (x for each in callee.parameters for x in made_by(each)), arguments, strict=True
+        )
 
         def place(array: Array) -> int:
             chain = chains[array]
@@ -97,26 +105,26 @@ class _Writer:
         if x.opcode == "fusion":
             self.compute(x, inputs + outputs)
         elif x.opcode == "conditional":
-            selector = b.load(inputs[0], S32, b.index(0))
-            *branches, otherwise = (self._block(each, inputs[1:], outputs)[0] for each in x.called)
+            selector = self.known.get(array_of(x.operands[0])) or b.load(inputs[0], S32, b.index(0))
+            *branches, otherwise = (self.block(each, inputs[1:], outputs)[0] for each in x.called)
             for number, branch in reversed(list(enumerate(branches))):
                 otherwise = [If(selector.eq(number), branch, otherwise)]
             self.p.extend(otherwise)
         elif x.attrs.get("trips", 0) > 1:
             axis, body = b.new_axis(x["trips"]), x.called[1]
             for leaf, start, step in x.attrs.get("counters", ()):
-                self.counters[Array(body.parameters[0], leaf)] = (axis * step + start).to(S32)
-            self.p.add(For(axis, self._block(body, inputs, inputs)[0]))
+                self.known[Array(body.parameters[0], leaf)] = (axis * step + start).to(S32)
+            self.p.add(For(axis, self.block(body, inputs, inputs)[0]))
         else:
-            test, (predicate,) = self._block(x.called[0], inputs, [])
-            steps, _ = self._block(x.called[1], inputs, inputs)
+            test, (predicate,) = self.block(x.called[0], inputs, [])
+            steps, _ = self.block(x.called[1], inputs, inputs)
             self.p.add(While(test, b.load(predicate, PRED, b.index(0)), steps))
 
 
 def lower_loop(fusion: Instruction, loop: Instruction, target: Target) -> LoopKernel:
     """State that is not updated in place is copied in at the start, and out at the end."""
     constants = [x for x in steps_in(loop) if x.opcode == "constant"]
-    w = _Writer(fusion, constants, target)
+    w = StepWriter(fusion, constants, target)
     count = len(fusion.operands)
     in_place = overwritten_inputs(fusion)
     state, carried = list(range(count)), []

@@ -38,7 +38,8 @@ def _outline(group: Group, members: list[Instruction]) -> Instruction:
     fused = b.finish("fused", b.one_or_tuple([inside[result] for result in group.results]))
     heavy = [x for x in members if OPS[x.opcode].family in (Family.REDUCTION, Family.WHOLE)]
     kind = "kOutput" if group.has_tiled_product else "kInput" if group.has_rows else "kLoop"
-    attrs = {"kind": kind, "reason": group.reason}
+    attrs: dict[str, object] = {"kind": kind, "reason": group.reason}
+    attrs |= {"has_side_effect": True} if root.has_side_effect else {}
     fusion = Instruction("fusion", fused.root.shape, operands, attrs, (fused,), root.source)
     fusion.name, fusion.after = f"{(heavy or [root])[-1].opcode}_fusion", root.after
     return fusion

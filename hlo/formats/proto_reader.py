@@ -137,7 +137,7 @@ def _read_instruction(
         operands = [x if x.dims else b.broadcast(x, shape.dims, ()) for x in operands]
     elif opcode == "compare":
         attrs["total_order"] &= operands[0].dtype.is_float
-    if any(callee.has_side_effect for callee in called):
+    if opcode != "grid" and any(callee.has_side_effect for callee in called):
         attrs["has_side_effect"] = True
     return b.append(Instruction(opcode, shape.without_layout(), operands, attrs, called, b.source))
 

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.formats import mlir, shardy, stablehlo_calls, stablehlo_devices, stablehlo_ops  # noqa: F401
+from jax_kiln.hlo.formats import (  # noqa: F401
+    mlir,
+    shardy,
+    stablehlo_calls,
+    stablehlo_devices,
+    stablehlo_kernels,
+    stablehlo_ops,
+)
 from jax_kiln.hlo.formats.bytecode import Code, SplitBytecode
 from jax_kiln.hlo.formats.stablehlo_operation import CONVERTERS, Devices, Operation
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source

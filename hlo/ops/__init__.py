@@ -11,6 +11,7 @@ from jax_kiln.hlo.ops import (  # noqa: F401
     control,
     conversion,
     fourier,
+    grids,
     indexing,
     linear_algebra,
     movement,
