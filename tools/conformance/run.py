@@ -2,6 +2,7 @@
 
 Each file runs in three ways: on XLA:CPU; on kiln with JAX told that the device is a CPU, so that
 both get the same cases and tolerances; and on kiln under its own name, as other plugins count.
+JAX's CPU tests of Pallas ask for its interpreter; on kiln their kernels are compiled instead.
 Reports that are in the output folder already are kept, so an interrupted run can go on.
 """
 
@@ -50,6 +51,8 @@ def run_file(test_file: Path, way: str, out: Path) -> Report:
         environment = os.environ | {
             "JAX_PLATFORMS": platforms,
             "CONFORMANCE_DEVICE_UNDER_TEST": device,
+            "CONFORMANCE_COMPILES_PALLAS": "1"
+            * (way != "xla" and test_file.parent.name == "pallas"),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.getenv("PYTHONPATH")])),
         }
         command = [sys.executable, "-m", "pytest", str(test_file), f"--junitxml={path}"]
@@ -81,12 +84,15 @@ def _row(name: str, reports: dict[str, Report]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="JAX's source, at the installed version")
-    parser.add_argument("files", nargs="*", default=["*"], help="such as 'lax*'")
+    parser.add_argument("files", nargs="*", default=["*"], help="such as 'lax*' or 'pallas/*'")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--out", type=Path, default=Path("build/conformance"))
     options = parser.parse_args()
     tests, out = options.checkout.resolve() / "tests", options.out.resolve()
     found = {path for each in options.files for path in tests.glob(f"{each}_test.py")}
+    portable = {tests / "pallas" / f"{each}_test.py" for each in SETTINGS["portable_pallas"]}
+    found = found | portable if options.files == ["*"] else found
+    found -= {path for path in found if path.parent.name == "pallas"} - portable
     files = sorted(found - {tests / f"{each}_test.py" for each in SETTINGS["left_out"]})
     if not files:
         parser.error(f"{tests} has no such test files")
