@@ -1,40 +1,84 @@
 """Fills in an executable's machine code for a CPU."""
 
+import functools
 from collections.abc import Callable, Sequence
 
-from jax_kiln.codegen.cpu.statements import Entry, translate
+from jax_kiln.codegen.cost.timer import Timer
+from jax_kiln.codegen.cpu.statements import Entry, shared_launch, translate
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.families.table import KernelTable
+from jax_kiln.codegen.host.concurrency import side_by_side
+from jax_kiln.codegen.host.dependencies import known_touches
 from jax_kiln.codegen.host.entry_point import check_cancelled, context_field, emit_host_program
 from jax_kiln.codegen.host.program import HostProgram, build_host_program, launched_fusions
-from jax_kiln.codegen.host.steps import Launch
+from jax_kiln.codegen.host.steps import Launch, Place, Touches
 from jax_kiln.codegen.llvm import machine_code
 from jax_kiln.codegen.llvm.objects import compiled_into
 from jax_kiln.codegen.llvm.writer import Function, Unit
 from jax_kiln.codegen.loops.ir import LoopProgram
+from jax_kiln.codegen.loops.lowering import loop_in
 from jax_kiln.hlo.ir import Module
 from jax_kiln.protos import Message
 
+_LEAST_SECONDS_BESIDE = 10e-6  # A shorter kernel is better off with its inputs in its own cache.
+_FEWEST_BYTES_BESIDE = 8 << 10  # Below this, the model need not be asked.
+
 
 class _Cpu:
-    def __init__(self, kernels: Sequence[Sequence[Entry]]) -> None:
-        self.kernels = kernels
+    def __init__(
+        self, entries: Sequence[Sequence[Entry]], kernels: KernelTable, bindings: Sequence[Place]
+    ) -> None:
+        self.entries, self.kernels, self.bindings = entries, kernels, bindings
+        self._is_narrow = functools.cache(self._leaves_threads_idle)
+
+    def _leaves_threads_idle(self, kernel: int) -> bool:
+        entries, target = self.entries[kernel], self.kernels.target
+        if len(entries) != 1 or 2 * entries[0].tasks > target.threads:
+            return False
+        fusion = self.kernels.fusions[kernel]
+        if sum(x.shape.nbytes for x in fusion.operands) < _FEWEST_BYTES_BESIDE and not loop_in(
+            fusion
+        ):
+            return False
+        return Timer(target, work_of=self.kernels.work)(fusion) >= _LEAST_SECONDS_BESIDE
+
+    def _touches(self, launch: Launch) -> Touches | None:
+        count = len(self.kernels.programs(launch.kernel)[0].buffers)
+        return known_touches(launch.touches, self.bindings[launch.first : launch.first + count])
 
     def launch(self, f: Function, launches: Sequence[Launch]) -> None:
-        for kernel, first, _ in launches:
+        narrow = {n for n, each in enumerate(launches) if self._is_narrow(each.kernel)}
+        touches = list(map(self._touches, launches)) if len(narrow) > 1 else [None] * len(launches)
+        for numbers in side_by_side(touches, narrow):
+            group = [
+                (x, launches[n].first) for n in numbers for x in self.entries[launches[n].kernel]
+            ]
+            polling = [(entry.flag, first) for entry, first in group if entry.flag is not None]
+            for flag, first in polling:
+                slot = f.advance("%buffers", "ptr", first + flag)
+                f.do(f"store ptr {context_field(f, 'cancelled')}, ptr {slot}")
+            (self._together if len(numbers) > 1 else self._in_turn)(f, group)
+            if polling:
+                check_cancelled(f)
+
+    def _in_turn(self, f: Function, group: Sequence[tuple[Entry, int]]) -> None:
+        for (name, tasks, *_), first in group:
             args = f.advance("%buffers", "ptr", first)
-            for name, tasks, _, flag in self.kernels[kernel]:
-                if flag is not None:
-                    slot = f.advance(args, "ptr", flag)
-                    f.do(f"store ptr {context_field(f, 'cancelled')}, ptr {slot}")
-                if tasks == 1:
-                    self._one_task(f, name, args)
-                else:
-                    callee = context_field(f, "parallel_for")
-                    f.do(f"call void {callee}(ptr %context, ptr @{name}, ptr {args}, i64 {tasks})")
-                if flag is not None:
-                    check_cancelled(f)
+            if tasks == 1:
+                self._one_task(f, name, args)
+            else:
+                callee = context_field(f, "parallel_for")
+                f.do(f"call void {callee}(ptr %context, ptr @{name}, ptr {args}, i64 {tasks})")
+
+    def _together(self, f: Function, group: Sequence[tuple[Entry, int]]) -> None:
+        """A profiler times each kernel alone."""
+        joined = shared_launch(f.unit, f"together_{group[0][1]}", group)
+        is_profiled = f.emit(f"icmp ne ptr {context_field(f, 'one_task')}, null")
+        with f.when(is_profiled):
+            self._in_turn(f, group)
+        with f.when(f.emit(f"xor i1 {is_profiled}, 1")):
+            self._in_turn(f, [(joined, 0)])
 
     @staticmethod
     def _one_task(f: Function, name: str, args: str) -> None:
@@ -72,7 +116,7 @@ def emit_unit(
     after_each(0)
     program = build_host_program(module, kernels)
     catch_up(0)  # Collectives bring kernels of their own.
-    emit_host_program(unit, program.steps, _Cpu(entries))
+    emit_host_program(unit, program.steps, _Cpu(entries, kernels, program.bindings))
     return program, entries
 
 

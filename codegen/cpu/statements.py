@@ -146,16 +146,16 @@ class _Translator:
                     self._if(statement)
 
 
-def _shared_launch(unit: Unit, name: str, entries: Sequence[Entry]) -> Entry:
-    """A function whose tasks are those of all `entries`."""
-    f, first = unit.function(name, "void", _PARAMETERS), 0
-    for entry in entries:
-        task = f.emit(f"sub i64 %task, {first}")
+def shared_launch(unit: Unit, name: str, members: Sequence[tuple[Entry, int]]) -> Entry:
+    """A function whose tasks are those of all `members`, each with the place of its arguments."""
+    f, tasks = unit.function(name, "void", _PARAMETERS), 0
+    for entry, first in members:
+        task, args = f.emit(f"sub i64 %task, {tasks}"), f.advance("%args", "ptr", first)
         with f.when(f.emit(f"icmp ult i64 {task}, {entry.tasks}")):
-            f.do(f"call void @{entry.name}(ptr %args, i64 {task}, ptr %scratch)")
-        first += entry.tasks
+            f.do(f"call void @{entry.name}(ptr {args}, i64 {task}, ptr %scratch)")
+        tasks += entry.tasks
     f.do("ret void")
-    return Entry(name, first, max(entry.scratch_bytes for entry in entries), None)
+    return Entry(name, tasks, max(entry.scratch_bytes for entry, _ in members), None)
 
 
 def translate(
@@ -171,4 +171,6 @@ def translate(
         translator.f.do("ret void")
         flag = len(program.buffers) if program.polls else None
         entries.append(Entry(own_name, task_count(program), translator.scratch_bytes, flag))
-    return [_shared_launch(unit, f"{name}_all", entries)] if shares_a_launch(programs) else entries
+    if shares_a_launch(programs):
+        return [shared_launch(unit, f"{name}_all", [(entry, 0) for entry in entries])]
+    return entries

@@ -55,7 +55,9 @@ static kiln_error *import_entry_points(void) {
   PyGILState_STATE gil = PyGILState_Ensure();
   if (!kiln_ask_about_interrupts) kiln_ask_about_interrupts = ask_about_interrupts;
   kiln_error *error = NULL;
+  int was_collecting = PyGC_Disable(); /* So many new objects would set off a scan of the whole heap. */
   PyObject *module = import(ENTRY_POINTS);
+  if (was_collecting) PyGC_Enable();
   if (!module) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);

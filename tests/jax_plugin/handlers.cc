@@ -1,5 +1,6 @@
 // The FFI handlers that test_ffi.py calls.
 #include <cstring>
+#include <thread>
 
 #include "xla/ffi/api/ffi.h"
 using namespace xla::ffi;
@@ -22,6 +23,20 @@ static Error CopyBytes(int32_t count, AnyBuffer x, Result<AnyBuffer> y) {
 }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(copy_bytes, CopyBytes,
     Ffi::Bind().Attr<int32_t>("count").Arg<AnyBuffer>().Ret<AnyBuffer>());
+
+// Each task waits for all the others, so they must have a thread each.
+static Error Meet(ThreadPool pool, ResultBuffer<S32> y) {
+  std::atomic<int> arrived = 0, left = 0;
+  int count = *y->typed_data() = pool.num_threads();
+  for (int n = 0; n < count; n++)
+    pool.Schedule([&, count] {
+      for (arrived++; arrived < count;) std::this_thread::yield();
+      left++;
+    });
+  while (left < count) std::this_thread::yield();
+  return Error::Success();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(meet, Meet, Ffi::Bind().Ctx<ThreadPool>().Ret<Buffer<S32>>());
 
 std::atomic<int> counters;
 struct Counter {

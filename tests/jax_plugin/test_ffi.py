@@ -12,6 +12,7 @@ import pytest
 from jax.ffi import pycapsule
 from numpy.testing import assert_array_equal
 
+from jax_kiln.support.options import Options
 from tests.helpers import PLATFORM
 
 
@@ -38,6 +39,11 @@ def test_a_handler_gets_attributes_and_scratch_and_can_fail(library, platform):
     assert_array_equal(scale(x, by=np.float32(3), **attributes), [13, 26])
     with pytest.raises(jax.errors.JaxRuntimeError, match='INVALID_ARGUMENT: a "bad" %s'):
         scale(x, by=np.float32(-1), **attributes).block_until_ready()
+
+
+def test_a_handlers_tasks_run_side_by_side(library):
+    meet = call_of(library, "meet", jax.ShapeDtypeStruct((), np.int32))
+    assert meet() == Options.read().threads
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_a_sanitizer_finds_nothing(sanitizer, tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "TSAN_OPTIONS": "ignore_noninstrumented_modules=1",
         "OPENBLAS_NUM_THREADS": "1",
+        "KILN_NUM_THREADS": "6",  # So that several loops at once get helpers.
     }
     seconds = os.environ.get("KILN_TEST_SANITIZER_SECONDS", "5")
     # Some kernels place libraries where a sanitizer needs its own memory, unless told not to.

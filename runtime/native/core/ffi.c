@@ -1,4 +1,5 @@
 /* Calls handlers written for XLA's foreign function interface, and serves their requests. */
+#include "../cpu/handler_tasks.h"
 #include "core.h"
 
 #include <stdlib.h>
@@ -105,12 +106,12 @@ SERVICE(kiln_error *, deallocate, ffi_context *context; size_t size; void *data;
 }
 
 SERVICE(kiln_error *, schedule, ffi_context *context; void (*task)(void *); void *data;) {
-  a->task(a->data);
+  kiln_schedule(a->task, a->data);
   return NULL;
 }
 
 SERVICE(kiln_error *, thread_count, ffi_context *context; int64_t *count;) {
-  *a->count = 1;
+  *a->count = kiln_pool_threads();
   return NULL;
 }
 

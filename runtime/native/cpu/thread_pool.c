@@ -1,4 +1,5 @@
-/* One pool for the whole process. The thread that starts a loop works on it too.
+/* One pool for the whole process. The thread that starts a loop works on it too, and several devices
+   may each have a loop open.
 
    Each thread begins with its own share of the tasks, so that from one kernel to the next it meets
    the data that is in its cache. Then it helps with the other shares. */
@@ -6,25 +7,31 @@
 
 #include <sched.h>
 
-enum { MOST_THREADS = 256, SPIN_NANOSECONDS = 200000 };
+enum { MOST_THREADS = 256, MOST_LOOPS = 32, SPIN_NANOSECONDS = 200000 };
 
 typedef struct share {
   _Alignas(64) int64_t next;
   int64_t end;
 } share;
 
-static struct {
-  int threads, started;
-  int32_t is_taken;
-  _Alignas(64) kiln_signal generation;
-  int32_t is_open, share_count;
+typedef struct loop {
+  _Alignas(64) int32_t is_taken;
+  _Alignas(64) int32_t is_open, share_count, last_helper;
   kiln_kernel *kernel;
   void **args;
   char *scratch;
   size_t scratch_bytes;
   _Alignas(64) int32_t helpers;
   share shares[MOST_THREADS];
-} pool = {.threads = 1};
+} loop;
+
+static loop loops[MOST_LOOPS];
+
+static struct {
+  int32_t threads, started, loops_used;
+  pthread_mutex_t lock;
+  _Alignas(64) kiln_signal generation;
+} pool = {.threads = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
 
 #if defined(__x86_64__)
 static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
@@ -62,12 +69,12 @@ void kiln_pool_configure(int threads) {
 
 int kiln_pool_threads(void) { return pool.threads; }
 
-static void work(int thread) {
-  char *scratch = pool.scratch + (size_t)thread * pool.scratch_bytes;
-  for (int n = 0; n < pool.share_count; n++) {
-    share *s = &pool.shares[(thread + n) % pool.share_count];
+static void work(loop *l, int thread) {
+  char *scratch = l->scratch + (size_t)thread * l->scratch_bytes;
+  for (int n = 0; n < l->share_count; n++) {
+    share *s = &l->shares[(thread + n) % l->share_count];
     for (int64_t task; LOAD(s->next) < s->end && (task = ADD(s->next, 1) - 1) < s->end;)
-      pool.kernel(pool.args, task, scratch);
+      l->kernel(l->args, task, scratch);
   }
 }
 
@@ -91,34 +98,53 @@ static void *help(void *argument) {
   for (uint32_t seen = 0;;) {
     wait_for_work(seen);
     seen = LOAD(pool.generation.count);
-    /* The owner closes the loop and then waits for helpers, so one that sees it open is waited for. */
-    ADD(pool.helpers, 1);
-    if (LOAD(pool.is_open) && thread < pool.share_count) work(thread);
-    ADD(pool.helpers, -1);
+    for (int used = LOAD(pool.loops_used), n = 0; n < used; n++) {
+      loop *l = &loops[(thread + n) % used];
+      if (!LOAD(l->is_open)) continue;
+      /* The owner closes the loop and then waits for helpers, so one that sees it open is waited for. */
+      ADD(l->helpers, 1);
+      if (LOAD(l->is_open) && thread <= l->last_helper) work(l, thread);
+      ADD(l->helpers, -1);
+    }
   }
   return NULL;
 }
 
+static loop *take_loop(void) {
+  for (loop *l = loops; l < loops + MOST_LOOPS; l++)
+    if (!__atomic_exchange_n(&l->is_taken, 1, __ATOMIC_SEQ_CST)) return l;
+  return NULL;
+}
+
+static void grow(int helpers, int loops_used) {
+  pthread_mutex_lock(&pool.lock);
+  while (pool.started < helpers && kiln_start_thread(help, (void *)(intptr_t)(pool.started + 1), "kiln-worker"))
+    ADD(pool.started, 1);
+  if (pool.loops_used < loops_used) STORE(pool.loops_used, loops_used);
+  pthread_mutex_unlock(&pool.lock);
+}
+
 void kiln_parallel_for(kiln_context *context, kiln_kernel *kernel, void **args, int64_t tasks) {
-  /* With a device for each core, helpers would only take turns with them. */
-  bool has_spare_cores = ((kiln_run *)context)->program->member_count < (size_t)pool.threads;
-  if (!has_spare_cores || __atomic_exchange_n(&pool.is_taken, 1, __ATOMIC_SEQ_CST)) {
+  /* Each of the program's devices has a core already. More helpers would only take turns with them. */
+  const kiln_program *program = ((kiln_run *)context)->program;
+  int spare_cores = pool.threads - (int)program->member_count;
+  loop *l = spare_cores > 0 ? take_loop() : NULL;
+  if (!l) {
     for (int64_t task = 0; task < tasks; task++) kernel(args, task, context->scratch);
     return;
   }
-  int count = tasks < pool.threads ? (int)tasks : pool.threads;
-  while (pool.started + 1 < count && kiln_start_thread(help, (void *)(intptr_t)(pool.started + 1), "kiln-worker"))
-    pool.started++;
-  pool.kernel = kernel;
-  pool.args = args;
-  pool.scratch = context->scratch;
-  pool.scratch_bytes = ((kiln_run *)context)->program->scratch_bytes;
-  pool.share_count = count;
-  for (int n = 0; n < count; n++) pool.shares[n] = (share){tasks * n / count, tasks * (n + 1) / count};
-  STORE(pool.is_open, 1);
+  int count = l->share_count = tasks <= spare_cores ? (int)tasks : spare_cores + 1, number = (int)(l - loops);
+  l->last_helper = number ? spare_cores : count - 1; /* The first loop may be keeping the first helpers busy. */
+  if (LOAD(pool.started) < l->last_helper || LOAD(pool.loops_used) <= number) grow(l->last_helper, number + 1);
+  l->kernel = kernel;
+  l->args = args;
+  l->scratch = context->scratch;
+  l->scratch_bytes = program->scratch_bytes;
+  for (int n = 0; n < count; n++) l->shares[n] = (share){tasks * n / count, tasks * (n + 1) / count};
+  STORE(l->is_open, 1);
   kiln_signal_raise(&pool.generation);
-  work(0);
-  STORE(pool.is_open, 0);
-  for (unsigned turn = 1; LOAD(pool.helpers); turn++) spin(turn);
-  STORE(pool.is_taken, 0);
+  work(l, 0);
+  STORE(l->is_open, 0);
+  for (unsigned turn = 1; LOAD(l->helpers); turn++) spin(turn);
+  STORE(l->is_taken, 0);
 }

@@ -1,0 +1,40 @@
+"""More threads than this machine may have cores."""
+
+import functools
+
+import pytest
+
+from tests.helpers import ON_GPU, output_of
+
+PROGRAMS = """
+import concurrent.futures, hashlib, jax, jax.numpy as jnp, numpy as np
+rng = np.random.default_rng(0)
+x, at = rng.normal(size=(600, 600)).astype("f4"), rng.integers(0, 1000, 100_000)
+
+@jax.jit
+def mixed(x, at):
+    flat = x.ravel()[: len(at)]
+    serial = [jnp.zeros(1000).at[at].add(flat), jnp.zeros(1000).at[at[::-1]].max(flat)]
+    serial.append(jax.lax.scan(lambda c, y: (c / 2 + y, c), 0.0, flat)[1])
+    looped = jax.lax.fori_loop(0, 20, lambda _, y: jnp.tanh(y - y.mean(0)), x)
+    solved = jnp.linalg.eigvalsh(x.reshape(-1, 20, 20))
+    return serial, looped, solved, jax.nn.softmax(x @ x) @ x, x.sum(), jnp.sort(x), jnp.fft.fft(x)
+
+def digest(device):
+    results = jax.tree.leaves(mixed(*jax.device_put((x, at), device)))
+    return hashlib.sha256(b"".join(np.asarray(y).tobytes() for y in results)).hexdigest()
+
+with concurrent.futures.ThreadPoolExecutor(4) as pool:  # Two devices' loops share the pool.
+    print(*set(pool.map(digest, jax.devices()[:2] * 4)))
+"""
+
+
+@functools.cache
+def digests(threads):
+    return output_of(PROGRAMS, KILN_NUM_THREADS=str(threads), OPENBLAS_NUM_THREADS="1").split()
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU has no pool")
+@pytest.mark.parametrize("threads", [3, 16, 64])
+def test_any_number_of_threads_gives_the_bits_of_one(threads):
+    assert len(digests(1)) == 1 and digests(threads) == digests(1)
