@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 NATIVE := $(wildcard runtime/native/*/* pjrt_c_api_shim/native/*)
 PACKAGES := codegen hlo pjrt_c_api_shim protos runtime support
 
-.PHONY: setup demo test lint bench cliffs conformance stablehlo-data fuzz soak gpu-check protos clean
+.PHONY: setup demo test lint bench bench-libraries cliffs conformance stablehlo-data fuzz soak gpu-check protos clean
 
 setup: $(READY)
 
@@ -36,12 +36,18 @@ lint: $(READY)
 # The manual's figures. Each is also a module that runs alone, and some take --help.
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[bench]" $(PINS)
-	$(BIN)/python -m benchmarks.compare --chart build/speed.svg
+	$(BIN)/python -m benchmarks.compare --sets everyday hard --chart build/speed.svg
 	$(BIN)/python -m benchmarks.compare --growth 10
 	$(BIN)/python -m benchmarks.compare --rival one-thread
-	for each in gemm gpt2 waiting sharded fusion overlap; do $(BIN)/python -m benchmarks.$$each || exit; done
+	for each in gemm gpt2 findings waiting sharded fusion overlap; do $(BIN)/python -m benchmarks.$$each || exit; done
 	$(BIN)/kiln calibrate -o build/calibration.txtpb
 	KILN_CALIBRATION=build/calibration.txtpb $(BIN)/python -m benchmarks.predictions --plot build/predictions.svg
+
+# The libraries pin their own JAX and need Python 3.12, so they get an environment to themselves.
+bench-libraries:
+	$(PYTHON) -m venv build/libraries
+	build/libraries/bin/python -m pip install --quiet --disable-pip-version-check . -r benchmarks/library-requirements.txt
+	build/libraries/bin/python -m benchmarks.compare --sets libraries
 
 cliffs: $(READY)
 	$(BIN)/python -m benchmarks.cliffs --first $$(date +%s)

@@ -6,12 +6,13 @@ machine slows all alike. A ratio above 1 means that kiln is faster.
 
 import argparse
 import functools
+import importlib
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +21,12 @@ import jax
 import numpy as np
 
 import jax_kiln
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import Workload
 
 ROUNDS = 5
 SECONDS_PER_ROUND = 0.1
+
+SETS = {"everyday": "workloads", "hard": "hard_workloads", "libraries": "library_workloads"}
 
 # XLA:CPU runs with its defaults and with 512-bit vectors. Its better run time counts.
 RIVALS = {
@@ -60,8 +63,8 @@ def _start(environment: dict[str, str]) -> None:
     _loaded[0]().block_until_ready()
 
 
-def _load(number: int, growth: int, precision: str | None) -> Loaded:
-    function, host_args = WORKLOADS[number].grown(growth)
+def _load(workload: Workload, growth: int, precision: str | None) -> Loaded:
+    function, host_args = workload.grown(growth)
     args = jax.block_until_ready(jax.device_put(host_args))
     with jax.default_matmul_precision(precision):
         lowered = jax.jit(function).lower(*args)
@@ -95,9 +98,9 @@ def best_of_rounds(calls: Sequence[Callable[[], Any]]) -> list[float]:
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def _roofline_share(number: int, growth: int) -> float:
+def _roofline_share(workload: Workload, growth: int) -> float:
     """Of the time that the kernels take, the part that their limits would take."""
-    function, args = WORKLOADS[number].grown(growth)
+    function, args = workload.grown(growth)
     kernels = jax_kiln.explain(function, *jax.device_put(args)).kernels
     limits = sum(each.seconds * (each.roofline_share or 0) for each in kernels)
     return float(limits / sum(each.seconds for each in kernels))
@@ -115,19 +118,21 @@ def _steady_seconds(workers: Sequence[ProcessPoolExecutor]) -> list[float]:
 def agree(actual: Any, expected: Any, rtol: float) -> bool:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
+    if actual.dtype.kind == "V":  # One of ml_dtypes' floats.
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     slack = 0 if actual.dtype.kind in "biu" else rtol * largest
     return bool(np.allclose(actual, expected, rtol=0, atol=slack, equal_nan=True))
 
 
 def _measure(
-    workers: Sequence[ProcessPoolExecutor], number: int, options: argparse.Namespace
+    workers: Sequence[ProcessPoolExecutor], workload: Workload, options: argparse.Namespace
 ) -> Row:
-    workload, growth = WORKLOADS[number], options.growth
-    loads = checked = [worker.submit(_load, number, growth, None).result() for worker in workers]
+    growth = options.growth
+    loads = checked = [worker.submit(_load, workload, growth, None).result() for worker in workers]
     own, *rivals = runs = _steady_seconds(workers)
     if options.platform == "kiln_cuda":  # By default products use TF32, too coarse to compare.
-        checked = [worker.submit(_load, number, growth, "highest").result() for worker in workers]
+        checked = [worker.submit(_load, workload, growth, "highest").result() for worker in workers]
     # The tolerances, and the margins around branches, hold only for the usual sizes.
     pairs = zip(checked[0].outputs, checked[1].outputs, strict=True)
     if growth == 1 and not all(agree(*pair, workload.rtol) for pair in pairs):
@@ -139,7 +144,7 @@ def _measure(
     print(
         f"| {workload.name} | {own * 1e3:.2f} | {row.run_ratio:.2f}x | {compiles[0] * 1e3:.0f} | "
         f"{row.compile_ratio:.2f}x | {ours / 2**20:.1f} / {theirs / 2**20:.1f} | "
-        f"{workers[0].submit(_roofline_share, number, growth).result():.0%} |",
+        f"{workers[0].submit(_roofline_share, workload, growth).result():.0%} |",
         flush=True,
     )
     return row
@@ -148,45 +153,61 @@ def _measure(
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--platform", choices=("kiln", "kiln_cuda"), default="kiln")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=["everyday"])
     parser.add_argument("--rival", choices=("xla", "one-thread"), default="xla")
     parser.add_argument("--match", default="", help="only the workloads whose names contain this")
     parser.add_argument("--growth", type=int, default=1, help="make each this many times as large")
     parser.add_argument("--chart", type=Path, help="where to draw the speed-ups")
     options = parser.parse_args()
-    if not any(options.match in workload.name for workload in WORKLOADS):
+    modules = {name: importlib.import_module(f"benchmarks.{SETS[name]}") for name in options.sets}
+    options.workloads = {
+        name: matching
+        for name, module in modules.items()
+        if (matching := [each for each in module.WORKLOADS if options.match in each.name])
+    }
+    if options.growth != 1 and options.sets != ["everyday"]:
+        parser.error("only the everyday set can grow")
+    if not options.workloads:
         parser.error(f"no workload's name contains {options.match!r}")
     return options
+
+
+def _summary(rows: Iterable[Row]) -> str:
+    (runs, compiles, memories), mean = zip(*rows, strict=True), statistics.geometric_mean
+    ratios = mean(runs), statistics.median(runs), min(runs), mean(compiles), mean(memories)
+    return " | ".join(f"{each:.2f}x" for each in ratios)
 
 
 def main() -> None:
     options = _parse_arguments()
     rivals = RIVALS[options.platform if options.rival == "xla" else options.rival]
+    stands_in = options.platform == "kiln" and "libraries" in options.sets
     with tempfile.TemporaryDirectory() as cache:
         spawn = multiprocessing.get_context("spawn")
         workers = [
             ProcessPoolExecutor(1, spawn, _start, (each | {"XDG_CACHE_HOME": cache},))
-            for each in ({"JAX_PLATFORMS": options.platform}, *rivals)
+            for each in (
+                {"JAX_PLATFORMS": "kiln_as_cpu" if stands_in else options.platform},
+                *rivals,
+            )
         ]
         own_call, *rival_calls = _steady_seconds(workers)
         print("| Workload | Run (ms) | Speed-up | Compile (ms) | Speed-up | Temp MiB | Roofline |")
         print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
-        rows = {
-            workload.name: _measure(workers, number, options)
-            for number, workload in enumerate(WORKLOADS)
-            if options.match in workload.name
+        sets = {
+            name: {each.name: _measure(workers, each, options) for each in workloads}
+            for name, workloads in options.workloads.items()
         }
-    runs, compiles, memories = zip(*rows.values(), strict=True)
-    mean = statistics.geometric_mean
-    print(
-        f"\njax {jax.__version__}. Run: geometric mean {mean(runs):.2f}x, "
-        f"median {statistics.median(runs):.2f}x, worst {min(runs):.2f}x. "
-        f"Compile: geometric mean {mean(compiles):.2f}x. "
-        f"Temporary memory: {mean(memories):.2f}x less. "
-        f"A tiny call: {own_call * 1e6:.1f} µs, {min(rival_calls) / own_call:.2f}x."
-    )
+    rows = {name: row for each in sets.values() for name, row in each.items()}
+    print(f"\n| Beside jax {jax.__version__} | Run | Median | Worst | Compile | Less memory |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    for name, each in (sets | {"all": rows} if len(sets) > 1 else sets).items():
+        print(f"| {name} ({len(each)}) | {_summary(each.values())} |")
+    print(f"\nA tiny call: {own_call * 1e6:.1f} µs, {min(rival_calls) / own_call:.2f}x.")
     if options.chart:
         from benchmarks import charts
 
+        runs, compiles, _ = zip(*rows.values(), strict=True)
         ratios = {"Run": runs, "Compile": compiles}
         named = {name: dict(zip(rows, each, strict=True)) for name, each in ratios.items()}
         charts.speed_ups(named, options.rival.replace("xla", "XLA"), options.chart)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jax_kiln import _native, gates
+from jax_kiln import _native, gates, platforms
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.runtime.loading import direct
 from jax_kiln.runtime.loading.loader import gpu_architecture
@@ -33,11 +33,16 @@ def _gpus() -> str:
 
 
 def main(arguments: Namespace) -> None:
-    jax.config.update("jax_platforms", "kiln")
+    stands_in = "cpu" in platforms.replaced()
+    platforms.insisted += ["kiln_as_cpu"] * stands_in
+    # Without the GPU's platforms, which would fail where there is none to describe.
+    jax.config.update("jax_platforms", "cpu" if stands_in else "kiln")
     options, devices, cpu = Options.read(), jax.devices(), cpu_target()
+    client = devices[0].client
     closed = [f"{name} ({why})" for name, why in gates.closed.items()]
     facts = {
         "kiln": VERSION,
+        "platform": f"{jax.default_backend()}, which is {client.platform_version.splitlines()[-1]}",
         "python": platform.python_version(),
         **{name: _version(name) for name in ("jax", "jaxlib", "llvmlite", "triton", "mpich")},
         "PJRT library": _native.__file__,

@@ -1,6 +1,7 @@
 """`kiln_as_cpu`. Each test needs a process of its own, since JAX starts its backends once."""
 
 import ctypes.util
+import re
 
 import pytest
 
@@ -71,6 +72,11 @@ print(draw(1))
     )
     facts, drawn = as_cpu(exporting).splitlines()
     assert facts == "('cpu',) True False" and as_cpu(calling, "cpu") == drawn
+
+
+def test_kiln_info_says_who_cpu_is():
+    printed = as_cpu("from jax_kiln import command\ncommand.main(['info'])")
+    assert re.search(r"platform: +cpu, which is kiln \S+ as cpu", printed)
 
 
 @pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a driver")
