@@ -15,9 +15,9 @@ import jax
 from jax._src import distributed, xla_bridge
 from jaxlib import xla_client
 
-from jax_kiln import _native, gates, platforms
-from jax_kiln.support import files, interrupts, machine
-from jax_kiln.support.errors import FailedPrecondition
+from jax_kiln import _native, failure_notices, gates, platforms
+from jax_kiln.support import files, interrupts, machine, ptxas
+from jax_kiln.support.errors import FailedPrecondition, InvalidArgument
 from jax_kiln.support.options import Options, check_environment
 from jax_kiln.support.version import VERSION, compiler_digest
 
@@ -26,7 +26,7 @@ _DEVICE_COUNT_FLAG = r"--xla_force_host_platform_device_count=(\d+)"
 _TESTED_JAX = (0, 10, 2), (0, 12, 2)
 # Any other option may change the generated code. For the last two, the files' contents count.
 _OUTSIDE_THE_KEY = """autotune_cache dump dump_compress dump_formats dump_modules dump_passes
-    num_threads peer_timeout verify profile calibration""".split()
+    gpu_memory_limit num_threads peer_timeout verify profile calibration""".split()
 
 
 def _version(platform: str, target: str) -> str:
@@ -35,6 +35,8 @@ def _version(platform: str, target: str) -> str:
     shaping = [x for name, x in vars(options).items() if name not in _OUTSIDE_THE_KEY]
     caches = machine.cache_bytes(1), machine.cache_bytes(2)
     digest.update(repr((shaping, options.threads, caches)).encode())
+    if platforms.is_gpu(platform):
+        digest.update(repr(ptxas.versions()).encode())
     for path in (options.calibration or files.calibration_path(), options.profile):
         with contextlib.suppress(OSError):
             digest.update(Path(path).read_bytes())
@@ -61,6 +63,19 @@ def _warn_if_untested() -> None:
         warnings.warn(f"{tested}, and this is jax {jax.__version__}.", stacklevel=1)
 
 
+def _gpu_options(options: Options) -> dict[str, Any]:
+    """JAX's own settings for GPUs count too. `local_device_ids` sets the visible devices."""
+    visible = xla_bridge.CUDA_VISIBLE_DEVICES.value
+    variables = (os.environ.get(f"XLA_{each}CLIENT_MEM_FRACTION") for each in ("", "PYTHON_"))
+    fraction = next(filter(None, variables), "0")
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", fraction):
+        raise InvalidArgument(f"XLA's MEM_FRACTION is {fraction!r}; it must be a number.")
+    if not re.fullmatch(r"all|\d+(, ?\d+)*", visible):
+        raise InvalidArgument(f"jax_cuda_visible_devices is {visible!r}; it must list numbers.")
+    chosen = {} if visible == "all" else {"visible_devices": list(map(int, visible.split(",")))}
+    return chosen | {"memory_limit": options.gpu_memory_limit, "memory_fraction": float(fraction)}
+
+
 def _client_options(platform: str) -> dict[str, Any]:
     if platform == "kiln_cuda" and not _is_selected(platform):
         raise FailedPrecondition("kiln_cuda starts only when JAX_PLATFORMS names it.")
@@ -72,7 +87,9 @@ def _client_options(platform: str) -> dict[str, Any]:
         check_environment()
         _warn_if_untested()
     options = Options.read()
-    return {
+    if platforms.is_gpu(platform) and distributed.global_state.num_processes > 1:
+        failure_notices.start()
+    return (_gpu_options(options) if platforms.is_gpu(platform) else {}) | {
         "name": platform,
         "version": _version(platform, options.cpu),
         "num_devices": _device_count(),
@@ -105,6 +122,7 @@ def _finish() -> None:
     interrupts.stop_all()
     _native.lib.pjrt_wait_for_python_calls()
     _native.lib.kiln_drain_all()
+    failure_notices.stop()
 
 
 def initialize() -> None:

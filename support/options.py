@@ -55,6 +55,7 @@ class Options:
     network_round_trip: float = 0.0
     devices_per_host: int = 0
     peer_timeout: int = 30
+    gpu_memory_limit: int = 0
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -13,6 +13,7 @@ PJRT_LAYOUTS_SLOTS(STUB)
 PJRT_SHARDINGS_SLOTS(STUB)
 PJRT_PARTITIONER_SLOTS(STUB)
 PJRT_MEMORY_DESCRIPTIONS_SLOTS(STUB)
+PJRT_STREAM_SLOTS(STUB)
 PJRT_TRANSFERS_SLOTS(STUB)
 
 kiln_error *pjrt_check(const char *name, const void *args, size_t size) {
@@ -30,7 +31,7 @@ typedef kiln_error *slot(void *);
 #define ADDRESS(name) pjrt_##name,
 #define ONE_MORE(name) +1
 
-enum { PROFILER = 1, PARTITIONER = 2, LAYOUTS = 4, MEMORY_DESCRIPTIONS = 6, TRANSFERS = 12, SHARDINGS = 19 };
+enum { PROFILER = 1, PARTITIONER = 2, STREAM = 3, LAYOUTS = 4, MEMORY_DESCRIPTIONS = 6, TRANSFERS = 12, SHARDINGS = 19 };
 
 #define EXTENSION(name, type, next, slots)                                                   \
   static const struct { size_t struct_size; int32_t kind; const void *following;             \
@@ -48,7 +49,8 @@ static const struct {
 
 EXTENSION(partitioner, PARTITIONER, &profiler, PJRT_PARTITIONER_SLOTS);
 EXTENSION(memory_descriptions, MEMORY_DESCRIPTIONS, &partitioner, PJRT_MEMORY_DESCRIPTIONS_SLOTS);
-EXTENSION(transfers, TRANSFERS, &memory_descriptions, PJRT_TRANSFERS_SLOTS);
+EXTENSION(stream, STREAM, &memory_descriptions, PJRT_STREAM_SLOTS);
+EXTENSION(transfers, TRANSFERS, &stream, PJRT_TRANSFERS_SLOTS);
 EXTENSION(shardings, SHARDINGS, &transfers, PJRT_SHARDINGS_SLOTS);
 EXTENSION(layouts, LAYOUTS, &shardings, PJRT_LAYOUTS_SLOTS);
 

@@ -110,7 +110,7 @@ GROWN_ENTRY(Client_CreateViewOfDeviceBuffer, sizeof(void *), kiln_client *client
   if ((uintptr_t)a->data % 16) /* jaxlib looks for these words, and then copies. */
     return kiln_error_new(KILN_INVALID_ARGUMENT, "The data is not aligned to 16 bytes.");
   kiln_storage *storage = kiln_storage_borrow(memory, a->data, kiln_shape_nbytes(&shape), a->give_back, a->argument);
-  a->buffer = kiln_buffer_new(&shape, memory, storage, kiln_event_done());
+  a->buffer = kiln_buffer_adopt(&shape, storage, (void *)a->stream);
   return NULL;
 }
 
@@ -189,7 +189,10 @@ ENTRY(Buffer_ReadyEvent, BUFFER; kiln_event *event;) {
   return NULL;
 }
 
-ENTRY(Buffer_UnsafePointer, BUFFER; void *address;) { return kiln_buffer_address(a->buffer, &a->address); }
+ENTRY(Buffer_UnsafePointer, BUFFER; void *address;) {
+  RETURN_IF_ERROR(pjrt_lend_if_asked(a->buffer));
+  return kiln_buffer_address(a->buffer, &a->address);
+}
 
 ENTRY(Buffer_OpaqueDeviceMemoryDataPointer, BUFFER; void *address;) {
   return kiln_buffer_address(a->buffer, &a->address);

@@ -40,6 +40,14 @@ void pjrt_text_option(pjrt_list options, const char *name, char *text, size_t si
   if (option) snprintf(text, size, "%.*s", (int)option->value_size, option->string_value);
 }
 
+static kiln_error *configure_gpus(pjrt_list options) {
+  const pjrt_named_value *visible = find_option(options, "visible_devices", PJRT_INT64_LIST);
+  const pjrt_named_value *fraction = find_option(options, "memory_fraction", PJRT_FLOAT);
+  kiln_cuda_limit_memory((size_t)pjrt_number_option(options, "memory_limit", 0), fraction ? fraction->float_value : 0);
+  REQUIRE(!visible || !visible->value_size || visible->int64_array_value, "list of visible devices");
+  return kiln_cuda_choose_devices(visible ? visible->int64_array_value : NULL, visible ? visible->value_size : 0);
+}
+
 ENTRY(Client_Create, pjrt_list options; pjrt_store store; kiln_client *client;) {
   REQUIRE(a->options.items || !a->options.count, "list of options");
   int64_t devices = pjrt_number_option(a->options, "num_devices", 1);
@@ -58,6 +66,7 @@ ENTRY(Client_Create, pjrt_list options; pjrt_store store; kiln_client *client;) 
   int cores = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
   kiln_pool_configure((int)pjrt_number_option(a->options, "num_threads", cores));
   bool is_gpu = !strcmp(name, "kiln_cuda") || !strcmp(name, "cuda");
+  if (is_gpu) RETURN_IF_ERROR(configure_gpus(a->options));
   RETURN_IF_ERROR(kiln_client_new(name, version, is_gpu ? 0 : (int)devices, &a->client));
   pjrt_join_args join = {a->client, (int32_t)pjrt_number_option(a->options, "node_id", 0),
                          (int32_t)pjrt_number_option(a->options, "num_nodes", 1), a->store};
@@ -95,10 +104,9 @@ kiln_error *pjrt_look_up(kiln_client *client, int32_t id, kiln_device **device) 
 ENTRY(Client_LookupDevice, CLIENT; int32_t id; DEVICE;) { return pjrt_look_up(a->client, a->id, &a->device); }
 
 ENTRY(Client_LookupAddressableDevice, CLIENT; int32_t id; DEVICE;) {
-  if (a->id < 0 || (size_t)a->id >= a->client->local_count)
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "This process has no device %d.", a->id);
-  a->device = a->client->local_devices[a->id];
-  return NULL;
+  for (size_t n = 0; n < a->client->local_count; n++)
+    if ((a->device = a->client->local_devices[n])->hardware_id == a->id) return NULL;
+  return kiln_error_new(KILN_INVALID_ARGUMENT, "This process has no device %d.", a->id);
 }
 
 ENTRY(Client_DefaultDeviceAssignment, CLIENT; int32_t replicas, partitions; size_t size; int32_t *ids;) {
@@ -112,31 +120,65 @@ ENTRY(Client_DefaultDeviceAssignment, CLIENT; int32_t replicas, partitions; size
   return NULL;
 }
 
+/* JAX and its libraries read these from any device that is called a GPU. */
+static pjrt_list attributes_of(kiln_device *device) {
+  struct { pjrt_named_value values[3]; char capability[24]; } *made;
+  if (!device->compute_capability) return LIST(NULL, 0);
+  if (!LOAD(device->attributes)) {
+    made = kiln_record(sizeof *made);
+    int size = sprintf(made->capability, "%d.%d", device->compute_capability / 10, device->compute_capability % 10);
+    made->values[0] = (pjrt_named_value){NAMED("compute_capability"), .type = PJRT_STRING,
+                                         .string_value = made->capability, .value_size = (size_t)size};
+    made->values[1] = (pjrt_named_value){NAMED("core_count"), .type = PJRT_INT64, .int64_value = device->core_count,
+                                         .value_size = 1};
+    made->values[2] = (pjrt_named_value){NAMED("device_vendor"), .type = PJRT_STRING,
+                                         .string_value = "NVIDIA Corporation", .value_size = 18};
+    STORE(device->attributes, made);
+  }
+  return LIST(LOAD(device->attributes), 3);
+}
+
 /* A device is its own description. */
 GETTER(Device_GetDescription, DEVICE, kiln_device *, a->device)
 GETTER(DeviceDescription_Id, DEVICE, int32_t, a->device->id)
 GETTER(DeviceDescription_ProcessIndex, DEVICE, int32_t, a->device->process)
-GETTER(DeviceDescription_Attributes, DEVICE, pjrt_list, LIST(NULL, 0))
 GETTER(DeviceDescription_Kind, DEVICE, pjrt_text, text_of(a->device->kind))
 GETTER(DeviceDescription_DebugString, DEVICE, pjrt_text, text_of(a->device->name))
 GETTER(DeviceDescription_ToString, DEVICE, pjrt_text, text_of(a->device->name))
-GETTER(Device_GetAttributes, DEVICE, pjrt_owned_text, ((pjrt_owned_text){{NULL, 0}, NULL, free}))
 GETTER(Device_IsAddressable, DEVICE, bool, a->device->process == a->device->client->process)
-GETTER(Device_LocalHardwareId, DEVICE, int32_t, kiln_device_is_local(a->device) ? a->device->ordinal : -1)
+GETTER(Device_LocalHardwareId, DEVICE, int32_t, kiln_device_is_local(a->device) ? a->device->hardware_id : -1)
 GETTER(Device_AddressableMemories, DEVICE, pjrt_list, LIST(a->device->memories, KILN_MEMORY_KINDS))
 GETTER(Device_DefaultMemory, DEVICE, kiln_memory *, a->device->memories[KILN_DEVICE_MEMORY])
+
+ENTRY(DeviceDescription_Attributes, DEVICE; size_t count; const void *attributes;) {
+  pjrt_list all = attributes_of(a->device);
+  a->count = all.count;
+  a->attributes = all.items;
+  return NULL;
+}
+
+ENTRY(Device_GetAttributes, DEVICE; pjrt_list attributes; void *owner; void (*deleter)(void *);) {
+  a->attributes = attributes_of(a->device);
+  a->owner = NULL;
+  a->deleter = free;
+  return NULL;
+}
 
 typedef struct optional {
   int64_t value;
   bool is_set;
 } optional;
 
-ENTRY(Device_MemoryStats, DEVICE; int64_t bytes_in_use; optional peak, allocations; char others[];) {
+ENTRY(Device_MemoryStats, DEVICE; int64_t bytes_in_use; optional peak, allocations, largest, limit, reserved[4], pool;
+      char others[];) {
   kiln_memory *memory = a->device->memories[KILN_DEVICE_MEMORY];
-  memset(a->others, 0, a->struct_size - (size_t)(a->others - (char *)a));
+  memset((char *)a + offsetof(Device_MemoryStats_args, peak), 0, a->struct_size - offsetof(Device_MemoryStats_args, peak));
   a->bytes_in_use = LOAD(memory->bytes_in_use);
   a->peak = (optional){LOAD(memory->peak_bytes_in_use), true};
   a->allocations = (optional){LOAD(memory->allocations), true};
+  if (!a->device->gpu) return NULL;
+  a->limit = (optional){(int64_t)kiln_cuda_memory_limit(a->device), true};
+  a->pool = (optional){(int64_t)kiln_cuda_pool_bytes(a->device), true};
   return NULL;
 }
 

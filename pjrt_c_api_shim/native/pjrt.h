@@ -49,6 +49,8 @@ int64_t pjrt_number_option(pjrt_list options, const char *name, int64_t otherwis
 void pjrt_text_option(pjrt_list options, const char *name, char *text, size_t size);
 
 kiln_error *pjrt_look_up(kiln_client *, int32_t id, kiln_device **);
+/* Serves pjrt_dlpack_ask. */
+kiln_error *pjrt_lend_if_asked(kiln_buffer *);
 kiln_error *pjrt_join_processes(void *pjrt_join_args);
 kiln_error *pjrt_write_profile(void *pjrt_profile_args);
 

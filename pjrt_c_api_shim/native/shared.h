@@ -199,3 +199,11 @@ typedef struct pjrt_profile_args {
 
 /* Returns once the entry points that are now running in Python have left it. */
 void pjrt_wait_for_python_calls(void);
+
+/* jaxlib exports to DLPack only from platforms that it knows, and never shows Python a buffer. So
+   Python asks, has jaxlib fetch the array's address on the same thread, and then takes the tensor. */
+void pjrt_dlpack_ask(void);
+/* Gives a DLManagedTensor. Unless it is 0, `stream` is made to wait for the array. */
+kiln_error *pjrt_dlpack_take(uint8_t type_code, intptr_t stream, void **tensor);
+/* The destructor of a capsule that holds one. */
+void pjrt_dlpack_destroy_capsule(void *capsule);

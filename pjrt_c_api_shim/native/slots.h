@@ -63,6 +63,8 @@
 
 #define PJRT_MEMORY_DESCRIPTIONS_SLOTS(X) X(DeviceDescription_MemoryDescriptions) X(MemoryDescription_Kind)
 
+#define PJRT_STREAM_SLOTS(X) X(Get_Stream_For_External_Ready_Events) X(Wait_Until_Buffer_Ready_On_Stream)
+
 #define PJRT_TRANSFERS_SLOTS(X) \
   X(Transfers_Client_MakeCrossHostReceiveBuffers) X(Transfers_Buffer_CopyToRemoteDevice) \
   X(Transfers_Client_CrossHostReceiveBuffers) X(Transfers_Client_CrossHostSendBuffers)

@@ -28,6 +28,8 @@ def _client(cpu_count: int) -> CData:
     """For 0, one with all the GPUs."""
     client = ffi.new("kiln_client **")
     lib.kiln_pool_configure(Options.read().threads)
+    if limit := Options.read().gpu_memory_limit:
+        lib.kiln_cuda_limit_memory(limit, 0)
     name = b"kiln" if cpu_count else b"kiln_cuda"
     raise_if_error(lib.kiln_client_new(name, b"", cpu_count, client))
     return client[0]

@@ -16,8 +16,10 @@ from jax_kiln.hlo.formats.stablehlo_operation import Devices
 from jax_kiln.protos import Message
 from jax_kiln.runtime.calls import custom_calls
 from jax_kiln.runtime.loading import linker
+from jax_kiln.runtime.loading.collectives import Collective
 from jax_kiln.runtime.loading.transfers import plan_transfers
 from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
+from jax_kiln.support import ptxas
 from jax_kiln.support.errors import FailedPrecondition, InvalidArgument, Unimplemented
 
 MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
@@ -59,6 +61,17 @@ def _check_machine(executable: Message, device: CData) -> None:
         raise FailedPrecondition(
             "The executable needs CPU features that this machine lacks: "
             f"{', '.join(sorted(missing))}."
+        )
+
+
+def _check_driver(cubin: bytes) -> None:
+    """A driver loads the cubins of every CUDA with its own major version, or an older one."""
+    major, rest = divmod(lib.kiln_cuda_driver_version(), 1000)
+    version = ptxas.version_in(cubin)
+    if version and int(version.split(".")[0]) > major:
+        raise FailedPrecondition(
+            f"The kernels were assembled for CUDA {version}, but NVIDIA's driver supports only "
+            f"{major}.{rest // 10}. Update the driver, or install a Triton for CUDA {major}."
         )
 
 
@@ -131,14 +144,17 @@ class LoadedProgram(Owner):
 
     def _add_members(self, executable: Message, constants_count: int) -> None:
         program = self.program
-        transfers, parts = plan_transfers(executable.exchanges, len(self.devices), list(self.local))
-        program.transfers = self.array("kiln_transfer", transfers)
+        processes = list(map(lib.kiln_device_process, self.devices))
+        has_nccl = bool(executable.gpu_architecture)
+        transfers, parts = plan_transfers(executable.exchanges, processes, [*self.local], has_nccl)
+        described = [(*x[:-1], self._collective(x.collective)) for x in transfers]
+        program.transfers = self.array("kiln_transfer", described)
         members = [
             {
                 "device": device,
                 "number": number,
                 "constants": self.array("kiln_constants", [{}] * constants_count),
-                "launches": self._gpu_launches(executable, device),
+                "launches": self._gpu_launches(executable, device, part.skipped_launches),
                 "transfers": self.array("int32_t", part.transfers),
                 "first_transfers": self.array("int32_t", part.first_transfers),
             }
@@ -148,6 +164,12 @@ class LoadedProgram(Owner):
         program.transfer_count, program.member_count = len(transfers), len(members)
         self._launch_count = len(executable.gpu_launches)
         program.constants_count = constants_count
+
+    def _collective(self, collective: Collective | None) -> CData:
+        if not collective:
+            return ffi.NULL
+        ids = [lib.kiln_device_id(self.devices[number]) for number in collective.members]
+        return self.new("kiln_collective", (*collective[:-1], len(ids), self.array("int32_t", ids)))
 
     def _set_constants(self, binary: Binary) -> None:
         pool = np.frombuffer(binary.proto.constants, np.uint8)
@@ -168,16 +190,19 @@ class LoadedProgram(Owner):
         self._code = linker.link(executable.objects, ENTRY_POINT)
         program.entry_point = ffi.cast("void *", self._code.address)
 
-    def _gpu_launches(self, executable: Message, device: CData) -> CData:
+    def _gpu_launches(self, executable: Message, device: CData, skipped: set[int]) -> CData:
         functions = [self._load_gpu_kernel(kernel, device) for kernel in executable.gpu_kernels]
         launches = []
         for x in executable.gpu_launches:
             kernel = executable.gpu_kernels[x.kernel]
-            sizes = x.blocks, kernel.threads, kernel.shared_bytes
-            launches.append((functions[x.kernel], *sizes, x.first_binding, x.binding_count))
+            sizes = x.blocks * (x.first_binding not in skipped), kernel.threads, kernel.shared_bytes
+            bindings = x.first_binding, x.binding_count, x.is_guarded
+            edges = len(x.after), self.array("int32_t", x.after) if x.has_edges else ffi.NULL
+            launches.append((functions[x.kernel], *sizes, *bindings, *edges))
         return self.array("kiln_launch", launches)
 
     def _load_gpu_kernel(self, kernel: Message, device: CData) -> CData:
+        _check_driver(kernel.cubin)
         module, function = ffi.new("void **"), ffi.new("void **")
         self._gpu_modules.append((device, module))
         description = kernel.cubin, kernel.name.encode(), kernel.shared_bytes

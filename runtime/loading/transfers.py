@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jax_kiln import protos
 from jax_kiln.protos import Message
+from jax_kiln.runtime.loading.collectives import Collective, find_collective
 
 _NOBODY = -1
 _FIRST_LENT_BINDING = 2
@@ -19,6 +20,7 @@ class Transfer(NamedTuple):
     source_offset: int
     target_offset: int
     nbytes: int
+    collective: Collective | None = None
 
 
 def _sends(exchange: Message, device_count: int) -> Iterator[Transfer]:
@@ -53,22 +55,52 @@ class Part(NamedTuple):
 
     transfers: list[int]
     first_transfers: list[int]
+    skipped_launches: set[int]
+    """By their first bindings. A collective has done their work."""
+
+
+def _with_collectives(
+    exchanges: Sequence[Message], processes: Sequence[int]
+) -> Iterator[list[Transfer]]:
+    """Each exchange's transfers, where NCCL takes what it can of the groups that span processes."""
+    finished = set[int]()
+    for exchange in exchanges:
+        spanning = (x.replica_ids for x in exchange.groups if _spans(x.replica_ids, processes))
+        found = (find_collective(exchange, group) for group in spanning if group[0] not in finished)
+        shares = {member: each for each in found if each for member in each.members}
+        taken, pieces = finished | set(shares), transfers_of(exchange, len(processes))
+        yield [
+            *(x for x in pieces if x.receiver not in taken),
+            *(Transfer(n, n, 0, 0, 0, 0, collective) for n, collective in shares.items()),
+        ]
+        reducing = {n for n, each in shares.items() if each.reduces}
+        finished = reducing if exchange.reduction.replaces_next else set()
+
+
+def _spans(group: Sequence[int], processes: Sequence[int]) -> bool:
+    return len({processes[member] for member in group}) > 1
 
 
 def plan_transfers(
-    exchanges: Sequence[Message], device_count: int, local: Sequence[int]
+    exchanges: Sequence[Message], processes: Sequence[int], local: Sequence[int], has_nccl: bool
 ) -> tuple[list[Transfer], list[Part]]:
-    """The transfers that the `local` devices take part in, and each one's part."""
-    transfers, parts = list[Transfer](), {number: Part([], [0]) for number in local}
-    for exchange in exchanges:
+    """The transfers that the `local` devices take part in, and each one's part.
+
+    `processes` has the process of each of the program's devices.
+    """
+    transfers, parts = list[Transfer](), {number: Part([], [0], set()) for number in local}
+    plain = (transfers_of(exchange, len(processes)) for exchange in exchanges)
+    planned = _with_collectives(exchanges, processes) if has_nccl else plain
+    for exchange, everyones in zip(exchanges, planned, strict=True):
         first = len(transfers)
-        everyones = transfers_of(exchange, device_count)
         transfers += (x for x in everyones if x.sender in parts or x.receiver in parts)
         places = range(first, len(transfers))
         # A device receives first, since it is about to read what it copies.
         for place in places:
-            if part := parts.get(transfers[place].receiver):
+            if part := parts.get((x := transfers[place]).receiver):
                 part.transfers.append(place)
+                if x.collective and x.collective.reduces:
+                    part.skipped_launches.add(exchange.reduction.fold_binding)
         for place in places:
             if (x := transfers[place]).sender != x.receiver and (part := parts.get(x.sender)):
                 part.transfers.append(place)

@@ -1,4 +1,4 @@
-/* Arrays, and transfers to and from them. */
+/* Arrays: their shapes, and who may use their memory. */
 #include "core.h"
 
 #include <stdlib.h>
@@ -29,7 +29,7 @@ void kiln_shape_strides(const kiln_shape *shape, int64_t *byte_strides) {
   }
 }
 
-static bool has_strides(const kiln_shape *shape, const int64_t *byte_strides) {
+bool kiln_shape_has_strides(const kiln_shape *shape, const int64_t *byte_strides) {
   int64_t own[shape->rank + 1];
   kiln_shape_strides(shape, own);
   for (size_t dim = 0; dim < shape->rank; dim++)
@@ -44,7 +44,7 @@ bool kiln_shapes_match(const kiln_shape *x, const kiln_shape *y) {
   if (memcmp(x->minor_to_major, y->minor_to_major, size) == 0) return true;
   int64_t strides[x->rank + 1];
   kiln_shape_strides(x, strides);
-  return has_strides(y, strides);
+  return kiln_shape_has_strides(y, strides);
 }
 
 kiln_buffer *kiln_buffer_new(const kiln_shape *shape, kiln_memory *memory, kiln_storage *storage,
@@ -133,114 +133,25 @@ kiln_error *kiln_buffer_address(kiln_buffer *buffer, void **address) {
   return storage ? NULL : kiln_error_deleted();
 }
 
-static void copy_strided(char *target, const int64_t *target_strides, const char *source,
-                         const int64_t *source_strides, const int64_t *dims, size_t rank, size_t itemsize) {
-  if (rank == 0) {
-    memcpy(target, source, itemsize);
-    return;
-  }
-  int64_t to = target_strides[0], from = source_strides[0];
-  if (rank == 1 && to == from && to == (int64_t)itemsize) {
-    memcpy(target, source, (size_t)dims[0] * itemsize);
-  } else if (rank == 1 && itemsize == 4) {
-    for (int64_t n = 0; n < dims[0]; n++) memcpy(target + n * to, source + n * from, 4);
-  } else {
-    for (int64_t n = 0; n < dims[0]; n++)
-      copy_strided(target + n * to, target_strides + 1, source + n * from, source_strides + 1, dims + 1,
-                   rank - 1, itemsize);
-  }
+static kiln_error *let_go(kiln_completion *completion, kiln_error *error) {
+  free(completion);
+  return error;
 }
 
-/* Between an array and host memory with any strides. Rearranging for a GPU happens on the host. */
-static kiln_error *transfer(const kiln_shape *shape, kiln_storage *storage, char *host,
-                            const int64_t *host_strides, bool to_host) {
+kiln_buffer *kiln_buffer_adopt(const kiln_shape *shape, kiln_storage *storage, void *foreign) {
   kiln_device *device = storage->memory->device;
-  size_t nbytes = storage->nbytes, itemsize = (size_t)shape->itemsize;
-  if (nbytes == 0 || has_strides(shape, host_strides))
-    return kiln_copy_bytes(device, to_host ? host : storage->data, to_host ? storage->data : host, nbytes);
-  bool is_staged = kiln_memory_is_on_gpu(storage->memory);
-  char *dense = is_staged ? malloc(nbytes) : storage->data;
-  if (!dense) return kiln_error_new(KILN_RESOURCE_EXHAUSTED, "Out of memory: cannot stage %zu bytes.", nbytes);
-  int64_t strides[shape->rank + 1];
-  kiln_shape_strides(shape, strides);
-  kiln_error *error = is_staged && to_host ? kiln_copy_bytes(device, dense, storage->data, nbytes) : NULL;
-  if (to_host) copy_strided(host, host_strides, dense, strides, shape->dims, shape->rank, itemsize);
-  else copy_strided(dense, strides, host, host_strides, shape->dims, shape->rank, itemsize);
-  if (is_staged && !to_host) error = kiln_copy_bytes(device, storage->data, dense, nbytes);
-  if (is_staged) free(dense);
-  return error;
-}
-
-/* It always copies: jaxlib offers to lend memory even when the user has said that it may change. */
-kiln_error *kiln_buffer_from_host(const kiln_shape *shape, kiln_memory *memory, const void *data,
-                                  const int64_t *byte_strides, kiln_buffer **out) {
-  kiln_storage *storage;
-  RETURN_IF_ERROR(kiln_storage_new(memory, kiln_shape_nbytes(shape), &storage));
-  kiln_error *error = transfer(shape, storage, (char *)data, byte_strides, false);
-  if (error) kiln_storage_release(storage);
-  else *out = kiln_buffer_new(shape, memory, storage, kiln_event_done());
-  return error;
-}
-
-/* A copy that happens as soon as its source is ready, on whichever thread makes it so. */
-typedef struct pending_copy {
-  kiln_buffer *buffer;
-  kiln_storage *source, *target;
-  kiln_event *done;
-  char *host;
-  int64_t host_strides[];
-} pending_copy;
-
-static void finish_copy(kiln_error *error, void *argument) {
-  pending_copy *copy = argument;
-  if (!error && copy->target)
-    error = kiln_copy_bytes(copy->target->memory->device, copy->target->data, copy->source->data,
-                            copy->source->nbytes);
-  else if (!error)
-    error = transfer(&copy->buffer->shape, copy->source, copy->host, copy->host_strides, true);
-  ADD(copy->source->readers, -1);
-  kiln_storage_release(copy->source);
-  kiln_storage_release(copy->target);
-  kiln_buffer_release(copy->buffer);
-  kiln_event_set(copy->done, error);
-  kiln_event_release(copy->done);
-  free(copy);
-}
-
-/* It takes over `copy`, and the reference to its target. */
-static kiln_error *start_copy(kiln_buffer *buffer, pending_copy *copy, kiln_event **done) {
-  kiln_error *error = kiln_buffer_begin_reading(buffer, &copy->source);
-  if (error) {
-    kiln_storage_release(copy->target);
-    free(copy);
-    return error;
+  kiln_event *ready = foreign && device->gpu ? kiln_event_new() : kiln_event_done();
+  if (foreign && device->gpu) {
+    kiln_stream *stream = kiln_stream_of(device, KILN_COPIES);
+    kiln_completion *completion = kiln_record(sizeof *completion);
+    *completion = (kiln_completion){.finish = let_go, .done = kiln_event_retain(ready)};
+    kiln_stream_then(stream, completion, kiln_stream_wait_for_foreign(stream, foreign));
   }
-  ADD(buffer->references, 1);
-  copy->buffer = buffer;
-  copy->done = kiln_event_new();
-  *done = kiln_event_retain(copy->done);
-  kiln_event_on_ready(buffer->ready, finish_copy, copy);
-  return NULL;
+  return kiln_buffer_new(shape, storage->memory, storage, ready);
 }
 
-kiln_error *kiln_buffer_to_host(kiln_buffer *buffer, void *data, const int64_t *byte_strides,
-                                kiln_event **done) {
-  size_t size = buffer->shape.rank * sizeof(int64_t);
-  pending_copy *copy = kiln_record(sizeof *copy + size);
-  kiln_event_watch(buffer->ready);
-  copy->host = data;
-  memcpy(copy->host_strides, byte_strides, size);
-  return start_copy(buffer, copy, done);
-}
-
-kiln_error *kiln_buffer_copy(kiln_buffer *buffer, kiln_memory *memory, kiln_buffer **out) {
-  kiln_storage *storage;
-  RETURN_IF_ERROR(kiln_storage_new(memory, kiln_shape_nbytes(&buffer->shape), &storage));
-  pending_copy *copy = kiln_record(sizeof *copy);
-  copy->target = kiln_storage_retain(storage);
-  kiln_event *done = NULL;
-  kiln_error *error = start_copy(buffer, copy, &done);
-  if (error) kiln_storage_release(storage);
-  else *out = kiln_buffer_new(&buffer->shape, memory, storage, done);
-  return error;
+kiln_error *kiln_buffer_put_before(kiln_buffer *buffer, void *foreign) {
+  kiln_mark mark;
+  RETURN_IF_ERROR(kiln_event_wait_for_mark(buffer->ready, &mark));
+  return mark.stream ? kiln_foreign_stream_wait(foreign, mark) : NULL;
 }

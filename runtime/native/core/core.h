@@ -36,6 +36,20 @@ enum {
 /* For a library that is loaded when it is needed. Its functions are listed as X(name, parameters). */
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 
+static inline void kiln_raise_to(uint64_t *variable, uint64_t value) {
+  uint64_t old = LOAD(*variable);
+  while (old < value && !__atomic_compare_exchange_n(variable, &old, value, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {}
+}
+
+typedef struct kiln_gpu kiln_gpu;
+typedef struct kiln_stream kiln_stream;
+
+/* A place in a GPU's stream. Without a stream, it is none. */
+typedef struct kiln_mark {
+  kiln_stream *stream;
+  uint64_t number;
+} kiln_mark;
+
 /* Zeroed memory for the core's own small records. Without it nothing can go on, so it never fails. */
 void *kiln_record(size_t nbytes);
 
@@ -54,6 +68,13 @@ kiln_event *kiln_event_retain(kiln_event *);
 void kiln_event_set(kiln_event *, kiln_error *);
 bool kiln_event_is_ready(kiln_event *);
 void kiln_event_on_ready(kiln_event *, kiln_callback *, void *argument);
+/* Says that the event's work is queued on a GPU, and ends at this mark. */
+void kiln_event_announce(kiln_event *, kiln_mark);
+bool kiln_event_is_announced(kiln_event *);
+/* Waits until it is announced or ready. It gives no mark if it is ready, and then its error. */
+kiln_error *kiln_event_wait_for_mark(kiln_event *, kiln_mark *);
+/* Makes a stream wait for it. An error that comes later is the caller's to collect. */
+kiln_error *kiln_event_put_before(kiln_event *, kiln_stream *);
 /* Says that the client will hear of the event's error, if it has one. */
 void kiln_event_watch(kiln_event *);
 void kiln_note_failure(kiln_error *);
@@ -99,8 +120,8 @@ typedef struct kiln_message {
   void *data;
   size_t nbytes;
   bool is_send;
-  int request; /* MPI's. */
-  void *mark;  /* NCCL's place in its stream. */
+  int request;    /* MPI's. */
+  kiln_mark mark; /* Where NCCL's work on it ends. */
 } kiln_message;
 
 typedef struct kiln_network {
@@ -108,9 +129,39 @@ typedef struct kiln_network {
   kiln_error *(*poll)(kiln_device *, kiln_message *, bool *is_done);
   /* Fails every message from now on, here and in the other processes. */
   void (*abandon)(kiln_error *cause);
+  /* Only a network of GPUs has these. Its work is queued on a stream, and may fail after that. */
+  kiln_error *(*collect)(kiln_device *, const kiln_collective *, const void *source, void *target, kiln_mark *end);
+  kiln_error *(*failure)(void);
 } kiln_network;
 
-/* clients, devices and their queues: device.c */
+/* threads: queue.c */
+
+typedef struct kiln_job {
+  struct kiln_job *next;
+  void (*run)(struct kiln_job *);
+} kiln_job;
+
+typedef struct kiln_queue {
+  pthread_mutex_t lock;
+  pthread_cond_t has_work, has_room;
+  kiln_job *first, *last;
+  int pending; /* Jobs that have yet to say that they have finished. */
+  bool has_thread, is_closed;
+  const char *name;
+} kiln_queue;
+
+bool kiln_start_thread(void *(*body)(void *), void *argument, const char *name);
+void kiln_queue_init(kiln_queue *, const char *name);
+/* False if the system has no thread to give. */
+bool kiln_queue_offer(kiln_queue *, kiln_job *);
+/* Without a thread, it runs the job at once. */
+void kiln_queue_submit(kiln_queue *, kiln_job *);
+void kiln_queue_job_finished(kiln_queue *);
+void kiln_queue_wait_until_fewer(kiln_queue *, int jobs);
+/* Its thread ends once it is empty. */
+void kiln_queue_close(kiln_queue *);
+
+/* clients and devices: device.c */
 
 enum { KILN_SIZE_CLASSES = 64 * 8, KILN_MOST_LOCAL_DEVICES = 1024 };
 
@@ -128,14 +179,8 @@ struct kiln_memory {
   int id, kind;
   char name[64];
   int64_t bytes_in_use, peak_bytes_in_use, allocations;
-  kiln_spares gpu_spares;
   struct kiln_block *used_blocks;
 };
-
-typedef struct kiln_job {
-  struct kiln_job *next;
-  void (*run)(struct kiln_job *);
-} kiln_job;
 
 struct kiln_device {
   kiln_client *client;
@@ -144,14 +189,10 @@ struct kiln_device {
   int hardware_id; /* For a GPU, the driver's number. */
   char name[64], kind[128];
   kiln_memory *memories[KILN_MEMORY_KINDS];
-  struct kiln_gpu *gpu;
-  int compute_capability;
-
-  pthread_mutex_t lock;
-  pthread_cond_t has_work, has_room;
-  kiln_job *first, *last;
-  int pending;
-  bool has_thread;
+  kiln_gpu *gpu;
+  int compute_capability, core_count;
+  void *attributes; /* For the layer above. */
+  kiln_queue queue; /* A GPU's programs leave it once they are on its stream. */
 };
 
 struct kiln_client {
@@ -161,7 +202,6 @@ struct kiln_client {
   kiln_memory **memories; /* Of the local devices. */
   size_t device_count, local_count, memory_count;
   const kiln_network *network;
-  int32_t is_closed;
   kiln_client *next;
 };
 
@@ -169,12 +209,9 @@ extern const char *const kiln_memory_kind_names[KILN_MEMORY_KINDS];
 
 /* The devices' threads end once their queues are empty. */
 void kiln_client_close(kiln_client *);
-bool kiln_start_thread(void *(*body)(void *), void *argument, const char *name);
-/* False if the system has no thread to give. */
-bool kiln_device_enqueue(kiln_device *, kiln_job *);
 /* Holds back a caller that is far ahead of the device, so that pending results stay few. */
 void kiln_device_wait_for_room(kiln_device *);
-void kiln_device_job_finished(kiln_device *);
+void kiln_device_drain(kiln_device *);
 
 /* memory: storage.c */
 
@@ -194,6 +231,8 @@ typedef struct kiln_storage {
 
 bool kiln_memory_is_on_gpu(const kiln_memory *);
 kiln_error *kiln_storage_new(kiln_memory *, size_t nbytes, kiln_storage **);
+/* On a GPU, programs that are queued already may still be using it. */
+kiln_error *kiln_storage_for_program(kiln_memory *, size_t nbytes, kiln_storage **);
 /* So that an error can name it, if memory runs out. */
 void kiln_storage_describe(kiln_storage *, const kiln_shape *);
 kiln_storage *kiln_storage_borrow(kiln_memory *, void *data, size_t nbytes,
@@ -202,9 +241,12 @@ kiln_storage *kiln_storage_borrow(kiln_memory *, void *data, size_t nbytes,
 kiln_storage *kiln_storage_take_over(kiln_storage *);
 kiln_storage *kiln_storage_retain(kiln_storage *);
 void kiln_storage_release(kiln_storage *);
+/* For a GPU's memory that a queued program uses. A mark of the compute stream must follow. */
+void kiln_storage_release_in_order(kiln_storage *);
+void kiln_memory_free_spares(kiln_memory *);
 kiln_error *kiln_copy_bytes(kiln_device *, void *target, const void *source, size_t nbytes);
 
-/* arrays: buffer.c */
+/* arrays: buffer.c, copy.c */
 
 struct kiln_buffer {
   int32_t references;
@@ -223,10 +265,15 @@ extern pthread_mutex_t kiln_buffer_lock;
 size_t kiln_shape_nbytes(const kiln_shape *);
 bool kiln_shapes_match(const kiln_shape *, const kiln_shape *);
 void kiln_shape_strides(const kiln_shape *, int64_t *byte_strides);
+bool kiln_shape_has_strides(const kiln_shape *, const int64_t *byte_strides);
 /* It takes over the references to `storage` and `ready`. A NULL layout means row-major. */
 kiln_buffer *kiln_buffer_new(const kiln_shape *, kiln_memory *, kiln_storage *, kiln_event *ready);
 void kiln_buffer_delete(kiln_buffer *);
 kiln_error *kiln_error_deleted(void);
+/* An array in another library's memory. On a GPU it is ready once `stream`, if not NULL, has done its work. */
+kiln_buffer *kiln_buffer_adopt(const kiln_shape *, kiln_storage *, void *stream);
+/* Makes another library's stream wait until the array is ready. */
+kiln_error *kiln_buffer_put_before(kiln_buffer *, void *stream);
 /* Gives a reference to its storage, and counts the caller among the readers. */
 kiln_error *kiln_buffer_begin_reading(kiln_buffer *, kiln_storage **);
 kiln_error *kiln_buffer_add_view(kiln_buffer *);
@@ -258,6 +305,8 @@ typedef struct kiln_run {
   uint64_t callers_float_mode;
   bool is_traced;
   kiln_tally *tallies;
+  struct execution *execution;
+  kiln_mark guard_written; /* Set from when guarded launches begin until the host reads their guard. */
 } kiln_run;
 
 /* Calls the entry point, and traces it if anyone is profiling: trace.c */
@@ -265,6 +314,8 @@ int32_t kiln_run_program(kiln_run *);
 int32_t kiln_run_fail(kiln_run *, kiln_error *);
 /* Waits until the GPU has done all that the run has given it, so that the host may look at the results. */
 kiln_error *kiln_run_catch_up(kiln_run *);
+/* A GPU runs on after a failure elsewhere. This tells of one that has spoilt what the run has read. */
+kiln_error *kiln_run_check_inputs(kiln_run *);
 
 kiln_team *kiln_team_new(const kiln_program *);
 /* Drops a member's reference. An error fails the others' exchanges; it then returns once they
@@ -283,25 +334,4 @@ void kiln_parallel_for(kiln_context *, kiln_kernel *, void **args, int64_t tasks
 void kiln_ffi_destroy_state(ffi_state *);
 int32_t kiln_custom_call_run(kiln_context *, int64_t number, void **args);
 
-/* the CUDA driver: cuda.c */
-
-kiln_error *kiln_cuda_device_count(int *);
-kiln_error *kiln_cuda_open(kiln_device *);
-kiln_error *kiln_cuda_enter(kiln_device *);
-/* For an FFI handler: the stream that programs run on, and memory for what it queues there. */
-kiln_error *kiln_cuda_lend_stream(kiln_device *, void **stream);
-kiln_error *kiln_cuda_take_scratch(kiln_device *, size_t nbytes, kiln_storage **);
-void kiln_cuda_return_scratch(kiln_storage *);
-void *kiln_cuda_allocate(kiln_memory *, size_t nbytes);
-void kiln_cuda_free(kiln_memory *, void *);
-kiln_error *kiln_cuda_copy(kiln_device *, void *target, const void *source, size_t nbytes);
-kiln_error *kiln_cuda_start_copy(kiln_device *, void *target, const void *source, size_t nbytes);
-kiln_error *kiln_cuda_finish_copies(kiln_device *);
-kiln_error *kiln_cuda_zero(kiln_device *, void *target, size_t nbytes);
-kiln_error *kiln_cuda_network_stream(kiln_device *, void **stream);
-kiln_error *kiln_cuda_mark(kiln_device *, void *stream, void **mark);
-/* It frees the mark once the stream has passed it. */
-kiln_error *kiln_cuda_has_passed(kiln_device *, void *mark, bool *);
-kiln_error *kiln_cuda_synchronize(kiln_device *);
-int32_t kiln_cuda_launch(kiln_context *, int64_t first, int64_t count);
-int32_t kiln_cuda_read_back(kiln_context *, void *host, const void *device, int64_t nbytes);
+#include "gpu.h"

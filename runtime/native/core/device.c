@@ -1,13 +1,12 @@
-/* Clients and devices. Each device has a queue, and a thread that starts with its first job.
+/* Clients and devices.
 
    Their records are never freed: jaxlib destroys buffers after the client that they belong to. */
 #include "core.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
-enum { MOST_PENDING_JOBS = 32, STACK_BYTES = 16 << 20 };
+enum { MOST_PENDING_JOBS = 32 };
 
 const char *const kiln_memory_kind_names[] = {"device", "pinned_host", "unpinned_host"};
 
@@ -30,15 +29,12 @@ static kiln_device *new_device(kiln_client *client, int id, int process, int ord
   kiln_device *device = kiln_record(sizeof *device);
   *device = (kiln_device){.client = client, .process = process, .ordinal = ordinal, .hardware_id = ordinal};
   snprintf(device->kind, sizeof device->kind, "%s", kind);
-  pthread_mutex_init(&device->lock, NULL);
-  pthread_cond_init(&device->has_work, NULL);
-  pthread_cond_init(&device->has_room, NULL);
+  kiln_queue_init(&device->queue, "kiln-device");
   for (int n = 0; n < KILN_MEMORY_KINDS; n++) {
     kiln_memory *memory = device->memories[n] = kiln_record(sizeof *memory);
     memory->vtable = kiln_memory_vtable;
     memory->device = device;
     memory->kind = n;
-    pthread_mutex_init(&memory->gpu_spares.lock, NULL);
   }
   number_device(device, id);
   return device;
@@ -88,11 +84,16 @@ void kiln_client_join(kiln_client *client, int process, int process_count, const
           p == process ? client->local_devices[n] : new_device(client, id, p, n, client->local_devices[0]->kind);
       device->process = p;
       device->compute_capability = client->local_devices[0]->compute_capability;
+      device->core_count = client->local_devices[0]->core_count;
       number_device(device, id);
     }
 }
 
 const char *kiln_client_target(const kiln_client *client) { return client->target; }
+
+int kiln_device_id(const kiln_device *device) { return device->id; }
+
+int kiln_device_process(const kiln_device *device) { return device->process; }
 
 bool kiln_device_is_local(const kiln_device *device) {
   return device->client->local_count && device->process == device->client->process;
@@ -108,73 +109,16 @@ kiln_memory *kiln_device_memory(kiln_device *device, int kind) { return device->
 
 int kiln_device_compute_capability(const kiln_device *device) { return device->compute_capability; }
 
-static void *serve(void *argument) {
-  kiln_device *device = argument;
-  pthread_mutex_lock(&device->lock);
-  while (device->first || !LOAD(device->client->is_closed)) {
-    kiln_job *job = device->first;
-    if (!job) {
-      pthread_cond_wait(&device->has_work, &device->lock);
-      continue;
-    }
-    device->first = job->next;
-    pthread_mutex_unlock(&device->lock);
-    job->run(job);
-    pthread_mutex_lock(&device->lock);
-  }
-  device->has_thread = false;
-  pthread_mutex_unlock(&device->lock);
-  return NULL;
+void kiln_device_wait_for_room(kiln_device *device) {
+  kiln_queue_wait_until_fewer(&device->queue, MOST_PENDING_JOBS);
+  if (device->gpu) kiln_queue_wait_until_fewer(kiln_stream_queue(kiln_stream_of(device, KILN_COMPUTE)), MOST_PENDING_JOBS);
 }
 
-bool kiln_start_thread(void *(*body)(void *), void *argument, const char *name) {
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, STACK_BYTES);
-  sigset_t interrupt, before; /* Ctrl-C is for the main thread. */
-  sigemptyset(&interrupt);
-  sigaddset(&interrupt, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &interrupt, &before);
-  pthread_t thread;
-  bool has_started = pthread_create(&thread, &attributes, body, argument) == 0;
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
-  pthread_attr_destroy(&attributes);
-  if (has_started) {
-    pthread_setname_np(thread, name);
-    pthread_detach(thread);
-  }
-  return has_started;
+void kiln_device_drain(kiln_device *device) {
+  kiln_queue_wait_until_fewer(&device->queue, 1);
+  for (int kind = 0; device->gpu && kind < KILN_STREAM_KINDS; kind++)
+    kiln_queue_wait_until_fewer(kiln_stream_queue(kiln_stream_of(device, kind)), 1);
 }
-
-bool kiln_device_enqueue(kiln_device *device, kiln_job *job) {
-  pthread_mutex_lock(&device->lock);
-  if (!device->has_thread) device->has_thread = kiln_start_thread(serve, device, "kiln-device");
-  bool is_accepted = device->has_thread;
-  if (is_accepted) {
-    *(device->first ? &device->last->next : &device->first) = job;
-    device->last = job;
-    ADD(device->pending, 1);
-  }
-  pthread_mutex_unlock(&device->lock);
-  pthread_cond_signal(&device->has_work);
-  return is_accepted;
-}
-
-void kiln_device_job_finished(kiln_device *device) {
-  pthread_mutex_lock(&device->lock);
-  ADD(device->pending, -1);
-  pthread_cond_broadcast(&device->has_room);
-  pthread_mutex_unlock(&device->lock);
-}
-
-static void wait_until_fewer(kiln_device *device, int jobs) {
-  if (LOAD(device->pending) < jobs) return;
-  pthread_mutex_lock(&device->lock);
-  while (device->pending >= jobs) pthread_cond_wait(&device->has_room, &device->lock);
-  pthread_mutex_unlock(&device->lock);
-}
-
-void kiln_device_wait_for_room(kiln_device *device) { wait_until_fewer(device, MOST_PENDING_JOBS); }
 
 void kiln_drain_all(void) {
   if (kiln_has_forked()) return;
@@ -182,16 +126,9 @@ void kiln_drain_all(void) {
   kiln_client *first = clients;
   pthread_mutex_unlock(&clients_lock);
   for (kiln_client *client = first; client; client = client->next)
-    for (size_t n = 0; n < client->local_count; n++) wait_until_fewer(client->local_devices[n], 1);
+    for (size_t n = 0; n < client->local_count; n++) kiln_device_drain(client->local_devices[n]);
 }
 
 void kiln_client_close(kiln_client *client) {
-  if (kiln_has_forked()) return;
-  STORE(client->is_closed, 1);
-  for (size_t n = 0; n < client->local_count; n++) {
-    kiln_device *device = client->local_devices[n];
-    pthread_mutex_lock(&device->lock);
-    pthread_cond_signal(&device->has_work);
-    pthread_mutex_unlock(&device->lock);
-  }
+  for (size_t n = 0; !kiln_has_forked() && n < client->local_count; n++) kiln_queue_close(&client->local_devices[n]->queue);
 }

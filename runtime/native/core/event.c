@@ -60,8 +60,9 @@ typedef struct waiter {
 struct kiln_event {
   int32_t references, is_ready, is_watched;
   kiln_error *error;
+  kiln_mark mark;
   pthread_mutex_t lock;
-  pthread_cond_t became_ready;
+  pthread_cond_t became_ready; /* Or was announced. */
   waiter *waiters, **end_of_waiters;
 };
 
@@ -135,6 +136,34 @@ void kiln_event_on_ready(kiln_event *event, kiln_callback *callback, void *argum
     if (must_wait) return;
   }
   callback(kiln_event_wait(event), argument);
+}
+
+void kiln_event_announce(kiln_event *event, kiln_mark mark) {
+  pthread_mutex_lock(&event->lock);
+  event->mark.number = mark.number;
+  STORE(event->mark.stream, mark.stream);
+  pthread_cond_broadcast(&event->became_ready);
+  pthread_mutex_unlock(&event->lock);
+}
+
+bool kiln_event_is_announced(kiln_event *event) { return kiln_event_is_ready(event) || LOAD(event->mark.stream); }
+
+kiln_error *kiln_event_wait_for_mark(kiln_event *event, kiln_mark *mark) {
+  if (!kiln_event_is_announced(event)) {
+    RETURN_IF_ERROR(kiln_check_not_forked());
+    pthread_mutex_lock(&event->lock);
+    while (!kiln_event_is_announced(event)) pthread_cond_wait(&event->became_ready, &event->lock);
+    pthread_mutex_unlock(&event->lock);
+  }
+  bool is_ready = kiln_event_is_ready(event);
+  *mark = is_ready ? (kiln_mark){0} : event->mark;
+  return is_ready ? kiln_error_retain(event->error) : NULL;
+}
+
+kiln_error *kiln_event_put_before(kiln_event *event, kiln_stream *stream) {
+  kiln_mark mark;
+  RETURN_IF_ERROR(kiln_event_wait_for_mark(event, &mark));
+  return mark.stream ? kiln_stream_wait(stream, mark) : NULL;
 }
 
 /* Which failures the client has heard of. JAX keeps tokens that would repeat them for ever. */

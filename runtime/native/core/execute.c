@@ -55,8 +55,6 @@ int32_t kiln_run_fail(kiln_run *run, kiln_error *error) {
   return kiln_error_code(error);
 }
 
-kiln_error *kiln_run_catch_up(kiln_run *run) { return kiln_cuda_synchronize(run->device); }
-
 typedef struct slot {
   kiln_storage *storage;
   kiln_event *ready; /* Of an argument. */
@@ -76,13 +74,29 @@ typedef struct execution {
   kiln_storage *workspace, *host_workspace;
   slot *arguments, *results;
   void **buffers;
+  kiln_completion completion; /* Only on a GPU. */
 } execution;
+
+static kiln_stream *stream_of(const execution *e) { return kiln_stream_of(e->device, KILN_COMPUTE); }
+
+static kiln_error *failure_of_inputs(execution *e) {
+  for (size_t n = 0; n < e->program->parameter_count; n++) RETURN_IF_ERROR(kiln_event_wait(e->arguments[n].ready));
+  if (!e->program->transfer_count) return NULL;
+  for (size_t n = 0; n < e->program->member_count; n++) RETURN_IF_ERROR(kiln_cuda_check(e->program->members[n].device));
+  return e->program->member_count < e->program->device_count ? e->device->client->network->failure() : NULL;
+}
+
+kiln_error *kiln_run_check_inputs(kiln_run *run) { return failure_of_inputs(run->execution); }
+
+kiln_error *kiln_run_catch_up(kiln_run *run) {
+  return kiln_stream_synchronize(stream_of(run->execution)) ?: kiln_run_check_inputs(run);
+}
 
 static kiln_error *wait_for_arguments(execution *e) {
   kiln_error *first = NULL;
   for (size_t n = 0; n < e->program->parameter_count; n++) {
     slot *argument = &e->arguments[n];
-    kiln_error *error = kiln_event_wait(argument->ready);
+    kiln_error *error = e->device->gpu ? kiln_event_put_before(argument->ready, stream_of(e)) : kiln_event_wait(argument->ready);
     if (first) kiln_error_release(error);
     else first = error;
     /* Whatever still reads it was accepted earlier, so it is running or about to. */
@@ -108,8 +122,10 @@ static kiln_error *call_entry_point(execution *e) {
   for (size_t n = 0; n < program->result_count; n++) {
     int32_t donor = program->results[n].donor;
     kiln_storage *result = e->results[n].storage;
-    if (donor >= 0 && !e->arguments[donor].is_taken_over)
-      RETURN_IF_ERROR(kiln_copy_bytes(e->device, result->data, e->arguments[donor].storage->data, result->nbytes));
+    if (donor < 0 || e->arguments[donor].is_taken_over) continue;
+    char *kept = e->arguments[donor].storage->data;
+    RETURN_IF_ERROR(e->device->gpu ? kiln_stream_copy(stream_of(e), result->data, kept, result->nbytes)
+                                   : kiln_copy_bytes(e->device, result->data, kept, result->nbytes));
   }
   for (size_t n = 0; n < program->binding_count; n++)
     e->buffers[n] = base_of(e, program->bindings[n]) + program->bindings[n].offset;
@@ -124,6 +140,7 @@ static kiln_error *call_entry_point(execution *e) {
       .channels = e->channels,
       .channel_count = e->channel_count,
       .buffers = e->buffers,
+      .execution = e,
       .id = ADD(run_count, 1),
       .callers_float_mode = kiln_flush_subnormals(),
   };
@@ -132,9 +149,7 @@ static kiln_error *call_entry_point(execution *e) {
   int32_t status = kiln_run_program(&run);
   runs_on_this_thread--;
   kiln_restore_float_mode(run.callers_float_mode);
-  kiln_error *late = e->device->gpu ? kiln_cuda_synchronize(e->device) : NULL;
-  if (!status) return late;
-  kiln_error_release(late);
+  if (!status) return NULL;
   return run.error ? run.error : kiln_error_new(status, "The program was interrupted.");
 }
 
@@ -143,35 +158,65 @@ static kiln_error *run_with_workspace(execution *e) {
   size_t nbytes = e->program->arena_bytes + e->program->scratch_bytes * (size_t)kiln_pool_threads();
   size_t host_bytes = e->program->host_arena_bytes;
   kiln_memory **memories = e->device->memories;
-  if (nbytes) RETURN_IF_ERROR(kiln_storage_new(memories[KILN_DEVICE_MEMORY], nbytes, &e->workspace));
-  if (host_bytes) RETURN_IF_ERROR(kiln_storage_new(memories[KILN_PINNED_HOST], host_bytes, &e->host_workspace));
+  if (nbytes) RETURN_IF_ERROR(kiln_storage_for_program(memories[KILN_DEVICE_MEMORY], nbytes, &e->workspace));
+  if (host_bytes) RETURN_IF_ERROR(kiln_storage_for_program(memories[KILN_PINNED_HOST], host_bytes, &e->host_workspace));
   return call_entry_point(e);
 }
 
-static void discard(execution *e) {
+static void stop_using_memory(execution *e, void release(kiln_storage *)) {
   if (e->program->is_interruptible) kiln_watch_end(&e->watch);
   for (size_t n = 0; n < e->program->parameter_count && e->arguments[n].storage; n++) {
-    ADD(e->arguments[n].storage->readers, -1);
-    kiln_storage_release(e->arguments[n].storage);
+    kiln_storage *storage = e->arguments[n].storage;
+    ADD(storage->readers, -1);
+    if (storage->give_back) continue; /* Its lender knows nothing of our streams. */
+    release(storage);
+    e->arguments[n].storage = NULL;
+  }
+  for (size_t n = 0; n < e->program->result_count; n++) release(e->results[n].storage);
+  release(e->workspace);
+  release(e->host_workspace);
+}
+
+static void free_execution(execution *e) {
+  for (size_t n = 0; n < e->program->parameter_count; n++) {
+    if (e->arguments[n].storage) kiln_storage_release(e->arguments[n].storage);
     kiln_event_release(e->arguments[n].ready);
   }
-  for (size_t n = 0; n < e->program->result_count; n++) kiln_storage_release(e->results[n].storage);
-  kiln_storage_release(e->workspace);
-  kiln_storage_release(e->host_workspace);
   kiln_program_release(e->program);
   free(e);
 }
 
-static void finish(execution *e, bool was_queued) {
-  kiln_event *done = e->done;
-  kiln_device *device = e->device;
-  kiln_error *error = run_with_workspace(e);
+static void discard(execution *e) {
+  stop_using_memory(e, kiln_storage_release);
+  free_execution(e);
+}
+
+static kiln_error *complete_on_gpu(kiln_completion *completion, kiln_error *error) {
+  execution *e = (execution *)((char *)completion - offsetof(execution, completion));
+  if (!error) error = failure_of_inputs(e);
   if (error) kiln_note_failure(error);
+  free_execution(e);
+  return error;
+}
+
+/* The program is only queued, and the next one may follow it at once. */
+static void leave_to_gpu(execution *e, kiln_error *error) {
+  stop_using_memory(e, kiln_storage_release_in_order);
+  e->completion = (kiln_completion){.finish = complete_on_gpu, .done = e->done};
+  kiln_stream_then(stream_of(e), &e->completion, error);
+}
+
+static void finish(execution *e, bool was_queued) {
+  kiln_event *done = e->device->gpu ? NULL : e->done;
+  kiln_queue *queue = &e->device->queue;
+  kiln_error *error = run_with_workspace(e);
+  if (error && done) kiln_note_failure(error);
   if (e->team) kiln_team_leave(e->team, e->member, error);
-  discard(e);
+  if (done) discard(e);
+  else leave_to_gpu(e, error);
   /* First, so that whoever the event wakes finds the device idle. */
-  if (was_queued) kiln_device_job_finished(device);
-  kiln_event_set(done, error);
+  if (was_queued) kiln_queue_job_finished(queue);
+  if (done) kiln_event_set(done, error);
   kiln_event_release(done);
 }
 
@@ -230,17 +275,17 @@ static kiln_error *find_results(execution *e, const int64_t *kept, size_t kept_c
       e->arguments[donor].is_taken_over = true;
       e->results[n].storage = kiln_storage_take_over(e->arguments[donor].storage);
     } else {
-      RETURN_IF_ERROR(kiln_storage_new(memory, kiln_shape_nbytes(&result->shape), &e->results[n].storage));
+      RETURN_IF_ERROR(kiln_storage_for_program(memory, kiln_shape_nbytes(&result->shape), &e->results[n].storage));
     }
   }
   return NULL;
 }
 
 static bool can_start_at_once(execution *e) {
-  if (!e->program->runs_inline || LOAD(e->device->pending)) return false;
+  if (!e->program->runs_inline || LOAD(e->device->queue.pending)) return false;
   for (size_t n = 0; n < e->program->parameter_count; n++) {
     slot *argument = &e->arguments[n];
-    if (!kiln_event_is_ready(argument->ready)) return false;
+    if (!kiln_event_is_announced(argument->ready)) return false;
     if (argument->is_taken_over && LOAD(argument->storage->readers) > 1) return false;
   }
   return true;
@@ -301,13 +346,8 @@ static void run_outside_queues(execution **executions, size_t count) {
   if (count) finish(executions[count - 1], false);
 }
 
-kiln_error *kiln_execute(kiln_program *program, const kiln_invocation *calls, size_t argument_count,
-                         const int64_t *kept, size_t kept_count) {
+static kiln_error *accept(kiln_program *program, const kiln_invocation *calls, const int64_t *kept, size_t kept_count) {
   size_t count = program->member_count, unqueued = 0;
-  if (argument_count != program->parameter_count)
-    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program takes %zu arguments, but got %zu.",
-                          program->parameter_count, argument_count);
-  RETURN_IF_ERROR(kiln_check_not_forked());
   execution *executions[count + 1];
   for (size_t n = 0; n < count; n++) {
     if (!runs_on_this_thread) kiln_device_wait_for_room(calls[n].device);
@@ -326,14 +366,32 @@ kiln_error *kiln_execute(kiln_program *program, const kiln_invocation *calls, si
     execution *e = executions[n];
     e->team = team;
     hand_out_results(e, &calls[n], kept, kept_count);
-    if (runs_on_this_thread || can_start_at_once(e) || !kiln_device_enqueue(e->device, &e->job))
+    if (runs_on_this_thread || can_start_at_once(e) || !kiln_queue_offer(&e->device->queue, &e->job))
       executions[unqueued++] = e;
   }
   pthread_mutex_unlock(&kiln_buffer_lock);
-  /* The other processes may have had room, and would wait for this one. */
-  if (error && kiln_error_code(error) == KILN_RESOURCE_EXHAUSTED && count < program->device_count)
-    calls->device->client->network->abandon(error);
   for (size_t n = 0; error && n < count; n++) discard(executions[n]);
   run_outside_queues(executions, unqueued);
+  return error;
+}
+
+static bool is_out_of_memory(const kiln_error *error) { return error && kiln_error_code(error) == KILN_RESOURCE_EXHAUSTED; }
+
+kiln_error *kiln_execute(kiln_program *program, const kiln_invocation *calls, size_t argument_count,
+                         const int64_t *kept, size_t kept_count) {
+  if (argument_count != program->parameter_count)
+    return kiln_error_new(KILN_INVALID_ARGUMENT, "The program takes %zu arguments, but got %zu.",
+                          program->parameter_count, argument_count);
+  RETURN_IF_ERROR(kiln_check_not_forked());
+  kiln_error *error = accept(program, calls, kept, kept_count);
+  /* Work that is under way holds memory that the caller has already let go of. */
+  if (is_out_of_memory(error) && calls->device->gpu && !runs_on_this_thread) {
+    kiln_error_release(error);
+    for (size_t n = 0; n < program->member_count; n++) kiln_device_drain(calls[n].device);
+    error = accept(program, calls, kept, kept_count);
+  }
+  /* The other processes may have had room, and would wait for this one. */
+  if (is_out_of_memory(error) && program->member_count < program->device_count)
+    calls->device->client->network->abandon(error);
   return error;
 }

@@ -18,6 +18,12 @@ void kiln_event_release(kiln_event *);
 _Bool kiln_failure_is_news(const char *report);
 
 void kiln_pool_configure(int threads);
+/* For the GPU clients that are made from now on: the driver's numbers of their devices. None means all. */
+kiln_error *kiln_cuda_choose_devices(const int64_t *ids, size_t count);
+/* For each GPU: a number of bytes, or else a share of its memory. 0 sets no limit. */
+void kiln_cuda_limit_memory(size_t nbytes, double fraction);
+/* 12080 for CUDA 12.8. */
+int kiln_cuda_driver_version(void);
 /* A `device_count` of 0 asks for all the GPUs instead of CPUs. */
 kiln_error *kiln_client_new(const char *name, const char *version, int device_count, kiln_client **);
 /* A client that only describes devices, for compiling. `target` is a processor or GPU's name. */
@@ -30,11 +36,16 @@ enum { KILN_NCCL_ID_BYTES = 128 };
 kiln_error *kiln_nccl_load(const char *library);
 kiln_error *kiln_nccl_make_id(char *id);
 kiln_error *kiln_nccl_connect(kiln_client *, const char *id);
+kiln_error *kiln_nccl_failure(void);
+/* Stops all that this process is sending or waiting for. It takes over the error. */
+void kiln_nccl_abort(kiln_error *);
 int kiln_client_device_count(const kiln_client *);
 /* 0 unless there are several processes. */
 int kiln_client_devices_per_host(const kiln_client *);
 kiln_device *kiln_client_device(kiln_client *, int id);
 kiln_memory *kiln_device_memory(kiln_device *, int kind);
+int kiln_device_id(const kiln_device *);
+int kiln_device_process(const kiln_device *);
 _Bool kiln_device_is_local(const kiln_device *);
 /* 90 for sm_90, and 0 for a CPU. */
 int kiln_device_compute_capability(const kiln_device *);
@@ -177,11 +188,14 @@ _Bool kiln_ffi_is_cancelled(const ffi_call_frame *);
 
 typedef struct kiln_launch {
   void *function;
-  uint32_t blocks;
+  uint32_t blocks; /* 0 to skip it. */
   uint32_t threads;
   uint32_t shared_bytes;
   int32_t first_binding;
   int32_t binding_count;
+  _Bool is_guarded;
+  int32_t after_count;
+  const int32_t *after; /* Launches of its run that it must follow. NULL stands for the one before it. */
   void *graphs; /* The core's cache for the run of launches that starts here. */
 } kiln_launch;
 
@@ -190,11 +204,23 @@ kiln_error *kiln_cuda_load(kiln_device *, const void *cubin, const char *name, i
 void kiln_cuda_unload(kiln_device *, void *module);
 void kiln_cuda_forget_graphs(kiln_device *, kiln_launch *);
 
+enum kiln_collective_kind { KILN_ALL_GATHER, KILN_ALL_REDUCE, KILN_REDUCE_SCATTER };
+
+/* A whole exchange of one group, which NCCL does in its own way. The numbers are NCCL's. */
+typedef struct kiln_collective {
+  int32_t kind, type, reducer;
+  int32_t target; /* Which of the exchange's arguments gets the result. */
+  size_t count;
+  size_t member_count;
+  const int32_t *members; /* Device ids. */
+} kiln_collective;
+
 /* One contiguous piece of an exchange. */
 typedef struct kiln_transfer {
   int32_t sender, receiver; /* Device numbers. A sender of -1 sends zeros. */
   int32_t lent_binding;     /* If not 0, the receiver's argument to point at the source, with no copy. */
   int64_t source_offset, target_offset, nbytes;
+  const kiln_collective *collective; /* If set, this is the sender's share in that instead. */
 } kiln_transfer;
 
 typedef struct kiln_constants {

@@ -25,6 +25,7 @@ typedef struct kiln_block {
   char *start;
   size_t size;
   int size_class, colour;
+  uint64_t last_use;   /* On a GPU, a mark of the compute stream that follows all programs that used it. */
   size_t nbytes, rank; /* Of the array in it. The rank is 0 for a program's temporaries. */
   int64_t dims[MOST_NAMED_DIMS];
 } kiln_block;
@@ -38,7 +39,7 @@ bool kiln_memory_is_on_gpu(const kiln_memory *memory) {
 /* CPU devices all draw on the same RAM, so what they keep does not multiply with their number. */
 static kiln_spares *spares_of(kiln_memory *memory) {
   static kiln_spares cpu_spares = {.lock = PTHREAD_MUTEX_INITIALIZER};
-  return memory->device->gpu ? &memory->gpu_spares : &cpu_spares;
+  return memory->device->gpu ? kiln_cuda_spares(memory) : &cpu_spares;
 }
 
 /* Eight classes for each power of two, so at most an eighth is wasted. */
@@ -57,8 +58,14 @@ static char *allocate(kiln_memory *memory, size_t size) {
   return start;
 }
 
+static bool is_idle(kiln_memory *memory, kiln_block *block) {
+  return !memory->device->gpu ||
+         kiln_mark_is_behind((kiln_mark){kiln_stream_of(memory->device, KILN_COMPUTE), LOAD(block->last_use)});
+}
+
 static void free_block(kiln_memory *memory, kiln_block *block) {
-  if (memory->device->gpu) kiln_cuda_free(memory, block->start);
+  if (!is_idle(memory, block)) kiln_error_release(kiln_stream_synchronize(kiln_stream_of(memory->device, KILN_COMPUTE)));
+  if (memory->device->gpu) kiln_cuda_free(memory, block->start, block->size);
   else free(block->start);
   free(block);
 }
@@ -73,13 +80,21 @@ static void free_spare_blocks(kiln_memory *memory) {
   spares->spare_bytes = 0;
 }
 
-static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes) {
+void kiln_memory_free_spares(kiln_memory *memory) {
+  pthread_mutex_lock(&spares_of(memory)->lock);
+  free_spare_blocks(memory);
+  pthread_mutex_unlock(&spares_of(memory)->lock);
+}
+
+static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes, bool must_be_idle) {
   kiln_spares *spares = spares_of(memory);
   int class = size_class(&size);
   pthread_mutex_lock(&spares->lock);
-  kiln_block *block = spares->blocks[class];
+  kiln_block **place = &spares->blocks[class];
+  while (must_be_idle && *place && !is_idle(memory, *place)) place = &(*place)->next;
+  kiln_block *block = *place;
   if (block) {
-    spares->blocks[class] = block->next;
+    *place = block->next;
     spares->spare_bytes -= size;
   } else {
     char *start = allocate(memory, size);
@@ -139,7 +154,9 @@ void kiln_storage_describe(kiln_storage *storage, const kiln_shape *shape) {
 }
 
 static kiln_error *out_of_memory(kiln_memory *memory, size_t nbytes) {
-  char text[1024] = "", *end = text;
+  if (memory->device->gpu) RETURN_IF_ERROR(kiln_cuda_check(memory->device));
+  char text[1024] = "", *end = text, limit[64] = "";
+  if (kiln_memory_is_on_gpu(memory)) sprintf(limit, " of at most %zu", kiln_cuda_memory_limit(memory->device));
   const kiln_block *largest[MOST_NAMED_BLOCKS + 1] = {NULL};
   pthread_mutex_lock(&spares_of(memory)->lock);
   for (const kiln_block *block = memory->used_blocks; block; block = block->next) {
@@ -156,8 +173,8 @@ static kiln_error *out_of_memory(kiln_memory *memory, size_t nbytes) {
     end += sprintf(end, rank ? ")" : "a program's own)");
   }
   pthread_mutex_unlock(&spares_of(memory)->lock);
-  return kiln_error_new(KILN_RESOURCE_EXHAUSTED, "Out of memory: %s cannot give %zu bytes; %lld are in use.%s%s",
-                        memory->name, nbytes, (long long)LOAD(memory->bytes_in_use), text, *text ? "." : "");
+  return kiln_error_new(KILN_RESOURCE_EXHAUSTED, "Out of memory: %s cannot give %zu bytes; %lld%s are in use.%s%s",
+                        memory->name, nbytes, (long long)LOAD(memory->bytes_in_use), limit, text, *text ? "." : "");
 }
 
 void kiln_guard_arrays(int side) { guarded_side = side; }
@@ -187,7 +204,7 @@ static void count_allocation(kiln_memory *memory, size_t nbytes) {
   ADD(memory->allocations, 1);
 }
 
-kiln_error *kiln_storage_new(kiln_memory *memory, size_t nbytes, kiln_storage **out) {
+static kiln_error *new_storage(kiln_memory *memory, size_t nbytes, bool must_be_idle, kiln_storage **out) {
   bool is_gpu = memory->device->gpu;
   kiln_storage *storage = NULL;
   RETURN_IF_ERROR(kiln_check_not_forked());
@@ -198,7 +215,7 @@ kiln_error *kiln_storage_new(kiln_memory *memory, size_t nbytes, kiln_storage **
       *storage = (kiln_storage){.data = (char *)(((uintptr_t)(storage + 1) + LINE - 1) & -(uintptr_t)LINE)};
   } else if (nbytes < (size_t)1 << 60) {
     size_t size = !is_gpu ? nbytes + PAGE : nbytes < SMALLEST_GPU_BLOCK ? SMALLEST_GPU_BLOCK : nbytes;
-    kiln_block *block = take_block(memory, size, nbytes);
+    kiln_block *block = take_block(memory, size, nbytes, must_be_idle);
     if (block) {
       storage = kiln_record(sizeof *storage);
       *storage = (kiln_storage){.data = block->start + block->colour, .block = block};
@@ -211,6 +228,14 @@ kiln_error *kiln_storage_new(kiln_memory *memory, size_t nbytes, kiln_storage **
   count_allocation(memory, nbytes);
   *out = storage;
   return NULL;
+}
+
+kiln_error *kiln_storage_new(kiln_memory *memory, size_t nbytes, kiln_storage **out) {
+  return new_storage(memory, nbytes, true, out);
+}
+
+kiln_error *kiln_storage_for_program(kiln_memory *memory, size_t nbytes, kiln_storage **out) {
+  return new_storage(memory, nbytes, false, out);
 }
 
 static void keep_forever(void *data, void *argument) { (void)data, (void)argument; }
@@ -243,6 +268,12 @@ void kiln_storage_release(kiln_storage *storage) {
   if (storage->block && !kiln_has_forked()) return_block(storage->memory, storage->block);
   if (storage->guarded) munmap(storage->guarded, guarded_size(storage->nbytes));
   free(storage);
+}
+
+void kiln_storage_release_in_order(kiln_storage *storage) {
+  kiln_block *block = storage ? (storage->owner ?: storage)->block : NULL;
+  if (block) kiln_raise_to(&block->last_use, kiln_stream_next_mark(kiln_stream_of(storage->memory->device, KILN_COMPUTE)).number);
+  kiln_storage_release(storage);
 }
 
 kiln_error *kiln_copy_bytes(kiln_device *device, void *target, const void *source, size_t nbytes) {

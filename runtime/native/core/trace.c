@@ -82,13 +82,16 @@ SERVICE(await_exchange, kiln_exchange_await, KILN_WAITING)
 
 static int32_t launch_and_wait(kiln_run *run, int64_t number) {
   int32_t status = kiln_cuda_launch(&run->context, number, 1);
-  return status ? status : kiln_run_fail(run, kiln_cuda_synchronize(run->device));
+  return status ? status : kiln_run_fail(run, kiln_run_catch_up(run));
 }
 
 static int32_t launch(kiln_context *context, int64_t first, int64_t count) {
   kiln_run *run = (kiln_run *)context;
-  int32_t status = 0;
-  for (int64_t n = first; n < first + count && !status; n++)
+  const kiln_launch *l = &run->member->launches[first];
+  uint8_t goes_on = 1; /* Kernels that their guard would stop are not counted. */
+  void *guard = count && l->is_guarded ? run->buffers[l->first_binding + l->binding_count - 1] : NULL;
+  int32_t status = guard ? kiln_cuda_read_back(context, &goes_on, guard, 1) : 0;
+  for (int64_t n = first; n < first + count && goes_on && !status; n++)
     TIMED(run->member->launches[n].first_binding, KILN_WORK, status = launch_and_wait(run, n));
   return status;
 }
@@ -112,9 +115,10 @@ int32_t kiln_run_program(kiln_run *run) {
     context->start_exchange = start_exchange;
     context->await_exchange = await_exchange;
   }
+  int32_t status = run->device->gpu ? kiln_run_fail(run, kiln_run_catch_up(run)) : 0;
   int64_t start = kiln_nanoseconds();
-  int32_t status = entry_point(context, run->buffers);
-  if (run->device->gpu && !status) status = kiln_run_fail(run, kiln_cuda_synchronize(run->device));
+  if (!status) status = entry_point(context, run->buffers);
+  if (run->device->gpu && !status) status = kiln_run_fail(run, kiln_run_catch_up(run));
   int64_t now = kiln_nanoseconds();
   if (run->is_traced) record(run, 0, KILN_WHOLE_PROGRAM, start, now);
   if (whole) ADD(whole->nanoseconds, now - start);

@@ -145,7 +145,7 @@ static kiln_error *start(const char *path) {
 }
 
 kiln_error *kiln_mpi_connect(kiln_client *client, const char *library, int timeout_seconds) {
-  static const kiln_network network = {post, poll, abandon};
+  static const kiln_network network = {.post = post, .poll = poll, .abandon = abandon};
   client->network = &network;
   if (mpi.peers) return NULL; /* MPI starts only once, so a later client shares it. */
   mpi.process = client->process;

@@ -21,7 +21,7 @@ static void finish(remote_copy *copy, kiln_error *error) {
   kiln_event_release(copy->ready);
   kiln_event_set(copy->done, error);
   kiln_event_release(copy->done);
-  kiln_device_job_finished(copy->device);
+  kiln_queue_job_finished(&copy->device->queue);
   free(copy);
 }
 
@@ -52,10 +52,7 @@ static kiln_event *start(kiln_storage *storage, kiln_event *ready, kiln_device *
   kiln_event *done = kiln_event_retain(kiln_event_new());
   *copy = (remote_copy){{NULL, post}, storage->memory->device, storage, ready, done,
                         {.peer = peer, .data = storage->data, .nbytes = storage->nbytes, .is_send = is_send}};
-  if (!kiln_device_enqueue(copy->device, &copy->job)) {
-    ADD(copy->device->pending, 1);
-    post(&copy->job);
-  }
+  kiln_queue_submit(&copy->device->queue, &copy->job);
   return done;
 }
 

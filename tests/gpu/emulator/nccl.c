@@ -1,75 +1,177 @@
-/* A stand-in for libnccl.so.2. The unique id names a folder, and each message is a file in it.
-   A group does its sends, and then waits for its receives. */
-#define _GNU_SOURCE
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+/* A stand-in for libnccl.so.2. A unique id names a folder, and each message is a file in it.
+
+   As in NCCL, a call's work reaches its stream only some time after the call, an abort tells no other
+   rank, and reductions do not fold in the order of the ranks. */
+#include "emulator.h"
+
+#include <stdint.h>
 #include <unistd.h>
 
-int cuMemcpyAsync(void *target, const void *source, size_t size, void *stream);
-
-enum { SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, REMOTE_ERROR = 6, UINT8 = 1, MOST = 64 };
+enum { SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, IN_PROGRESS = 7, MOST = 64, POLLS_TO_SETTLE = 3 };
+enum { SUM, PRODUCT, MAX, MIN, GATHER };
 
 typedef struct { char folder[128]; } unique_id;
-typedef struct { unique_id id; int rank, ranks, sent[MOST], received[MOST]; } communicator;
-typedef struct { void *data; size_t size; int peer; communicator *comm; } receipt;
+typedef struct { size_t size; unsigned magic, version; int is_blocking; } config;
 
-static _Thread_local receipt receipts[MOST];
-static _Thread_local int depth, receipt_count;
+typedef struct communicator {
+  unique_id id;
+  int rank, ranks, gpu, sent[MOST], received[MOST], polls_left;
+  bool is_aborted;
+  struct batch *unqueued;
+} communicator;
 
-#define PATH(name, comm, format, ...) char name[256]; snprintf(name, sizeof name, "%s/" format, (comm)->id.folder, ##__VA_ARGS__)
+typedef struct { char *data; size_t size; int peer; bool is_send; } message;
+
+/* A group's messages, or a collective's, whose parts arrive in `parts`. */
+typedef struct batch {
+  communicator *comm;
+  stream *stream;
+  int count, finished[2];
+  message messages[2 * MOST];
+  char *parts, *target;
+  size_t part_size;
+  int type, reducer;
+} batch;
+
+long emulated_collectives[3]; /* All-gathers, all-reduces and reduce-scatters, for tests to read. */
+
+static const size_t sizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
+static _Thread_local batch *grouped;
+static _Thread_local int depth;
+
+const char *ncclGetErrorString(int status) { return "the stand-in refused"; }
 
 int ncclGetUniqueId(unique_id *id) {
   snprintf(id->folder, sizeof id->folder, "%s/XXXXXX", getenv("EMULATED_NETWORK"));
   return mkdtemp(id->folder) ? 0 : SYSTEM_ERROR;
 }
 
-int ncclCommInitRank(communicator **comm, int ranks, unique_id id, int rank) {
-  if (rank < 0 || rank >= ranks || ranks > MOST || access(id.folder, F_OK)) return INVALID_ARGUMENT;
-  *comm = calloc(1, sizeof **comm);
-  **comm = (communicator){.id = id, .rank = rank, .ranks = ranks};
+int ncclCommInitRankConfig(communicator **comm, int ranks, unique_id id, int rank, const config *settings) {
+  if (settings->magic != 0xcafebeef || settings->version < 21400 || settings->is_blocking) return INVALID_ARGUMENT;
+  if (rank < 0 || rank >= ranks || ranks > MOST || current < 0 || access(id.folder, F_OK)) return INVALID_ARGUMENT;
+  *comm = malloc(sizeof **comm);
+  **comm = (communicator){.id = id, .rank = rank, .ranks = ranks, .gpu = current, .polls_left = POLLS_TO_SETTLE};
+  return IN_PROGRESS;
+}
+
+/* It would have been freed. */
+static communicator *live(communicator *comm) { return comm->is_aborted ? abort(), NULL : comm; }
+
+int ncclCommAbort(communicator *comm) { return __atomic_store_n(&live(comm)->is_aborted, true, __ATOMIC_SEQ_CST), 0; }
+
+static int transfer(communicator *comm, message m) {
+  char path[256], draft[256];
+  int *count = m.is_send ? &comm->sent[m.peer] : &comm->received[m.peer], status = 0;
+  snprintf(draft, sizeof draft, "%s/draft-%d", comm->id.folder, comm->rank);
+  snprintf(path, sizeof path, "%s/%d-%d-%d", comm->id.folder, m.is_send ? comm->rank : m.peer,
+           m.is_send ? m.peer : comm->rank, *count);
+  FILE *file = m.is_send ? fopen(draft, "w") : fopen(path, "r");
+  if (!file) return NOT_READY;
+  char *bytes = malloc(m.size + 1);
+  if (m.is_send) status = emulator_copy_now(bytes, m.data, m.size) ?: fwrite(bytes, 1, m.size, file) != m.size;
+  else status = fread(bytes, 1, m.size + 1, file) != m.size ? INVALID_USAGE : emulator_copy_now(m.data, bytes, m.size);
+  free(bytes), fclose(file), ++*count;
+  return status ?: m.is_send ? rename(draft, path) : unlink(path);
+}
+
+static float from_bfloat(uint16_t x) { return ((union { uint32_t bits; float value; }){(uint32_t)x << 16}).value; }
+
+static uint16_t to_bfloat(float x) {
+  uint32_t bits = ((union { float value; uint32_t bits; }){x}).bits;
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+#define FOLD(number, T, widen, narrow)                                                             \
+  case number:                                                                                     \
+    for (T *x = (T *)total, *y = (T *)part; (char *)x < total + b->part_size; x++, y++) {          \
+      __auto_type p = widen(*x);                                                                   \
+      __auto_type q = widen(*y);                                                                   \
+      *x = narrow(b->reducer == SUM ? p + q : b->reducer == PRODUCT ? p * q : (p < q) == (b->reducer == MIN) ? p : q); \
+    }                                                                                              \
+    break;
+
+static void fold(const batch *b, char *total, char *part) {
+  switch (b->type) {
+    FOLD(0, int8_t, , ) FOLD(1, uint8_t, , ) FOLD(2, int32_t, , ) FOLD(3, uint32_t, , ) FOLD(4, int64_t, , )
+    FOLD(5, uint64_t, , ) FOLD(7, float, , ) FOLD(8, double, , ) FOLD(9, uint16_t, from_bfloat, to_bfloat)
+#ifdef __FLT16_MAX__
+    FOLD(6, _Float16, , )
+#endif
+    default: abort();
+  }
+}
+
+static int run(void *argument) {
+  batch *b = argument;
+  if (__atomic_load_n(&b->comm->is_aborted, __ATOMIC_SEQ_CST)) return 0;
+  for (int is_send = 1; is_send >= 0; is_send--)
+    for (int *n = &b->finished[is_send]; *n < b->count; ++*n) {
+      int status = b->messages[*n].is_send == is_send ? transfer(b->comm, b->messages[*n]) : 0;
+      if (status) return status;
+    }
+  if (!b->parts) return 0;
+  if (b->reducer == GATHER) return emulator_copy_now(b->target, b->parts, b->comm->ranks * b->part_size);
+  char *total = b->parts + (b->comm->ranks - 1) * b->part_size;
+  for (int n = b->comm->ranks - 2; n >= 0; n--) fold(b, total, b->parts + n * b->part_size);
+  return emulator_copy_now(b->target, total, b->part_size);
+}
+
+static void discard(void *b) { free(((batch *)b)->parts), free(b); }
+
+int ncclCommGetAsyncError(communicator *comm, int *status) {
+  if (live(comm)->polls_left && !--comm->polls_left && comm->unqueued) {
+    emulator_enqueue(comm->unqueued->stream, run, discard, comm->unqueued);
+    comm->unqueued = NULL;
+  }
+  *status = comm->polls_left ? IN_PROGRESS : (int)setting("EMULATED_NCCL_STATUS", 0);
   return 0;
 }
 
-int ncclCommGetAsyncError(communicator *comm, int *status) { return *status = 0; }
-
-int ncclCommAbort(communicator *comm) {
-  PATH(path, comm, "aborted");
-  return fclose(fopen(path, "w"));
+static int add(message m, int type, communicator *comm, stream *s) {
+  if (!depth || live(comm)->polls_left || (grouped && (grouped->comm != comm || grouped->stream != s))) return INVALID_USAGE;
+  if (type < 0 || type > 9 || m.peer < 0 || m.peer >= comm->ranks || !s || gpu_of(s) != comm->gpu) return INVALID_ARGUMENT;
+  if (!grouped) *(grouped = malloc(sizeof *grouped)) = (batch){.comm = comm, .stream = s};
+  m.size *= sizes[type];
+  grouped->messages[grouped->count++] = m;
+  return 0;
 }
 
-static int check(int type, int peer, communicator *comm, void *stream) {
-  return !depth ? INVALID_USAGE : type != UINT8 || peer < 0 || peer >= comm->ranks || !stream ? INVALID_ARGUMENT : 0;
+int ncclSend(char *data, size_t count, int type, int peer, communicator *comm, stream *s) {
+  return add((message){data, count, peer, true}, type, comm, s);
 }
 
-int ncclSend(const void *data, size_t size, int type, int peer, communicator *comm, void *stream) {
-  if (check(type, peer, comm, stream)) return check(type, peer, comm, stream);
-  PATH(draft, comm, "draft-%d", comm->rank);
-  PATH(path, comm, "%d-%d-%d", comm->rank, peer, comm->sent[peer]++);
-  FILE *file = fopen(draft, "w");
-  return fwrite(data, 1, size, file) != size || fclose(file) || rename(draft, path) ? SYSTEM_ERROR : 0;
-}
-
-int ncclRecv(void *data, size_t size, int type, int peer, communicator *comm, void *stream) {
-  receipts[receipt_count++] = (receipt){data, size, peer, comm};
-  return check(type, peer, comm, stream);
-}
-
-static int receive(receipt r) {
-  PATH(path, r.comm, "%d-%d-%d", r.peer, r.comm->rank, r.comm->received[r.peer]++);
-  PATH(aborted, r.comm, "aborted");
-  FILE *file;
-  for (; !(file = fopen(path, "r")); usleep(1000))
-    if (access(aborted, F_OK) == 0) return REMOTE_ERROR;
-  char *bytes = malloc(r.size + 1);
-  int status = fread(bytes, 1, r.size + 1, file) == r.size ? cuMemcpyAsync(r.data, bytes, r.size, NULL) : INVALID_USAGE;
-  return free(bytes), fclose(file), unlink(path), status;
+int ncclRecv(char *data, size_t count, int type, int peer, communicator *comm, stream *s) {
+  return add((message){data, count, peer, false}, type, comm, s);
 }
 
 int ncclGroupStart(void) { return depth++, 0; }
 
 int ncclGroupEnd(void) {
-  int status = 0;
-  for (int n = 0; n < receipt_count && !status; n++) status = receive(receipts[n]);
-  return depth--, receipt_count = 0, status;
+  if (grouped) grouped->comm->unqueued = grouped, grouped->comm->polls_left = POLLS_TO_SETTLE;
+  return depth--, grouped = NULL, IN_PROGRESS;
+}
+
+/* Rank n is sent the `count` elements that start `n * step` elements in. */
+static int collect(char *source, size_t step, char *target, size_t count, int type, int reducer, communicator *comm, stream *s) {
+  if (type < 0 || type > 9) return INVALID_ARGUMENT;
+  size_t size = count * sizes[type];
+  char *parts = malloc(comm->ranks * size + 1);
+  int status = ncclGroupStart();
+  for (int n = 0; n < comm->ranks && !status; n++)
+    status = ncclSend(source + n * step * sizes[type], count, type, n, comm, s) ?: ncclRecv(parts + n * size, count, type, n, comm, s);
+  if (status) return ncclGroupEnd(), status;
+  grouped->parts = parts, grouped->target = target, grouped->part_size = size, grouped->type = type, grouped->reducer = reducer;
+  return ncclGroupEnd();
+}
+
+int ncclAllGather(char *source, char *target, size_t count, int type, communicator *comm, stream *s) {
+  return emulated_collectives[0]++, collect(source, 0, target, count, type, GATHER, comm, s);
+}
+
+int ncclAllReduce(char *source, char *target, size_t count, int type, int reducer, communicator *comm, stream *s) {
+  return emulated_collectives[1]++, collect(source, 0, target, count, type, reducer, comm, s);
+}
+
+int ncclReduceScatter(char *source, char *target, size_t count, int type, int reducer, communicator *comm, stream *s) {
+  return emulated_collectives[2]++, collect(source, count, target, count, type, reducer, comm, s);
 }

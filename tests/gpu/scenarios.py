@@ -1,0 +1,204 @@
+"""Ways in which work on a GPU overlaps. Each needs the emulator, and test_asynchrony.py runs them.
+
+Most queue their work while the GPU is on hold, which shows that the host waits for none of it. The
+emulator then runs it in the worst order that the waits allow.
+"""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_array_equal
+
+driver = ctypes.CDLL("libcuda.so.1")
+COUNTS = """kernels_queued kernels_run graphs_launched most_kernels_side_by_side pageable_copies
+    copies_without_peer_access""".split()
+X = np.arange(256, dtype=np.int32)
+
+
+def count(name):
+    return (ctypes.c_long * len(COUNTS)).in_dll(driver, "emulator_counts")[COUNTS.index(name)]
+
+
+def wait_until(condition):
+    for _ in range(20_000):
+        if condition():
+            return
+        time.sleep(0.001)
+    raise AssertionError("the work was never queued")
+
+
+@contextlib.contextmanager
+def on_hold(kernels):
+    """It ends once so many kernels have been queued, and none of them has run."""
+    driver.emulator_hold()
+    queued, run = count("kernels_queued"), count("kernels_run")
+    try:
+        yield
+        wait_until(lambda: count("kernels_queued") >= queued + kernels)
+        assert count("kernels_run") == run
+    finally:
+        driver.emulator_release()
+
+
+def compiled(function, *args, **options):
+    return jax.jit(function, **options).lower(*args).compile()
+
+
+def programs_queue_back_to_back():
+    step, donating = (compiled(lambda x: x * 2 + 1, X, donate_argnums=n) for n in ((), 0))
+    with on_hold(kernels=8):
+        x = jax.device_put(X)
+        for _ in range(4):
+            x = donating(step(x))
+        assert not x.is_ready()
+    assert_array_equal(x, X * 256 + 255)
+
+
+def freed_memory_goes_only_to_later_programs():
+    step = compiled(lambda x: x + 1, X)
+    with on_hold(kernels=22):
+        first = jax.device_put(X)
+        x, addresses = step(first), set()
+        first.delete()
+        for _ in range(20):
+            addresses.add((x := step(x)).unsafe_buffer_pointer())
+        other = step(jax.device_put(-X))  # It must not land on memory that those still use.
+    assert len(addresses) <= 3
+    assert_array_equal(x, X + 21)
+    assert_array_equal(other, 1 - X)
+
+
+def a_program_outlives_its_executable():
+    step = compiled(lambda x: x + X[::-1], X)
+    other = jax.jit(jnp.negative).lower(X)
+    with on_hold(kernels=1):
+        x = step(X)
+        del step
+        jax.clear_caches()
+        gc.collect()
+        other.compile()  # This unloads the programs that nothing uses.
+    assert_array_equal(x, 255)
+
+
+def transfers_are_pinned_and_read_their_source_at_once():
+    large, before = np.arange(2_500_001, dtype=np.int32), count("pageable_copies")
+    source = large.copy()
+    with on_hold(kernels=0):
+        x = jax.device_put(source)
+        source[:] = 0
+        x.copy_to_host_async()
+    assert_array_equal(x, large)
+    assert count("pageable_copies") == before
+
+
+def copies_between_gpus_follow_their_source():
+    first, second = jax.devices()[:2]
+    here, there = (compiled(lambda x: x + 1, jax.device_put(X, each)) for each in (first, second))
+    with on_hold(kernels=3):
+        x = here(jax.device_put(there(jax.device_put(here(X), second)), first))
+    assert_array_equal(x, X + 3)
+    assert count("copies_without_peer_access") == 0
+
+
+def collectives_do_not_stop_the_streams():
+    def body(x):
+        for _ in range(2):
+            x = lax.ppermute(x + 1, "i", [(0, 1), (1, 0)]) * 2
+        return x
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "i")
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("i")))
+    step = compiled(jax.shard_map(body, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")), x)
+    before = count("kernels_queued")
+    step(x).block_until_ready()
+    with on_hold(kernels=2 * (count("kernels_queued") - before)):
+        y = step(step(x))
+    assert_array_equal(y, 16 * X + 30)
+
+
+def graphs_run_independent_kernels_side_by_side():
+    def function(x, y):
+        x, y = lax.optimization_barrier((x + 1, y * 2))
+        x, y = lax.optimization_barrier((x[::-1] * 3, y[::-1] - 1))
+        return x.sum() + y
+
+    step, x, y = compiled(function, X, X[:100]), jax.device_put(X), jax.device_put(X[:100])
+    before = count("graphs_launched")
+    for n in range(6):
+        x.delete()
+        x = jax.device_put(X + n).block_until_ready()
+        assert_array_equal(step(x, y), 3 * (X + n + 1).sum() + 2 * X[99::-1] - 1)
+    assert count("graphs_launched") > before and count("most_kernels_side_by_side") > 1
+
+
+def a_loops_body_is_queued_before_its_test_is_read():
+    def function(x):
+        return lax.while_loop(lambda x: x.max() < 1000, lambda x: jnp.roll(x, 1) * 2, x)
+
+    loop = compiled(function, X)
+    before = count("kernels_queued")
+    assert_array_equal(loop(X + 1000), X + 1000)
+    with on_hold(kernels=3):  # The test, the copy of its answer, and the body.
+        x = loop(X)
+    assert count("kernels_queued") > before
+    assert_array_equal(x, np.roll(X, 2) * 4)
+    assert_array_equal(loop(X * 2), np.roll(X, 1) * 4)
+    assert_array_equal(loop(X // 2), np.roll(X // 2, 3) * 8)
+
+
+def a_callback_sees_all_earlier_work():
+    step = compiled(lambda x: x + 1, X)
+    call = compiled(lambda x: jax.pure_callback(np.flip, X, x * 2) + 1, X)
+    with on_hold(kernels=2):
+        x = step(call(step(X)))
+    assert_array_equal(x, 2 * X[::-1] + 4)
+
+
+def a_fault_reaches_what_was_queued_behind_it_on_another_gpu():
+    from tests.gpu.emulator import machine
+
+    first, second = jax.devices()[:2]
+    here, there = (compiled(lambda x: x + 1, jax.device_put(X, each)) for each in (first, second))
+    launch = machine.launch
+
+    def fail_once(*_):
+        machine.launch = launch
+        raise ValueError("a planted fault")
+
+    with on_hold(kernels=2):
+        machine.launch = fail_once
+        x = there(jax.device_put(here(X), second))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"status 719"):
+        x.block_until_ready()
+    assert_array_equal(compiled(lambda x: x - 7, X)(X), X - 7)  # Unlike a GPU, it recovers.
+
+
+SCENARIOS = [
+    programs_queue_back_to_back,
+    freed_memory_goes_only_to_later_programs,
+    a_program_outlives_its_executable,
+    transfers_are_pinned_and_read_their_source_at_once,
+    copies_between_gpus_follow_their_source,
+    collectives_do_not_stop_the_streams,
+    graphs_run_independent_kernels_side_by_side,
+    a_loops_body_is_queued_before_its_test_is_read,
+    a_callback_sees_all_earlier_work,
+    a_fault_reaches_what_was_queued_behind_it_on_another_gpu,
+]
+
+if __name__ == "__main__":
+    for scenario in SCENARIOS:
+        if scenario.__name__ in (sys.argv[1:] or [scenario.__name__]):
+            try:
+                scenario()
+                print(scenario.__name__, "passed", flush=True)
+            except (AssertionError, jax.errors.JaxRuntimeError) as error:
+                print(scenario.__name__, "failed:", repr(error)[:300], flush=True)
