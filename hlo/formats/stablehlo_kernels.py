@@ -17,8 +17,8 @@ def _part_of_kernel(b: Builder, op: Operation) -> Sequence[Instruction]:
         name: tuple(x) if isinstance(x, list) else x for name, x in given.items()
     }
     called = [op.callee()] if opcode == "grid" else []
-    if attrs.pop("adds", False):
-        called = [b.binary_function("add", op.operands[0].dtype)]
+    if combiner := attrs.pop("combiner", None):
+        called = [b.binary_function(combiner, op.operands[0].dtype)]
     if op.value("has_side_effect", False):
         attrs["has_side_effect"] = True
     return b.unpack(b.make(opcode, op.operands, called=called, **attrs))[: len(op.shapes)]

@@ -66,11 +66,14 @@ class Program:
     ) -> None:
         """The first three are for the dimensions that the kernel knows, without `vmap`'s."""
         self.ids, self.sizes, self.names, self.temporaries = ids, sizes, names, temporaries
+        self.used: set[Any] = set()
 
     def run(self, jaxpr: Any, *args: Any) -> list[Any]:
         """`args` begin with the constants, unless the jaxpr holds those itself."""
         args, jaxpr = (*getattr(jaxpr, "consts", ()), *args), getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), args, strict=True))
+        operands = (*(x for eqn in jaxpr.eqns for x in eqn.invars), *jaxpr.outvars)
+        self.used.update(x for x in operands if not isinstance(x, core.Literal))
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, core.Literal) else values[atom]
@@ -138,10 +141,9 @@ def _indexed(eqn: Any, ref: View, indices: Sequence[Any]) -> View:
     return ref.transformed(eqn.params["tree"].unflatten(indices))
 
 
-def _old_value(eqn: Any, view: View) -> Any:
+def _old_value(program: Program, eqn: Any, view: View) -> Any:
     """Most swaps are plain stores, and no pass would remove a load that has to stay in order."""
-    is_unused = isinstance(eqn.outvars[0], core.DropVar)
-    return jnp.zeros(view.shape, view.dtype) if is_unused else view.load()
+    return view.load() if eqn.outvars[0] in program.used else jnp.zeros(view.shape, view.dtype)
 
 
 @_rule("get")
@@ -152,14 +154,14 @@ def _get(program: Program, eqn: Any, ref: View, *indices: Any) -> Any:
 @_rule("swap")
 def _swap(program: Program, eqn: Any, ref: View, value: Any, *indices: Any) -> Any:
     view = _indexed(eqn, ref, indices)
-    old = _old_value(eqn, view)
+    old = _old_value(program, eqn, view)
     view.store(value)
     return old
 
 
 @_rule("addupdate")
 def _add_update(program: Program, eqn: Any, ref: View, value: Any, *indices: Any) -> Any:
-    _indexed(eqn, ref, indices).store(value, adds=True)
+    _indexed(eqn, ref, indices).store(value, combiner="add")
     return []
 
 
@@ -176,9 +178,28 @@ def _masked_load(program: Program, eqn: Any, *args: Any) -> Any:
 def _masked_swap(program: Program, eqn: Any, *args: Any) -> Any:
     ref, transforms, value, mask = eqn.params["args_tree"].unflatten(args)
     view = ref.transformed(transforms)
-    old = _old_value(eqn, view)
+    old = _old_value(program, eqn, view)
     view.store(value, mask)
     return old if mask is None else jnp.where(mask, old, value)
+
+
+@_rule("atomic_rmw")
+def _atomic_update(program: Program, eqn: Any, *args: Any) -> Any:
+    """Programs that touch one element take turns anyway, so it is an ordinary update."""
+    ref, transforms, value, mask = eqn.params["args_tree"].unflatten(args)
+    view, kind = ref.transformed(transforms), eqn.params["atomic_type"].value
+    if eqn.outvars[0] in program.used and any(jnp.ndim(each.start) for each in view.walks):
+        raise Unsupported("the result of the primitive atomic_rmw at an array of indices")
+    old = _old_value(program, eqn, view)
+    view.store(value, mask, {"xchg": None, "max": "maximum", "min": "minimum"}.get(kind, kind))
+    return old
+
+
+@_rule("atomic_cas")
+def _compare_and_swap(program: Program, eqn: Any, ref: View, expected: Any, value: Any) -> Any:
+    old = ref.load()
+    ref.store(value, old == expected)
+    return old
 
 
 @_rule("run_scoped")

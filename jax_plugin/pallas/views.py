@@ -149,13 +149,14 @@ class View:
         loaded = self._access(load_p, sizes=self.shape, is_ordered=self.is_written)
         return _as_bits_of(loaded, self.dtype)
 
-    def store(self, value: Any, mask: Any = None, adds: bool = False) -> None:
-        if adds and self.dtype != self.array.dtype:
-            raise Unsupported("adding to a ref that is bitcast")
+    def store(self, value: Any, mask: Any = None, combiner: str | None = None) -> None:
+        """The `combiner` is an opcode, which is applied to the old element and the new."""
+        if combiner and self.dtype != self.array.dtype:
+            raise Unsupported("updating a ref that is bitcast")
         if not self._is_empty():
             value = _as_bits_of(jnp.asarray(value, self.dtype), self.array.dtype)
             elements = (jnp.broadcast_to(x, self.shape) for x in (value, mask is None or mask))
-            self._access(store_p, *elements, adds=adds)
+            self._access(store_p, *elements, combiner=combiner)
 
 
 def _as_bits_of(x: Any, dtype: Any) -> Any:

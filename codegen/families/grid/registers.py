@@ -36,14 +36,14 @@ class Tile(NamedTuple):
     product: Product | None = None
 
 
-def _with_folds(nest: Nest, dimensions: Dimensions) -> Dimensions | None:
-    """Each reduction takes the dimension that its result leaves free."""
-    own = mask_of(nest.regions.axes)
+def _dimensions(nest: Nest, order: tuple[int, int]) -> Dimensions | None:
+    """The grid's axes take theirs in this order, and a reduction one that its result lacks."""
+    own, dimensions = mask_of(nest.regions.axes), dict(zip(nest.grid, order, strict=False))
     for fold in only(Fold, nest.values):
         if not isinstance(fold, Reduce) or fold.is_ordered or len(fold.axes) > 1:
             return None
         taken = {dimensions[axis] for axis in nest.grid if axis.free & fold.free}
-        chosen = dimensions.setdefault(fold.axes[0], int(1 not in taken))
+        chosen = dimensions.setdefault(fold.axes[0], order[order[1] not in taken])
         if chosen in taken or fold.free & own & ~mask_of(nest.grid):
             return None
     return dimensions
@@ -104,8 +104,8 @@ class Registers:
         else:
             widest = max(touches(Compute(nest)), key=lambda x: x.offset.high - x.offset.low).offset
             is_across = [stride(widest, x) == 1 for x in nest.grid] in ([True], [True, False])
-            orders = [(0, 1), (1, 0)][:: -1 if is_across else 1][: 2 if nest.grid else 1]
-            ways = (_with_folds(nest, dict(zip(nest.grid, x, strict=False))) for x in orders)
+            orders = [(0, 1), (1, 0)][:: -1 if is_across else 1]
+            ways = (_dimensions(nest, order) for order in orders)
             tiles = (Tile(each) for each in ways if each is not None)
         return (each for each in tiles if self.elements(each) <= _LARGEST_TILE)
 

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Collection, Sequence
 
 from jax_kiln.codegen.families import packed_product, row_sort, row_transform, vector_loops
+from jax_kiln.codegen.families.grid.interiors import with_interior
 from jax_kiln.codegen.families.grid.statements import relocated, touches, with_nests
 from jax_kiln.codegen.families.grid.tasks import TaskBuilder
 from jax_kiln.codegen.kernel.axes import simplify_axes
@@ -79,4 +80,4 @@ def write(
                 vector_loops.add_nest(p, nest, target)
         return written
 
-    return with_nests(_reused(p.program, body, scratch), statements)
+    return with_nests(with_nests(_reused(p.program, body, scratch), with_interior), statements)
