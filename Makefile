@@ -37,6 +37,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[bench]" $(PINS)
 	$(BIN)/python -m benchmarks.compare --sets everyday hard --chart build/speed.svg
+	$(BIN)/python -m benchmarks.compare --sets pallas
 	$(BIN)/python -m benchmarks.compare --growth 10
 	$(BIN)/python -m benchmarks.compare --rival one-thread
 	for each in gemm gpt2 findings waiting sharded fusion overlap; do $(BIN)/python -m benchmarks.$$each || exit; done

@@ -26,7 +26,12 @@ from benchmarks.workloads import Workload
 ROUNDS = 5
 SECONDS_PER_ROUND = 0.1
 
-SETS = {"everyday": "workloads", "hard": "hard_workloads", "libraries": "library_workloads"}
+SETS = {
+    "everyday": "workloads",
+    "hard": "hard_workloads",
+    "libraries": "library_workloads",
+    "pallas": "pallas_workloads",
+}
 
 # XLA:CPU runs with its defaults and with 512-bit vectors. Its better run time counts.
 RIVALS = {
