@@ -18,7 +18,8 @@ import os, sys, time, jax, numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 address, me = sys.argv[1], int(sys.argv[2])
-jax.distributed.initialize(address, 2, me, coordinator_bind_address=address)
+chosen = [2 * me, 2 * me + 1] if os.environ["EMULATED_GPUS"] == "4" else None
+jax.distributed.initialize(address, 2, me, chosen, coordinator_bind_address=address)
 mesh = Mesh(np.array(jax.devices()), "i")
 rows = NamedSharding(mesh, P("i"))
 
@@ -33,6 +34,9 @@ def check(result, expected):
         np.testing.assert_array_equal(shard.data, expected[shard.index])
 """
 ENVIRONMENT = {"JAX_PLATFORMS": PLATFORM, "JAX_NUM_CPU_DEVICES": "2", "EMULATED_GPUS": "2"}
+with_emulated_nccl = pytest.mark.skipif(
+    "EMULATED_NETWORK" not in os.environ, reason="it needs the stand-in for NCCL"
+)
 
 
 def environment(**more):
@@ -77,6 +81,57 @@ print("agreed")
 """
     for output in run_both(code):
         assert "agreed" in output.splitlines(), output
+
+
+@with_emulated_nccl
+def test_nccl_does_the_collectives_that_it_has():
+    code = """
+import ctypes, jax.numpy as jnp
+assert [d.local_hardware_id for d in jax.local_devices()] == chosen
+calls = (ctypes.c_long * 3).in_dll(ctypes.CDLL("libnccl.so.2"), "emulated_collectives")
+def uses(expected_calls, body, x, expected):
+    calls[:] = 0, 0, 0
+    check(run(body, x), expected)
+    assert [int(n > 0) for n in calls] == expected_calls, list(calls)
+
+x = np.arange(4 * 8).reshape(4, 8) % 7
+def to_all(row):
+    return np.tile(row, (4, 1))
+uses([0, 1, 0], lambda x: lax.psum(x, "i"), x.astype(jnp.bfloat16), to_all(x.sum(0)))
+uses([0, 1, 0], lambda x: lax.pmin(x, "i"), x - 3, to_all(x.min(0) - 3))
+uses([0, 0, 1], lambda x: lax.psum_scatter(x[0], "i", tiled=True), np.float32(x), x.sum(0))
+uses([1, 0, 0], lambda x: lax.all_gather(x, "i", tiled=True), x, to_all(x))
+uses([1, 0, 0], lambda x: lax.psum(x, "i"), np.int16(x), to_all(x.sum(0)))
+with_nan = np.where(x == 5, np.nan, x).astype(np.float32)
+uses([1, 0, 0], lambda x: lax.pmax(x, "i"), with_nan, to_all(with_nan.max(0)))
+
+def within(groups):
+    return lambda x: lax.psum(x, "i", axis_index_groups=groups)
+uses([0, 1, 0], within([[2, 0], [1, 3]]), x, x + x[[2, 3, 0, 1]])
+uses([0, 0, 0], within([[0, 1], [2, 3]]), x, x + x[[1, 0, 3, 2]])
+print("agreed")
+"""
+    for output in run_both(code, EMULATED_GPUS="4"):
+        assert "agreed" in output.splitlines(), output
+
+
+@with_emulated_nccl
+def test_an_error_of_nccls_ends_the_wait_and_spoils_what_follows():
+    code = """
+import threading
+if me == 0:
+    seen, x = [], run(lambda x: lax.psum(x, "i"), np.ones(4))
+    later = jax.jit(lambda x: jax.debug.callback(seen.append, x + 1) or x)
+    threading.Timer(1, os.putenv, ["EMULATED_NCCL_STATUS", "6"]).start()
+    try:
+        later(x.addressable_data(0)).block_until_ready()
+    except Exception as error:
+        print(seen, error, flush=True)
+    print(jax.numpy.negative(1))
+"""
+    first, _ = run_both(code)
+    assert "[] UNAVAILABLE: NCCL's transfer failed with status 6" in first, first
+    assert "-1" in first.splitlines()
 
 
 def test_a_failure_in_one_process_is_an_error_in_the_other():
