@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.kernel.interleaving import is_interleaved
-from jax_kiln.codegen.kernel.values import Load, volume
+from jax_kiln.codegen.kernel.values import Cap, Load, volume
 from jax_kiln.codegen.loops.ir import Compute, For, If, LoopProgram, Parallel, Statement, bodies_of
 
 _FEWEST_SHARED_BYTES = 512 << 10
@@ -41,6 +41,13 @@ def shares_a_launch(programs: Sequence[LoopProgram]) -> bool:
     return written >= _FEWEST_SHARED_BYTES
 
 
+def _most_trips(loop: For) -> int:
+    if not loop.start or not loop.stop:
+        return loop.axis.extent
+    stop = loop.stop.args[0] if isinstance(loop.stop, Cap) else loop.stop
+    return min((stop - loop.start).high, loop.axis.extent)
+
+
 def _instructions(body: Sequence[Statement], is_only_packing: bool) -> float:
     total = 0.0
     for statement in body:
@@ -51,8 +58,8 @@ def _instructions(body: Sequence[Statement], is_only_packing: bool) -> float:
                 total += instructions if packs or not is_only_packing else 0
             case Parallel(axes=axes):
                 total += volume(axes) * sum(inner)
-            case For(axis=axis):
-                total += axis.extent * sum(inner)
+            case For():
+                total += _most_trips(statement) * sum(inner)
             case If():
                 total += max(inner)
             case _:
