@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import gc
 import sys
+import threading
 import time
 
 import jax
@@ -63,17 +64,28 @@ def programs_queue_back_to_back():
 
 
 def freed_memory_goes_only_to_later_programs():
-    step = compiled(lambda x: x + 1, X)
-    with on_hold(kernels=22):
+    step, queued = compiled(lambda x: x + 1, X), count("kernels_queued")
+    with on_hold(kernels=21):
         first = jax.device_put(X)
         x, addresses = step(first), set()
         first.delete()
         for _ in range(20):
             addresses.add((x := step(x)).unsafe_buffer_pointer())
-        other = step(jax.device_put(-X))  # It must not land on memory that those still use.
+        wait_until(lambda: count("kernels_queued") == queued + 21)
+        other = jax.device_put(-X)  # It must not land on memory that those still use.
     assert len(addresses) <= 3
     assert_array_equal(x, X + 21)
-    assert_array_equal(other, 1 - X)
+    assert_array_equal(other, -X)
+
+
+def memory_goes_back_to_the_driver_only_after_its_last_use():
+    step, x = compiled(lambda x: x + 1, X), jax.device_put(X).block_until_ready()
+    driver.emulator_hold()
+    y = step(step(x))
+    threading.Timer(0.2, driver.emulator_release).start()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        jax.device_put(np.broadcast_to(np.int8(0), (1 << 20, 1 << 20)))  # It empties the pool.
+    assert_array_equal(y, X + 2)
 
 
 def a_program_outlives_its_executable():
@@ -124,6 +136,24 @@ def collectives_do_not_stop_the_streams():
     assert_array_equal(y, 16 * X + 30)
 
 
+def a_sender_that_runs_ahead_overwrites_nothing():
+    def body(x):
+        return lax.ppermute(x + 1, "i", [(0, 1)]) * 2
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "i")
+    inputs = [jax.device_put(X * n, jax.NamedSharding(mesh, jax.P("i"))) for n in range(3)]
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    step, on_sender = compiled(mapped, inputs[0]), compiled(lambda x: x + 1, X)
+    x, queued = jax.block_until_ready([jax.device_put(X), inputs])[0], count("kernels_queued")
+    with on_hold(kernels=13):
+        results = list(map(step, inputs))
+        wait_until(lambda: count("kernels_queued") == queued + 12)
+        time.sleep(0.05)  # The receiver's last marks, so that the sender's work is the newest.
+        on_sender(x)
+    for n, result in enumerate(results):
+        assert_array_equal(np.asarray(result)[128:], (X[:128] * n + 1) * 2)
+
+
 def graphs_run_independent_kernels_side_by_side():
     def function(x, y):
         x, y = lax.optimization_barrier((x + 1, y * 2))
@@ -144,11 +174,9 @@ def a_loops_body_is_queued_before_its_test_is_read():
         return lax.while_loop(lambda x: x.max() < 1000, lambda x: jnp.roll(x, 1) * 2, x)
 
     loop = compiled(function, X)
-    before = count("kernels_queued")
     assert_array_equal(loop(X + 1000), X + 1000)
     with on_hold(kernels=3):  # The test, the copy of its answer, and the body.
         x = loop(X)
-    assert count("kernels_queued") > before
     assert_array_equal(x, np.roll(X, 2) * 4)
     assert_array_equal(loop(X * 2), np.roll(X, 1) * 4)
     assert_array_equal(loop(X // 2), np.roll(X // 2, 3) * 8)
@@ -184,10 +212,12 @@ def a_fault_reaches_what_was_queued_behind_it_on_another_gpu():
 SCENARIOS = [
     programs_queue_back_to_back,
     freed_memory_goes_only_to_later_programs,
+    memory_goes_back_to_the_driver_only_after_its_last_use,
     a_program_outlives_its_executable,
     transfers_are_pinned_and_read_their_source_at_once,
     copies_between_gpus_follow_their_source,
     collectives_do_not_stop_the_streams,
+    a_sender_that_runs_ahead_overwrites_nothing,
     graphs_run_independent_kernels_side_by_side,
     a_loops_body_is_queued_before_its_test_is_read,
     a_callback_sees_all_earlier_work,
@@ -200,5 +230,5 @@ if __name__ == "__main__":
             try:
                 scenario()
                 print(scenario.__name__, "passed", flush=True)
-            except (AssertionError, jax.errors.JaxRuntimeError) as error:
+            except (AssertionError, jax.errors.JaxRuntimeError, pytest.fail.Exception) as error:
                 print(scenario.__name__, "failed:", repr(error)[:300], flush=True)

@@ -16,7 +16,7 @@ def outcomes(*scenarios, **variables):
 
 def test_every_scenario_passes():
     found = outcomes()
-    assert len(found) >= 10 and set(found.values()) == {"passed"}, found
+    assert len(found) >= 12 and set(found.values()) == {"passed"}, found
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.gpu.emulation import cuda_headers, emulated_output, run_emulated
 CUDA = Path(__file__).parents[2] / "runtime/native/cuda"
 AGAINST_THE_HEADER = """
 #include <cuda.h>
+#include <string_view>
 #include <type_traits>
 #include "api.h"
 
@@ -33,10 +34,9 @@ FIELD(grid, gridDimX) FIELD(block, blockDimX) FIELD(shared_bytes, sharedMemBytes
 FIELD(parameters, kernelParams) FIELD(extra, extra) FIELD(kernel, kern) FIELD(context, ctx)
 static_assert(sizeof(kernel_node) == sizeof(Node));
 
-// NVIDIA's header turns a name into that of its current version, which must be the one that we load.
-constexpr bool same(const char *x, const char *y) { return *x == *y && (!*x || same(x + 1, y + 1)); }
+// The header turns a name into that of its current version, which must be the one that we load.
 #define QUOTED(name) #name
-#define CURRENT(name, ...) static_assert(same(#name, QUOTED(name)), #name);
+#define CURRENT(name, ...) static_assert(std::string_view(#name) == QUOTED(name), #name);
 DRIVER_FUNCTIONS(CURRENT)
 """
 
