@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,8 @@ def _gpu_options(options: Options) -> dict[str, Any]:
     if not re.fullmatch(r"all|\d+(, ?\d+)*", visible):
         raise InvalidArgument(f"jax_cuda_visible_devices is {visible!r}; it must list numbers.")
     chosen = {} if visible == "all" else {"visible_devices": list(map(int, visible.split(",")))}
-    return chosen | {"memory_limit": options.gpu_memory_limit, "memory_fraction": float(fraction)}
+    limit = min(options.gpu_memory_limit, sys.maxsize)
+    return chosen | {"memory_limit": limit, "memory_fraction": float(fraction)}
 
 
 def _client_options(platform: str) -> dict[str, Any]:

@@ -16,6 +16,10 @@ _XLAS_NAMES = {"cpu": "Host", "Host": "Host", "gpu": "CUDA", "cuda": "CUDA", "CU
 # Whose handlers a device takes, best first. Only CUDA's get a GPU's memory.
 _FOR_A_CPU = ("kiln", "kiln_cuda", "Host")
 _FOR_A_GPU = ("kiln_cuda", "CUDA", "kiln", "Host")
+_TAKEN_BY_NVIDIAS_PLUGIN = (
+    "JAX's own CUDA plugin has taken those that were registered before JAX started, so call "
+    "jax.devices() before importing the library, or uninstall that plugin."
+)
 
 _targets: dict[str, dict[str, Target]] = collections.defaultdict(dict)
 _cuda_types: list[Any] = []
@@ -73,6 +77,8 @@ def _watch_registrations_for_xla() -> None:
         if platform in _XLAS_NAMES:
             _note_type(type_name, type_id, platform)
 
+    if "CUDA" in xla_client._custom_callback_handler:  # JAX starts its plugins in any order.
+        ffi_registry.caveats_for_gpus.append(_TAKEN_BY_NVIDIAS_PLUGIN)
     # These wait for XLA's clients, which start after kiln has registered.
     for platform, xlas_name in _XLAS_NAMES.items():
         for name, handler, api_version, _ in xla_client._custom_callback.get(platform, ()):

@@ -12,7 +12,7 @@ from jax_kiln.hlo.formats.proto_fields import read_shape
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
 from jax_kiln.runtime.calls import host_callbacks
-from jax_kiln.runtime.calls.ffi_registry import Target, address_in, finders
+from jax_kiln.runtime.calls.ffi_registry import Target, address_in, caveats_for_gpus, finders
 from jax_kiln.runtime.native_calls import CData, Owner, raise_if_error
 from jax_kiln.support.errors import NotFound, Unimplemented
 
@@ -69,6 +69,7 @@ def _find(proto: Message, is_for_gpu: bool) -> Target:
     raise NotFound(
         f"kiln has no FFI handler for the custom call {proto.target!r}, used by {proto.origin}. "
         f"Register one with jax.ffi.register_ffi_target({proto.target!r}, ..., {platform=})."
+        + "".join(f" {each}" for each in caveats_for_gpus if is_for_gpu)
     )
 
 

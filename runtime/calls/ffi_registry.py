@@ -21,6 +21,8 @@ class Target(NamedTuple):
 
 finders: list[Callable[[str, bool], Target | None]] = []
 """Each takes a name, and whether the program runs on a GPU."""
+caveats_for_gpus: list[str] = []
+"""Reasons why a handler that was registered may not be found."""
 _type_numbers = itertools.count(1 << 40)  # Far from XLA's, which count from 1.
 
 

@@ -27,3 +27,19 @@ static Error CopyOnHost(AnyBuffer x, Result<AnyBuffer> y) {
   return Error::Success();
 }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(copy_on_host, CopyOnHost, Ffi::Bind().Arg<AnyBuffer>().Ret<AnyBuffer>());
+
+struct Filler {
+  static inline TypeId id = {};
+  int32_t byte;
+};
+TypeId *filler_id = &Filler::id;
+TypeInfo filler_info = MakeTypeInfo<Filler>();
+
+static ErrorOr<std::unique_ptr<Filler>> Start() { return std::make_unique<Filler>(Filler{1}); }
+static Error Fill(CUstream stream, Filler *state, Result<AnyBuffer> y) {
+  cuMemsetD8Async(CUdeviceptr(y->untyped_data()), state->byte++, y->size_bytes(), stream);
+  return Error::Success();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(start, Start, Ffi::BindInstantiate());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fill, Fill,
+    Ffi::Bind().Ctx<PlatformStream<CUstream>>().Ctx<State<Filler>>().Ret<AnyBuffer>());

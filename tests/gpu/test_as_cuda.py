@@ -56,6 +56,15 @@ register("host", "copy_on_host", "cpu")
 register("untyped", "swap_halves", "CUDA", api_version=0)
 assert call("early", x) == call("late", x) == call("both", x) == [6, 8, 2, 4]
 assert call("host", x) == call("both", on_cpu) == [2, 4, 6, 8]
+
+info = ctypes.addressof(ctypes.c_char.in_dll(library, "filler_info"))
+addresses = {"type_id": ctypes.c_void_p.in_dll(library, "filler_id").value, "type_info": info}
+stages = {"instantiate": library.start, "execute": library.fill}
+jax.ffi.register_ffi_type("filler", jax.tree.map(jax.ffi.pycapsule, addresses), "CUDA")
+jax.ffi.register_ffi_target("fill", jax.tree.map(jax.ffi.pycapsule, stages), "CUDA")
+fill = jax.jit(jax.ffi.ffi_call("fill", np.uint8(0), has_side_effect=True))
+assert [int(each) for each in (fill(), fill())] == [1, 2]
+
 for name, argument, complaint in [
     ("unknown", x, "no FFI handler .* 'unknown'.*'CUDA'"),
     ("early", on_cpu, "no FFI handler .* 'early'"),
@@ -80,6 +89,19 @@ def test_kiln_profile_runs_a_script_on_it(tmp_path):
         "-c", command, "profile", "-o", page, script, JAX_PLATFORMS="kiln_as_cuda"
     )
     assert printed.startswith("gpu") and "tanh" in page.read_text()
+
+
+def test_an_error_says_when_nvidias_plugin_may_have_taken_the_handler():
+    code = """
+import jax, jaxlib.xla_client, numpy as np
+jaxlib.xla_client.register_custom_call_handler("CUDA", print)
+try:
+    jax.ffi.ffi_call("taken", np.int32(0))()
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+"""
+    printed = emulated_output("-c", code, JAX_PLATFORMS="kiln_as_cuda")
+    assert "'taken'" in printed and "before importing the library" in printed
 
 
 @pytest.fixture(scope="module")

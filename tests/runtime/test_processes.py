@@ -134,6 +134,26 @@ if me == 0:
     assert "-1" in first.splitlines()
 
 
+@with_emulated_nccl
+def test_ctrl_c_ends_a_gpus_wait_for_another_process():
+    code = """
+import signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+run(lambda x: lax.psum(x, "i"), np.ones(4)).block_until_ready()
+if me == 0:
+    x = run(lambda x: lax.pmax(x, "i"), np.arange(4))
+    try:
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        x.block_until_ready()
+    except KeyboardInterrupt:
+        try:
+            x.block_until_ready()
+        except Exception as error:
+            print(error)
+"""
+    assert "The program was interrupted" in run_both(code)[0]
+
+
 def test_a_failure_in_one_process_is_an_error_in_the_other():
     code = """
 def refuse(x):

@@ -24,7 +24,9 @@ def _safe_ranges(nest: Nest) -> dict[Value, range]:
     for test in sorted(only(Within, nest.values), key=lambda x: len(terms(x.args[0])[0])):
         coefficients, constant = terms(test.args[0])
         if outer := [x for x, c in coefficients.items() if not x.free & own and c > 0]:
-            x = max(outer, key=lambda x: reach(x, coefficients[x])[1] - reach(x, coefficients[x])[0])
+            x = max(
+                outer, key=lambda x: reach(x, coefficients[x])[1] - reach(x, coefficients[x])[0]
+            )
             others = [reach(y, c) for y, c in coefficients.items() if y is not x]
             low, high = (constant + sum(each[end] for each in others) for end in (0, 1))
             step, (first, last) = coefficients[x], reach(x, 1)
@@ -45,4 +47,10 @@ def with_interior(nest: Nest) -> list[Statement]:
         narrowed[x] = b.to_index((x - safe.start).to(S64), 0, len(safe) - 1) + safe.start
     interior = substitute_nest(nest, narrowed)
     stores = [each for store in interior.stores for each in store.unless_known()]
-    return [If(is_inside, [Compute(Nest(nest.grid, stores, nest.serial))] * bool(stores), [Compute(nest)])]
+    return [
+        If(
+            is_inside,
+            [Compute(Nest(nest.grid, stores, nest.serial))] * bool(stores),
+            [Compute(nest)],
+        )
+    ]

@@ -104,6 +104,7 @@ typedef struct kiln_watch {
   int64_t interrupts; /* How many there had been when the work was accepted. */
   int64_t started_at;
   int32_t is_cancelled;
+  const struct kiln_network *network; /* If set, the work waits on a GPU, where only abandoning this ends it. */
 } kiln_watch;
 
 /* Called when long work is accepted and kiln is not listening. It must not block. */

@@ -79,11 +79,17 @@ typedef struct execution {
 
 static kiln_stream *stream_of(const execution *e) { return kiln_stream_of(e->device, KILN_COMPUTE); }
 
+/* NULL unless the program runs on GPUs and exchanges with other processes. */
+static const kiln_network *gpu_network_of(const execution *e) {
+  bool spans_processes = e->program->transfer_count && e->program->member_count < e->program->device_count;
+  return e->device->gpu && spans_processes ? e->device->client->network : NULL;
+}
+
 static kiln_error *failure_of_inputs(execution *e) {
   for (size_t n = 0; n < e->program->parameter_count; n++) RETURN_IF_ERROR(kiln_event_wait(e->arguments[n].ready));
   if (!e->program->transfer_count) return NULL;
   for (size_t n = 0; n < e->program->member_count; n++) RETURN_IF_ERROR(kiln_cuda_check(e->program->members[n].device));
-  return e->program->member_count < e->program->device_count ? e->device->client->network->failure() : NULL;
+  return gpu_network_of(e) ? gpu_network_of(e)->failure() : NULL;
 }
 
 kiln_error *kiln_run_check_inputs(kiln_run *run) { return failure_of_inputs(run->execution); }
@@ -164,7 +170,6 @@ static kiln_error *run_with_workspace(execution *e) {
 }
 
 static void stop_using_memory(execution *e, void release(kiln_storage *)) {
-  if (e->program->is_interruptible) kiln_watch_end(&e->watch);
   for (size_t n = 0; n < e->program->parameter_count && e->arguments[n].storage; n++) {
     kiln_storage *storage = e->arguments[n].storage;
     ADD(storage->readers, -1);
@@ -178,6 +183,7 @@ static void stop_using_memory(execution *e, void release(kiln_storage *)) {
 }
 
 static void free_execution(execution *e) {
+  if (e->program->is_interruptible) kiln_watch_end(&e->watch);
   for (size_t n = 0; n < e->program->parameter_count; n++) {
     if (e->arguments[n].storage) kiln_storage_release(e->arguments[n].storage);
     kiln_event_release(e->arguments[n].ready);
@@ -195,6 +201,7 @@ static kiln_error *complete_on_gpu(kiln_completion *completion, kiln_error *erro
   execution *e = (execution *)((char *)completion - offsetof(execution, completion));
   if (!error) error = failure_of_inputs(e);
   if (error) kiln_note_failure(error);
+  if (error && gpu_network_of(e)) gpu_network_of(e)->abandon(error);
   free_execution(e);
   return error;
 }
@@ -202,7 +209,8 @@ static kiln_error *complete_on_gpu(kiln_completion *completion, kiln_error *erro
 /* The program is only queued, and the next one may follow it at once. */
 static void leave_to_gpu(execution *e, kiln_error *error) {
   stop_using_memory(e, kiln_storage_release_in_order);
-  e->completion = (kiln_completion){.finish = complete_on_gpu, .done = e->done};
+  STORE(e->watch.started_at, 0); /* Ctrl-C allows it no less time for being behind others. */
+  e->completion = (kiln_completion){.finish = complete_on_gpu, .done = e->done, .started_at = &e->watch.started_at};
   kiln_stream_then(stream_of(e), &e->completion, error);
 }
 
@@ -303,6 +311,7 @@ static execution *new_execution(kiln_program *program, const kiln_member *member
   e->buffers = (void **)(e->arguments + slots);
   e->channels = (kiln_channel *)(e->buffers + program->binding_count);
   if (channel_bytes) memcpy(e->channels, call->channels, channel_bytes);
+  e->watch.network = gpu_network_of(e);
   if (program->is_interruptible) kiln_watch_begin(&e->watch);
   return e;
 }

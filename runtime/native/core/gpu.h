@@ -55,6 +55,7 @@ typedef struct kiln_completion {
   /* Lets go of what the work used, this record too. It takes the error so far, and returns the last word. */
   kiln_error *(*finish)(struct kiln_completion *, kiln_error *);
   kiln_event *done; /* It may be NULL. The completion owns a reference. */
+  int64_t *started_at; /* If set, it gets the time when the work before this has ended. */
   kiln_error *error;
   kiln_stream *stream;
   kiln_mark mark;

@@ -29,6 +29,14 @@ static void on_interrupt(int number) {
   pythons.sa_handler(number);
 }
 
+static void cancel(kiln_watch *watch) {
+  STORE(watch->is_cancelled, 1);
+  if (!watch->network) return;
+  kiln_error *cause = kiln_error_new(KILN_CANCELLED, "The program was interrupted.");
+  watch->network->abandon(cause);
+  kiln_error_release(cause);
+}
+
 /* Returns whether any work from before the interrupt is left. */
 static bool cancel_overdue(void) {
   bool is_any_left = false;
@@ -37,7 +45,7 @@ static bool cancel_overdue(void) {
   for (kiln_watch *watch = watched; watch; watch = watch->next) {
     if (watch->interrupts == LOAD(interrupts)) continue;
     int64_t started_at = LOAD(watch->started_at);
-    if (started_at && started_at < deadline && LOAD(interrupted_at) < deadline) STORE(watch->is_cancelled, 1);
+    if (started_at && started_at < deadline && LOAD(interrupted_at) < deadline) cancel(watch);
     is_any_left = true;
   }
   pthread_mutex_unlock(&lock);

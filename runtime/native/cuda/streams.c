@@ -77,6 +77,7 @@ kiln_error *kiln_mark_await(kiln_mark mark) {
 
 static void complete(kiln_job *job) {
   kiln_completion completion = *(kiln_completion *)job;
+  if (completion.started_at) STORE(*completion.started_at, kiln_nanoseconds());
   kiln_error *late = completion.mark.stream ? kiln_mark_await(completion.mark) : kiln_stream_synchronize(completion.stream);
   if (completion.error) kiln_error_release(late);
   kiln_error *error = completion.finish((kiln_completion *)job, completion.error ?: late);

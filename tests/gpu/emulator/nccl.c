@@ -101,9 +101,23 @@ static void fold(const batch *b, char *total, char *part) {
   }
 }
 
+static int scribble(char *target, size_t size) {
+  char *garbage = memset(malloc(size + 1), 0x5A, size);
+  int status = emulator_copy_now(target, garbage, size);
+  return free(garbage), status;
+}
+
+/* An aborted kernel ends as if all were well. */
+static int leave_garbage(const batch *b) {
+  int status = b->parts ? scribble(b->target, b->part_size * (b->reducer == GATHER ? b->comm->ranks : 1)) : 0;
+  for (const message *m = b->messages; m < b->messages + b->count && !status; m++)
+    if (!m->is_send) status = scribble(m->data, m->size);
+  return status;
+}
+
 static int run(void *argument) {
   batch *b = argument;
-  if (__atomic_load_n(&b->comm->is_aborted, __ATOMIC_SEQ_CST)) return 0;
+  if (__atomic_load_n(&b->comm->is_aborted, __ATOMIC_SEQ_CST)) return leave_garbage(b);
   for (int is_send = 1; is_send >= 0; is_send--)
     for (int *n = &b->finished[is_send]; *n < b->count; ++*n) {
       int status = b->messages[*n].is_send == is_send ? transfer(b->comm, b->messages[*n]) : 0;
