@@ -19,7 +19,7 @@ def access_cost(stride: int | None, width: int) -> float:
     """Instructions to load `width` elements. A stride of None is an irregular one."""
     if stride is not None and abs(stride) <= 1:
         return 1 + (stride < 0)
-    return 2 * stride if stride is not None and 0 < stride <= WIDEST_SHUFFLED_STRIDE else 2 * width
+    return 2 * abs(stride) if stride and abs(stride) <= WIDEST_SHUFFLED_STRIDE else 2 * width
 
 
 def tile_side(dtype: DType) -> int:
@@ -58,6 +58,9 @@ class VectorCosts:
 
     def width(self, axis: Value | None) -> int:
         """The lanes of one machine vector along `axis`."""
+        if axis and self.nest.serial and axis.extent < 2 * self.lanes:
+            # A load would stall on the store that it overlaps, so the vectors must fit exactly.
+            return min(self.lanes, axis.extent & -axis.extent)
         return min(self.lanes, power_of_two_below(axis.extent)) if axis else 1
 
     def tile_axis(self, axis: Value | None) -> Value | None:

@@ -73,7 +73,7 @@ def _primitive(f: Function, value: Primitive, args: Sequence[str], width: int) -
     is_extreme = op in ("min", "max") and dtype.is_float
     if is_extreme and (quick := _against_constant(f, value, args, width)):
         return quick
-    if is_extreme and width * dtype.itemsize >= 64 and value.builder.has_scale:
+    if is_extreme and value.builder.has_scale:
         return avx512.extreme(f, op, dtype, args, width)
     if op == "scale":
         return avx512.scale(f, dtype, args, width)

@@ -141,13 +141,13 @@ class Memory:
 
         if stride == -1:
             return f.shuffle(type_name, at(1 - width), "poison", range(width - 1, -1, -1))
-        if 1 < stride <= WIDEST_SHUFFLED_STRIDE and width > 2:
-            # Two overlapping loads cover the span without reading past its last element.
-            span = (width - 1) * stride + 1
-            half = width * (1 if stride == 2 else 2)
-            picks = [n if n < half else n + 2 * half - span for n in range(0, span, stride)]
-            halves = vector(scalar, half)
-            return f.shuffle(halves, at(0, halves), at(span - half, halves), picks)
+        if 1 < (step := abs(stride)) <= WIDEST_SHUFFLED_STRIDE and width > 2:
+            # Two overlapping loads cover the span without reading past either end.
+            span, half = (width - 1) * step + 1, width * (1 if step == 2 else 2)
+            picks = [n if n < half else n + 2 * half - span for n in range(0, span, step)]
+            halves, low = vector(scalar, half), min((width - 1) * stride, 0)
+            both = at(low, halves), at(low + span - half, halves)
+            return f.shuffle(halves, *both, picks[:: stride // step])
         if width >= _FEWEST_COPIED_LANES:
             slot = f.stack_slot(width * align)
             self._copy_lanes(scalar, width, (start, stride), (slot, 1))

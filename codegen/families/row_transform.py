@@ -47,7 +47,13 @@ def match(nest: Nest, target: Target) -> Rows | None:
 def schedules(r: Rows) -> Iterator[TransformSchedule]:
     width, offset = tile_side(r.fold.args[0].dtype), r.nest.stores[0].offset
     long = [axis for axis in r.rows if axis.extent >= width]
-    long.sort(key=lambda axis: (-axis.extent % width > axis.extent / 4, stride(offset, axis) or 0))
+
+    def rank(axis: Value) -> tuple[bool, int]:
+        """Rows that are neighbours in memory need no transposing, which is worth wasted lanes."""
+        step = stride(offset, axis) or 0
+        return -axis.extent % width > axis.extent / (2 if 0 < step <= 2 else 4), step
+
+    long.sort(key=rank)
     is_parallel = volume(r.nest.grid) >= _FEWEST_SHARED_POINTS
     yield TransformSchedule(tuple(long[:1]) or r.rows, width, is_parallel)
 

@@ -222,8 +222,12 @@ def _without_short_axes(loops: Loops) -> Loops:
     nest = loops.nest
     short = [axis for axis in nest.regions.axes if axis.extent <= _LONGEST_SHORT_ROW]
     long = [axis for axis in nest.regions.axes if axis not in short]
-    if not short or nest.serial or loops.scans or nest.regions.trips(-1) < _FEWEST_UNROLLED_POINTS:
+    if not short or loops.scans or nest.regions.trips(-1) < _FEWEST_UNROLLED_POINTS:
         return loops
+    if nest.serial:
+        is_odd = all(x.extent % 2 and x not in nest.serial for x in short)
+        is_small = set(long) == set(nest.serial) and unrolled_size(nest, long) <= _MOST_UNROLLED
+        return Loops(unroll(nest, long)[0], loops.target) if is_odd and is_small else loops
     axis = min(reversed(nest.grid), key=loops.cost, default=None)
     if axis is None or unrolled_size(nest, long) > _MOST_UNROLLED:
         return loops

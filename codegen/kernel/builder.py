@@ -128,7 +128,7 @@ class ValueBuilder(IndexBuilder):
         """Simplifications of integers, for when the last argument is a constant."""
         x, constant = args[0], args[-1]
         if not isinstance(constant, Constant):
-            return None
+            return self._range_test(x, constant) if opcode == "and" else None
         if isinstance(x, Constant):
             if opcode in COMPARISONS:
                 return self.constant(COMPARISONS[opcode](x.literal, constant.literal), PRED)
@@ -138,6 +138,16 @@ class ValueBuilder(IndexBuilder):
             return x
         if x.dtype is PRED and opcode in ("and", "or"):
             return x if constant.literal == (opcode == "and") else constant
+        return None
+
+    def _range_test(self, lower: Value, upper: Value) -> Value | None:
+        """0 <= x and x <= n, as one unsigned comparison."""
+        match lower, upper:
+            case (
+                Primitive(opcode="le", args=(Constant(literal=0), x)),
+                Primitive(opcode="le" | "lt" as relation, args=(same, Constant(literal=limit))),
+            ) if x is same and x.dtype.is_signed and limit >= 0:
+                return self.apply(relation, x.view(x.dtype.storage), limit)
         return None
 
     def library(self, function: str, *args: Value) -> Value:

@@ -9,9 +9,10 @@ import collections
 from jax_kiln.codegen.analysis import dataflow
 from jax_kiln.codegen.analysis.dataflow import Array, Lifetimes, MayShare, array_of, inputs_of
 from jax_kiln.codegen.analysis.loop_state import invariant_numbers
-from jax_kiln.hlo.builder import Builder
-from jax_kiln.hlo.ir import Computation, Module
+from jax_kiln.hlo.builder import Builder, copy_of
+from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
 
+_FILLING = ("constant", "broadcast")
 _STILL_NEEDED = "it is updated while its old value is still needed"
 _NOT_OURS = "it is updated, but the original is an argument or a constant, and must stay"
 _HELD_TWICE = "the same value is kept in two places"
@@ -19,6 +20,15 @@ _HELD_TWICE = "the same value is kept in two places"
 
 def _is_borrowed(array: Array) -> bool:
     return dataflow.is_given(array.instruction)
+
+
+def _copy(b: Builder, x: Instruction, cause: str, source: Source | None = None) -> Instruction:
+    """An array that is filled with one value is filled again, which reads nothing."""
+    if x.opcode == "fusion" and all(each.opcode in _FILLING for each in x.called[0].instructions):
+        again = x.clone([])
+        again.name, again.called = x.name, (copy_of(x.called[0]),)
+        return b.append(again)
+    return dataflow.copy(b, x, x.shape, cause, source)
 
 
 def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Array]) -> None:
@@ -35,7 +45,7 @@ def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Array]) 
             is_last = last_reader[array] is each and array not in results
             if array.shape.nbytes and not (is_ours and is_last and counts[array] == 1):
                 x, cause = inputs[number], _STILL_NEEDED if is_ours else _NOT_OURS
-                copies[number] = dataflow.copy(b, x, x.shape, cause, each.source)
+                copies[number] = _copy(b, x, cause, each.source)
                 counts[array] -= 1
         dataflow.replace_inputs(b, each, copies)
         b.append(each)
@@ -46,7 +56,7 @@ def _copy_results(computation: Computation, numbers: list[int], cause: str) -> N
     b, results = Builder(), list(computation.results)
     b.instructions = computation.instructions
     for number in numbers:
-        results[number] = dataflow.copy(b, results[number], results[number].shape, cause)
+        results[number] = _copy(b, results[number], cause)
     dataflow.replace_results(b, computation, results)
 
 

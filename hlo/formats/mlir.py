@@ -139,13 +139,14 @@ def shape_of(mlir_type: Any) -> Shape:
     return Shape(_dtype(match[2]), tuple(map(int, match[1].split("x")[:-1])))
 
 
-def elements(attribute: Any) -> Array:
+def elements(attribute: Any, shape: Shape | None = None) -> Array:
     """A dense constant's elements in order. A splat has just one."""
-    dtype = shape_of(attribute.type).dtype
+    shape = shape or shape_of(attribute.type)
+    dtype = shape.dtype
     if dtype.wide is dtype and (dtype.is_float or dtype.is_integer):
         array = np.asarray(attribute)
         return np.array(array.flat[:1] if attribute.is_splat else array, dtype.numpy).reshape(-1)
-    return printed_elements(str(attribute), shape_of(attribute.type))
+    return printed_elements(str(attribute), shape)
 
 
 def raw_elements(data: Array, shape: Shape) -> Array:

@@ -93,13 +93,14 @@ def _constant(b: Builder, op: Operation) -> Instruction:
     if shape.dtype.is_complex:  # The bindings cannot even return such an attribute.
         elements = mlir.printed_elements(op.mlir.get_asm(use_local_scope=True), shape)
     else:
-        elements = mlir.elements(op.attribute("value"))
+        elements = mlir.elements(op.attribute("value"), shape)
     return constant_of(b, elements, shape.dims)
 
 
 def constant_of(b: Builder, elements: Array, dims: Dims) -> Instruction:
-    if Literal(elements).is_splat:
-        return b.broadcast(b.constant(elements[0]), dims, ())
+    if len(elements) == 1 or Literal(elements).is_splat:
+        scalar = b.constant(elements[0])
+        return b.broadcast(scalar, dims, ()) if dims else scalar
     if len(dims) > MOST_NUMPY_DIMENSIONS:
         return b.reshape(b.constant(elements), dims)
     return b.constant(elements.reshape(dims))

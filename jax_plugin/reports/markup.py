@@ -34,6 +34,13 @@ def card(title: str, body: str) -> str:
     return f'<section class="card"><h2>{title}</h2>{body}</section>' if body else ""
 
 
+def folded(rows: Sequence[str], seconds: Sequence[float], shown: int) -> str:
+    """The first rows, and the rest behind a click."""
+    title = f"{len(rows) - shown:,} more, which take {duration(sum(seconds[shown:]))}"
+    rest = f"<details><summary>{title}</summary>{''.join(rows[shown:])}</details>"
+    return "".join(rows[:shown]) + rest * (len(rows) > shown)
+
+
 def figures(named: Mapping[str, str]) -> str:
     cards = (
         f'<div class="card"><b>{x}</b><span class="faint">{name}</span></div>'

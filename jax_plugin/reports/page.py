@@ -56,14 +56,11 @@ def _kernel(kernel: Kernel, slowest: float) -> str:
 def kernel_rows(kernels: Sequence[Kernel]) -> str:
     slowest = max((each.seconds for each in kernels), default=0) or 1
     rows = [_kernel(each, slowest) for each in kernels]
-    if rest := kernels[_FIRST_KERNELS:]:
-        title = f"{len(rest):,} more, which take {duration(sum(x.seconds for x in rest))}"
-        others = "".join(rows[_FIRST_KERNELS:])
-        rows[_FIRST_KERNELS:] = [f"<details><summary>{title}</summary>{others}</details>"]
+    listed = markup.folded(rows, [each.seconds for each in kernels], _FIRST_KERNELS)
     return (
         f'<div class="row faint"><span>kernel</span><span>source</span>{numbers("runs")}'
         f"<span>time</span>{numbers('measured', 'predicted')}<span>bound by</span>"
-        f"{numbers('roofline')}</div>{''.join(rows)}"
+        f"{numbers('roofline')}</div>{listed}"
     )
 
 

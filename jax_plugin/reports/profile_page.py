@@ -9,6 +9,7 @@ from jax_kiln.reports.profile import Function, Profile
 from jax_kiln.reports.table import count, duration
 
 _FUNCTIONS_WITH_KERNELS = 30
+_FIRST_FUNCTIONS = 12
 _UNCHANGED = "No array changed its shape or type."
 
 
@@ -44,7 +45,8 @@ def to_page(profile: Profile) -> str:
         '<div class="row function faint"><span>function</span><span>first called at</span>'
         f"<span>time</span>{numbers('calls', 'run', 'compiles', 'compile')}</div>"
     )
-    rows = (_function(x, costliest, n < _FUNCTIONS_WITH_KERNELS) for n, x in enumerate(functions))
+    rows = [_function(x, costliest, n < _FUNCTIONS_WITH_KERNELS) for n, x in enumerate(functions)]
+    listed = markup.folded(rows, [each.seconds for each in functions], _FIRST_FUNCTIONS)
     named = {
         "in all": duration(profile.seconds),
         "in programs": duration(profile.run_seconds),
@@ -55,7 +57,7 @@ def to_page(profile: Profile) -> str:
     parts = [
         f'<p class="faint">{escape(where)}</p>',
         markup.figures(named),
-        markup.card("Functions", header + "".join(rows) if functions else ""),
+        markup.card("Functions", header + listed if functions else ""),
         markup.lines(profile.lines, profile.run_seconds),
         markup.findings(profile.findings),
     ]

@@ -13,7 +13,7 @@ from jax_kiln.codegen.kernel.blocks import block_sizes
 from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.codegen.kernel.values import Load, only, reachable, stride, volume
-from jax_kiln.codegen.target import Target, VectorTarget
+from jax_kiln.codegen.target import CYCLES_PER_SECOND, Target, VectorTarget
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import ceil_div
@@ -104,11 +104,11 @@ def _cycles(p: Product, target: VectorTarget) -> float:
 
 def _wanted_tasks(p: Product, target: VectorTarget) -> float:
     points = volume(p.nest.grid)
-    seconds = 2 * points * volume(p.k) / target.matrix_flops_per_second
+    seconds = volume(p.batch) * _cycles(p, target) / CYCLES_PER_SECOND
     seconds += compute_seconds(target, points * sum(map(is_arithmetic, p.nest.values)))
     moved = sum(volume((*p.batch, *x, *y)) for x, y in ((p.m, p.k), (p.k, p.n), (p.m, p.n)))
     seconds += memory_seconds(target, moved * p.a.dtype.itemsize)
-    return min(enough_tasks(target), seconds / (2 * SECONDS_PER_TASK))
+    return min(enough_tasks(target), seconds / SECONDS_PER_TASK)
 
 
 def _schedule(

@@ -33,6 +33,13 @@ def test_each_result_gets_memory_of_its_own():
     assert sorted(optimized(entry)[0]) == ["abs", "copy", "copy"]
 
 
+def test_zeros_that_are_needed_twice_are_filled_twice():
+    entry = """zero = f32[] constant(0)
+      zeros = f32[4096] broadcast(zero), dimensions={}
+      ROOT r = (f32[4096], f32[4096]) tuple(zeros, zeros)"""
+    assert optimized(entry)[0] == ["broadcast", "broadcast"]
+
+
 def test_an_update_of_an_array_that_nothing_else_reads_needs_no_copy():
     entry = UPDATE.replace(
         "updated = f32[4096] dynamic-update-slice(x",
