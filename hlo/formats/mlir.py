@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext, _mlirHlo
+from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.dtypes import DType
@@ -40,7 +40,7 @@ def context() -> Any:
         fresh.append_dialect_registry(registry)
         for dialect in (sdy, chlo, stablehlo):
             dialect.register_dialect(fresh)
-        mhlo.register_mhlo_dialect(fresh)
+        _mlirHlo.register_mhlo_dialect(fresh)  # Its Python classes are slow to import.
         _per_thread.context, _per_thread.uses_left = fresh, _USES_PER_CONTEXT
     _per_thread.uses_left -= 1
     return _per_thread.context

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import logging
 import threading
 from typing import Any
 
@@ -21,6 +22,8 @@ from jax_kiln.reports.report import Finding, Kernel
 from jax_kiln.runtime.executables import Executable
 from jax_kiln.runtime.loading.loader import LoadedProgram
 from jax_kiln.runtime.profiling.tallies import Measured, Tallies
+
+_log = logging.getLogger("jax_kiln")
 
 _EVENTS = "/jax/core/compile/"
 _LAST_EVENT = f"{_EVENTS}backend_compile_duration"
@@ -114,11 +117,13 @@ class Recorder:
             while self._arrivals:
                 loaded, compiled, tallies = self._arrivals.pop(0)
                 executable = entry_points.executables[loaded]
+                outline, stored = _signature_of(executable), None if compiled else executable
                 if compiled:
                     self._machine = describe_machine(compiled)
-                    outline, stored = Outliner(compiled, site).outline(), None
-                else:
-                    outline, stored = _signature_of(executable), executable
+                    try:
+                        outline = Outliner(compiled, site).outline()
+                    except Exception:  # The user's program, which may have run for hours, goes on.
+                        _log.exception("kiln cannot profile the kernels of %s.", outline.name)
                 self._records.append(_Record(tallies, outline, stored, site, seconds))
                 seconds = 0
 

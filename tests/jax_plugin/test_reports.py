@@ -3,6 +3,7 @@ import importlib
 import json
 import linecache
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,20 @@ def test_explaining_compiles_once(monkeypatch):
     monkeypatch.setattr(executables, "build", lambda x, *rest: built.append(x) or build(x, *rest))
     jax_kiln.explain(lambda x: model(x) + 1, X)
     assert [module.name for module in built] == ["jit__lambda"]
+
+
+def fields_of(value, path=""):
+    if isinstance(value, dict):
+        return {x for name, each in value.items() for x in fields_of(each, f"{path}.{name}")}
+    if isinstance(value, list):
+        return {x for each in value for x in fields_of(each, f"{path}[]")}
+    return {(path, "text" if isinstance(value, str) else "number")} if value is not None else set()
+
+
+def test_the_json_has_every_field_of_its_first_version():
+    stored = json.loads((Path(__file__).parents[1] / "runtime/stored/explain-1.json").read_text())
+    written = json.loads(jax_kiln.explain(model, X).to_json())
+    assert written["format_version"] == 1 and fields_of(stored) <= fields_of(written)
 
 
 def test_explaining_donates_nothing():
