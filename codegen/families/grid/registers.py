@@ -90,7 +90,8 @@ class Registers:
         if len(only(Fold, nest.values)) > 1 or p.batch or not len(p.m) == len(p.n) == len(p.k) == 1:
             return
         m, n, k = (self.block_size(axis) for axis in (*p.m, *p.n, *p.k))
-        if (m + n) * k * p.a.dtype.itemsize <= self.target.shared_bytes * 2 // 3:
+        fits = (m + n) * k * p.a.dtype.itemsize <= self.target.shared_bytes * 2 // 3
+        if fits and p.a.dtype.is_float:
             for each in sorted((p, p.swapped()), key=lambda x: nest.grid.index(x.m[0])):
                 yield Tile({each.m[0]: 0, each.n[0]: 1}, each)
 

@@ -50,9 +50,10 @@ def _in_loops(p: ProgramBuilder, nest: Nest, target: TileTarget) -> None:
         tensor_product.build(product, dataclasses.replace(schedule, stages=_STAGES), p)
         return
     tiling = next(thread_tiles.schedules(thread_tiles.Tiles(nest, target))).tiling
-    last = [*nest.serial, *(scan.axes[0] for scan in only(Scan, nest.regions.main.values))]
-    order = tuple(sorted(tiling.order, key=last.__contains__))
-    p.add(Compute(nest, dataclasses.replace(tiling, order=order, shares=())))
+    scanned = [scan.axes[0] for scan in only(Scan, nest.regions.main.values)]
+    order = tuple(sorted(tiling.order, key=lambda x: (x in scanned, x in nest.serial)))
+    blocks = tuple(x for x in tiling.blocks if x.axis in scanned or x.axis not in nest.serial)
+    p.add(Compute(nest, dataclasses.replace(tiling, order=order, blocks=blocks, shares=())))
 
 
 def write(
