@@ -38,6 +38,7 @@ _INTEGER_FOLDS: dict[str, Callable[..., int]] = {
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert,
     "min": min, "max": max,
 }  # fmt: skip
+_SHIFTS: dict[str, Callable[..., int]] = {"shl": operator.lshift, "shr": operator.rshift}
 _INTEGER_IDENTITIES = {
     "add": 0,
     "sub": 0,
@@ -132,6 +133,8 @@ class ValueBuilder(IndexBuilder):
         if isinstance(x, Constant):
             if opcode in COMPARISONS:
                 return self.constant(COMPARISONS[opcode](x.literal, constant.literal), PRED)
+            if opcode in _SHIFTS and 0 <= constant.literal < x.dtype.bits:
+                return x.like(_SHIFTS[opcode](x.literal, constant.literal))
             if opcode in _INTEGER_FOLDS:
                 return x.like(_INTEGER_FOLDS[opcode](*[x.literal, constant.literal][: len(args)]))
         if _INTEGER_IDENTITIES.get(opcode) == constant.literal:
