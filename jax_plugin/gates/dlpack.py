@@ -13,6 +13,7 @@ import numpy as np
 from jax._src import array, dlpack
 
 from jax_kiln._native import ffi, lib
+from jax_kiln.platforms import is_kiln
 from jax_kiln.runtime.native_calls import raise_if_error
 
 _OURS = {"cpu": "kiln", "cuda": "kiln_cuda"}
@@ -76,15 +77,18 @@ class _Jaxlib:
     def dlpack_managed_tensor_to_buffer(
         self, tensor: Any, device: Any, stream: Any, copy: bool | None, *rest: Any
     ) -> Any:
-        """jaxlib copies only for its own platforms, so a copy goes by way of one of them."""
-        take = functools.partial(self._real.dlpack_managed_tensor_to_buffer, tensor)
-        if device.platform != "kiln" or copy is False:
-            return take(device, stream, copy, *rest)
+        """jaxlib's way to copy is not in the C API, so kiln copies when it is asked for a view."""
+        take = functools.partial(self._real.dlpack_managed_tensor_to_buffer, tensor, device, stream)
+        if copy is False or not (is_kiln(device.client) and device.device_kind == "cpu"):
+            return take(copy, *rest)
         if not copy:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # The data is misaligned.
-                return take(device, stream, False, *rest)
-        copied = take(jax.local_devices(backend="cpu")[0], stream, True, *rest)
-        return jax.device_put(np.asarray(copied), device)
+                return take(False, *rest)
+        lib.pjrt_copy_views(True)
+        try:
+            return take(False, *rest)
+        finally:
+            lib.pjrt_copy_views(False)
 
 
 def _is_on_xla(place: Any) -> bool:

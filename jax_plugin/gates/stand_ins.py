@@ -17,12 +17,12 @@ def open_gate(platforms: Sequence[str]) -> None:
 
     # A factory would not do: NVIDIA's plugin, if it is installed, may register later.
     def start_kiln_instead(platform: str) -> Any:
-        return start(modes.get(platform, platform))
+        return xla_bridge._backends.get(platform) or start(modes.get(platform, platform))
 
     xla_bridge._init_backend = start_kiln_instead
-    names = [STAND_INS.get(name, name) for name in selected()]
-    if "cuda" in modes:
-        names = ["cuda" if name == "gpu" else name for name in names]
-        # JAX would pass over `cuda` in silence, where kiln says what is missing.
+    for name, mode in modes.items():
+        xla_bridge._alias_to_platforms[mode] = list(dict.fromkeys([name, "cpu"]))
+    if "cuda" in modes:  # JAX would pass over it in silence, where kiln says what is missing.
         hardware_utils.has_visible_nvidia_gpu = lambda: True
-    jax.config.update("jax_platforms", ",".join(dict.fromkeys(names or [*modes][::-1])))
+    if not selected():
+        jax.config.update("jax_platforms", ",".join(reversed(modes.values())))

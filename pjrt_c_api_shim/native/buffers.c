@@ -99,6 +99,10 @@ ENTRY(Client_CreateUninitializedBuffer, kiln_client *client; pjrt_list dims; int
   return NULL;
 }
 
+static _Thread_local bool copies_views;
+
+void pjrt_copy_views(bool is_wanted) { copies_views = is_wanted; }
+
 GROWN_ENTRY(Client_CreateViewOfDeviceBuffer, sizeof(void *), kiln_client *client; void *data; pjrt_list dims;
       int32_t type; memory_layout *layout; kiln_device *device; void (*give_back)(void *, void *); void *argument;
       intptr_t stream; BUFFER; kiln_memory *memory;) {
@@ -107,6 +111,13 @@ GROWN_ENTRY(Client_CreateViewOfDeviceBuffer, sizeof(void *), kiln_client *client
   RETURN_IF_ERROR(make_shape(a->type, a->dims, a->layout, &shape));
   RETURN_IF_ERROR(choose_memory(a->device, &memory));
   REQUIRE(a->data || !kiln_shape_nbytes(&shape), "data");
+  if (copies_views) {
+    int64_t strides[shape.rank + 1];
+    kiln_shape_strides(&shape, strides);
+    RETURN_IF_ERROR(kiln_buffer_from_host(&shape, memory, a->data, strides, &a->buffer));
+    if (a->give_back) a->give_back(a->data, a->argument);
+    return NULL;
+  }
   if ((uintptr_t)a->data % 16) /* jaxlib looks for these words, and then copies. */
     return kiln_error_new(KILN_INVALID_ARGUMENT, "The data is not aligned to 16 bytes.");
   kiln_storage *storage = kiln_storage_borrow(memory, a->data, kiln_shape_nbytes(&shape), a->give_back, a->argument);

@@ -207,3 +207,6 @@ void pjrt_dlpack_ask(void);
 kiln_error *pjrt_dlpack_take(uint8_t type_code, intptr_t stream, void **tensor);
 /* The destructor of a capsule that holds one. */
 void pjrt_dlpack_destroy_capsule(void *capsule);
+
+/* While this is on, a view of host memory that this thread asks for is a copy, and need not be aligned. */
+void pjrt_copy_views(_Bool);

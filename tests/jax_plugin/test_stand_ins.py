@@ -31,7 +31,11 @@ assert jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: 2) == 1
 y = jnp.asarray(x) * 2
 for view in np.asarray(memoryview(y)), np.from_dlpack(y):
     assert view.ctypes.data == y.unsafe_buffer_pointer()
-assert (jnp.from_dlpack(x) == x).all()
+line = np.arange(9, dtype="f4")
+copies = [jnp.from_dlpack(line[1:]), jnp.from_dlpack(line[:8].reshape(2, 4).T, copy=True)]
+line[:] = 0
+assert [each.sum() for each in copies] == [36, 28] and copies[1][1, 1] == 5
+assert jax.config.jax_platforms == "kiln_as_cpu"
 
 scale = jax.extend.core.Primitive("scale")
 scale.def_abstract_eval(lambda a: a)
@@ -50,6 +54,8 @@ print(jax.default_backend(), len(jax.devices("cpu")), backends())
     ("variable", "setting", "expected"),
     [
         ("kiln_as_cpu", "cpu", {"cpu": True}),
+        ("kiln_as_cpu", "kiln_as_cpu,cpu", {"cpu": True}),
+        ("kiln_as_cpu", "", {"cpu": True}),
         (None, "kiln_as_cpu", {"cpu": True}),
         ("kiln", "kiln", {"kiln": True, "cpu": False}),
     ],
