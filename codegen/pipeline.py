@@ -15,15 +15,19 @@ from jax_kiln.codegen.passes.assign_layouts import assign_layouts
 from jax_kiln.codegen.passes.choose_layouts import choose_layouts
 from jax_kiln.codegen.passes.expand_ops import expand_ops
 from jax_kiln.codegen.passes.expand_reducers import expand_reducers
+from jax_kiln.codegen.passes.find_scans import find_scans
 from jax_kiln.codegen.passes.flatten_tuples import flatten_tuples
 from jax_kiln.codegen.passes.fuse import fuse
 from jax_kiln.codegen.passes.fuse_attention import fuse_attention
+from jax_kiln.codegen.passes.fuse_column_sums import fuse_column_sums
 from jax_kiln.codegen.passes.fuse_loops import fuse_loops
 from jax_kiln.codegen.passes.hoist_copies import hoist_copies
 from jax_kiln.codegen.passes.inline_calls import inline_calls
 from jax_kiln.codegen.passes.insert_copies import insert_copies
+from jax_kiln.codegen.passes.join_launches import join_launches
 from jax_kiln.codegen.passes.mask_updates import mask_updates
 from jax_kiln.codegen.passes.merge_concatenates import merge_concatenates
+from jax_kiln.codegen.passes.narrow_results import narrow_results
 from jax_kiln.codegen.passes.overlap_transfers import overlap_transfers
 from jax_kiln.codegen.passes.pack_invariants import pack_invariants
 from jax_kiln.codegen.passes.partition import partition
@@ -53,7 +57,9 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         flatten_tuples,
         remove_empty_arrays,
         simplify,
+        partial(find_scans, target=target),
         merge_concatenates,
+        partial(narrow_results, target=target),
         partial(expand_ops, target=target),
         partial(pack_invariants, target=target),
         partial(simplify_loops, target=target),
@@ -64,6 +70,7 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         remove_idle_copies,
         alias_donors,
         partial(fuse, target=target, policy=options.fusion),
+        partial(fuse_column_sums, target=target, policy=options.fusion),
         remove_barriers,
         alias_branches,
         partial(choose_layouts, target=target),
@@ -74,7 +81,8 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         partial(overlap_transfers, seconds=timer, extra_bytes=options.overlap_bytes),
         partial(insert_copies, may_share=kernels.may_share),
         partial(fuse_loops, kernels=kernels, policy=options.fusion),
-        partial(alternate_buffers, may_share=kernels.may_share),
+        partial(alternate_buffers, may_share=kernels.may_share, always=target.joins_programs),
+        partial(join_launches, kernels=kernels, policy=options.fusion),
     ]
 
 

@@ -105,3 +105,5 @@ class TileTarget(Target):
 
     multiprocessors: int
     shared_bytes: int
+    factor_types: tuple[DType, ...]
+    """Narrow types that tensor cores multiply as they are."""

@@ -22,6 +22,7 @@ class DType:
         self.is_complex = self.kind == "complex"
         self.is_signed = self.kind == "signed"
         self.is_integer = self.kind in ("signed", "unsigned")
+        self.has_atomics = self.is_integer and self.bits >= 32
 
     def __repr__(self) -> str:
         return self.name

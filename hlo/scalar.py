@@ -229,6 +229,9 @@ class KernelBuilder(ScalarBuilder, Protocol):
     def fourier(self, axis: Value, z: Value, root: Value) -> Value:
         """The forward transform of `z` along `axis`. `root` is read from a table of them."""
 
+    def eliminate(self, method: str, axes: Index, args: Sequence[Value]) -> list[Value]:
+        """The results of `eliminate`, whose matrix has the first two of `axes`."""
+
     def current(self, leaf: int, index: Index, grid: Index) -> Value:
         """What the result holds now, for a kernel that updates it in place."""
 

@@ -112,6 +112,12 @@ def copy(
     return b.append(fusion)
 
 
+def joined_in(fusion: Instruction) -> list[Instruction]:
+    """The fusions that share this one's launch, if that is all that it is."""
+    is_joined = fusion["kind"] == "kCustom"
+    return [x for x in fusion.called[0].instructions if x.opcode == "fusion"] if is_joined else []
+
+
 def is_copy(x: Instruction) -> bool:
     return x.opcode == "fusion" and [each.opcode for each in x.called[0].instructions] == [
         "parameter",

@@ -1,14 +1,17 @@
 """Flops, transcendentals and bytes."""
 
+import math
 from typing import NamedTuple
 
+from jax_kiln.codegen.analysis.dataflow import joined_in
 from jax_kiln.codegen.cost import custom
 from jax_kiln.codegen.loops.lowering import loop_in
 from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import transfer_kind
 
-_PARTIAL_READS = ("slice", "dynamic-slice", "gather")
+_ONE_FOR_ONE = (Family.ELEMENTWISE, Family.MOVEMENT)
 
 
 class Counts(NamedTuple):
@@ -20,31 +23,44 @@ class Counts(NamedTuple):
         return Counts(*(mine + theirs * times for mine, theirs in zip(self, other, strict=True)))
 
 
+def _bytes_written(root: Instruction, updated: int) -> int:
+    """An update in place writes only what changes, and a scatter reads that first."""
+    if not updated:
+        return root.shape.nbytes
+    if root.opcode == "dynamic-update-slice":
+        return root.operands[1].shape.nbytes
+    leaves, count = root.shape.leaves(), root.operands[updated + 1].shape.size
+    changed = sum(min(count, x.size) * x.dtype.itemsize for x in leaves[:updated])
+    return 2 * changed + sum(x.nbytes for x in leaves[updated:])
+
+
 def _bytes_accessed(fused: Computation) -> int:
-    """A slice reads only what it keeps, and an update in place writes only what changes."""
-    root, users = fused.root, fused.users()
-    updated = OPS[root.opcode].updated_operands(root)
-    if root.opcode == "scatter":
-        total = 2 * sum(x.shape.nbytes for x in root.operands[-updated:])
-    else:
-        total = root.operands[1].shape.nbytes if updated else root.shape.nbytes
-    for parameter in fused.parameters[updated:]:
-        reads = (
-            user if user.opcode in _PARTIAL_READS and user.operands[0] is parameter else parameter
-            for user in users[parameter]
-        )
-        total += min(parameter.shape.nbytes, sum(read.shape.nbytes for read in reads))
-    return total
+    """Each byte counts once. Under a slice or a gather, only as many are read as it keeps."""
+    updated = OPS[fused.root.opcode].updated_operands(fused.root)
+    wanted = {fused.root: math.inf}  # How many elements, with any repeats.
+    for x in reversed(fused.instructions):
+        is_one_for_one = x.operands and OPS[x.opcode].family in _ONE_FOR_ONE
+        count = min(wanted.get(x, 0), x.shape.size) if is_one_for_one else math.inf
+        for n, operand in enumerate(x.operands):
+            is_index = n and x.opcode == "gather"
+            wanted[operand] = wanted.get(operand, 0) + (math.inf if is_index else count)
+    read = (
+        min(x.shape.nbytes, wanted.get(x, 0) * x.dtype.itemsize) for x in fused.parameters[updated:]
+    )
+    return _bytes_written(fused.root, updated) + int(sum(read))
 
 
 def count_fusion(fusion: Instruction) -> Counts:
     (fused,) = fusion.called
+    if joined_in(fusion):
+        return _count_computation(fused)
     if loop := loop_in(fusion):  # Its state stays in registers, and its arrays pass by once.
         nbytes = sum(x.shape.nbytes for x in fusion.operands)
         return _count_control_flow(loop)._replace(bytes_accessed=nbytes)
     flops = sum(OPS[each.opcode].flops(each) for each in fused.instructions)
     functions = sum(x.shape.size for x in fused.instructions if OPS[x.opcode].is_transcendental)
-    return Counts(flops, functions, _bytes_accessed(fused))
+    share = fusion.attrs.get("executed", 1)
+    return Counts(flops * share, functions * share, _bytes_accessed(fused))
 
 
 def count_step(x: Instruction) -> Counts:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from jax_kiln.codegen.analysis.dataflow import joined_in
 from jax_kiln.codegen.cost import custom
 from jax_kiln.codegen.cost.counts import count_fusion
 from jax_kiln.codegen.cost.model import (
@@ -69,11 +70,15 @@ class Timer:
 
     def limits(self, fusion: Instruction) -> Limits:
         target, members, work = self.target, fusion.called[0].instructions, self.work_of(fusion)
+        if parts := joined_in(fusion):
+            _, computing, streaming = map(sum, zip(*map(self.limits, parts), strict=True))
+            return Limits(target.launch_seconds, computing, streaming)
         if loop_in(fusion) and not work:
             return Limits(target.launch_seconds, _STEP_IN_KERNEL * self.total(fusion.called[0]), 0)
         if work:
             members = [x for x in members if x.opcode in _UNCOUNTED or target.is_tiled(x)]
         compute = sum(work_seconds(target, each) for each in members)
+        compute *= fusion.attrs.get("executed", 1)
         is_measured = bool(target.measured.gemms) and any(map(target.is_tiled, members))
         if work:  # A measured product's time includes its packing.
             compute += compute_seconds(

@@ -1,10 +1,11 @@
 """FFTs as whole rows or as Stockham stages, and by Bluestein's method for large primes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from jax_kiln.codegen.target import Target, VectorTarget
+from jax_kiln.codegen.target import Target
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction
@@ -16,6 +17,8 @@ _FEWEST_ROWS = 16
 _LARGEST_UNSCALED_RADIX = 13
 _SHORTEST_HALVED = 32
 _MOST_ROW_BYTES = 32 << 10  # Twice 16 such rows are to stay in one core's cache.
+_MOST_TILE_BYTES = 64 << 10  # A quarter of a multiprocessor's registers.
+_FEWEST_COLUMNS = 4
 
 
 class Planes(NamedTuple):
@@ -50,10 +53,19 @@ def _forward(b: Builder, z: Planes, dim: int, target: Target) -> Planes:
     return Planes(*(b.apply("multiply", part, scale) for part in z))
 
 
+def _suits_whole_rows(x: Instruction, dim: int, target: Target) -> bool:
+    length = x.dims[dim]
+    nbytes = 2 * x.dtype.itemsize * length
+    if target.has_fast_threads:
+        return x.shape.size >= _FEWEST_ROWS * length and nbytes <= _MOST_ROW_BYTES
+    # A tile's sides are powers of two, and one of columns needs several to fill a memory sector.
+    together = 1 if math.prod(x.dims[dim + 1 :]) == 1 else _FEWEST_COLUMNS
+    return length == power_of_two_above(length) and together * nbytes <= _MOST_TILE_BYTES
+
+
 def _in_stages(b: Builder, z: Planes, dim: int, radices: list[int], target: Target) -> Planes:
     length, dtype = z.real.dims[dim], dtypes.complex_of(z.real.dtype)
-    has_rows = z.real.shape.size >= _FEWEST_ROWS * length and isinstance(target, VectorTarget)
-    if has_rows and len(radices) > 1 and length * dtype.itemsize <= _MOST_ROW_BYTES:
+    if len(radices) > 1 and _suits_whole_rows(z.real, dim, target):
         roots = b.constant(np.exp(-2j * np.pi * np.arange(length) / length).astype(dtype.numpy))
         whole = b.make("fft-rows", [b.apply("complex", *z), roots], dimension=dim)
         return Planes(b.apply("real", whole), b.apply("imag", whole))

@@ -1,15 +1,23 @@
-"""Triangular solves and Cholesky factors as loops over rows, for StableHLO that names them."""
+"""StableHLO's triangular solves and Cholesky factors: in blocks on a GPU, or else row by row."""
 
+import math
 from collections.abc import Sequence
 
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.expansions import blocked_matrices
+from jax_kiln.codegen.expansions.blocked_matrices import transposed
+from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.dtypes import F32, F64
 from jax_kiln.hlo.ir import Instruction
 
 
-def _transposed(b: Builder, x: Instruction) -> Instruction:
-    *batch, rows, columns = range(x.shape.rank)
-    return b.transpose(x, [*batch, columns, rows])
+def _suits_blocks(a: Instruction, target: Target) -> bool:
+    return isinstance(target, TileTarget) and a.dtype in (F32, F64) and a.dims[-1] > 1
+
+
+def as_batch(b: Builder, x: Instruction) -> Instruction:
+    """With exactly one dimension before its matrices."""
+    return b.reshape(x, (math.prod(x.dims[:-2]), *x.dims[-2:]))
 
 
 def _conjugated(b: Builder, x: Instruction) -> Instruction:
@@ -43,8 +51,8 @@ def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instr
     a, rhs = x.operands
     a = _conjugated(b, a) if x["conjugate"] else a
     is_flipped = x["transpose"] == x["left_side"]
-    a = _transposed(b, a) if is_flipped else a
-    rhs = rhs if x["left_side"] else _transposed(b, rhs)
+    a = transposed(b, a) if is_flipped else a
+    rhs = rhs if x["left_side"] else transposed(b, rhs)
     rows, is_upper = a.shape.rank - 2, x["lower"] == is_flipped
     if is_upper:
         a, rhs = b.reverse(a, rows, rows + 1), b.reverse(rhs, rows)
@@ -58,14 +66,18 @@ def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instr
         share = b.apply("multiply", _spread(b, column, rest.dims, -2), solved)
         return [a, _by_step(b, rows, n, rest, solved, b.apply("subtract", rest, share))]
 
-    _, result = b.repeat(a.dims[-1], [a, rhs], eliminate)
+    if _suits_blocks(a, target):
+        result = blocked_matrices.solve(b, as_batch(b, a), as_batch(b, rhs), x["unit_diagonal"])
+        result = b.reshape(result, rhs.dims)
+    else:
+        _, result = b.repeat(a.dims[-1], [a, rhs], eliminate)
     result = b.reverse(result, rows) if is_upper else result
-    return result if x["left_side"] else _transposed(b, result)
+    return result if x["left_side"] else transposed(b, result)
 
 
 def expand_cholesky(b: Builder, x: Instruction, target: Target) -> Instruction:
     """Right-looking. A matrix that is not positive definite gives NaN."""
-    a = x.operands[0] if x["lower"] else _transposed(b, x.operands[0])
+    a = x.operands[0] if x["lower"] else transposed(b, x.operands[0])
     rows = a.shape.rank - 2
 
     def eliminate(b: Builder, n: Instruction, a: Instruction) -> list[Instruction]:
@@ -77,6 +89,10 @@ def expand_cholesky(b: Builder, x: Instruction, target: Target) -> Instruction:
         reduced = b.apply("subtract", a, b.apply("multiply", down, across))
         return [_by_step(b, rows + 1, n, a, down, reduced)]
 
-    (factor,) = b.repeat(a.dims[-1], [a], eliminate)
-    factor = b.select(b.compare(b.iota(a.dims, rows), "GE", b.iota(a.dims, rows + 1)), factor, 0)
-    return factor if x["lower"] else _transposed(b, factor)
+    if _suits_blocks(a, target):
+        factor = b.reshape(blocked_matrices.cholesky(b, as_batch(b, a)), a.dims)
+    else:
+        (factor,) = b.repeat(a.dims[-1], [a], eliminate)
+        is_lower = b.compare(b.iota(a.dims, rows), "GE", b.iota(a.dims, rows + 1))
+        factor = b.select(is_lower, factor, 0)
+    return factor if x["lower"] else transposed(b, factor)

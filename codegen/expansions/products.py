@@ -2,7 +2,7 @@
 
 import math
 
-from jax_kiln.codegen.expansions import dilations
+from jax_kiln.codegen.expansions import dilations, factors
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction
@@ -23,6 +23,10 @@ def expand_complex(b: Builder, x: Instruction, target: Target) -> Instruction | 
     real = b.apply("subtract", product("real", "real"), product("imag", "imag"))
     imag = b.apply("add", product("real", "imag"), product("imag", "real"))
     return b.apply("complex", real, imag)
+
+
+def expand_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    return expand_complex(b, x, target) or factors.expand(b, x, target)
 
 
 def expand_convolution(b: Builder, x: Instruction, target: Target) -> Instruction | None:

@@ -13,6 +13,11 @@ from jax_kiln.hlo.ops.window import Window
 from jax_kiln.hlo.shape import picked, with_size
 
 
+def chunk_of(target: Target, dims: Sequence[int], dim: int) -> int:
+    is_contiguous = math.prod(dims[dim + 1 :]) == 1
+    return target.scan_chunk(dims[dim], math.prod(dims) // dims[dim], is_contiguous)
+
+
 def scan(
     b: Builder,
     target: Target,
@@ -25,11 +30,11 @@ def scan(
 
     A long one scans chunks, then adds to each the total of those before it.
     """
-    dims = inputs[0].dims
-    is_contiguous = math.prod(dims[dim + 1 :]) == 1
-    chunk = target.scan_chunk(dims[dim], math.prod(dims) // dims[dim], is_contiguous)
+    dims, chunk = inputs[0].dims, chunk_of(target, inputs[0].dims, dim)
     if dims[dim] <= chunk:
         return b.unpack(b.make("cumulative", [*inputs, *inits], called=[reducer], dimension=dim))
+    if not target.has_fast_threads and monoid(reducer):
+        return [_in_two_passes(b, target, reducer, inputs[0], inits[0], dim)]
     chunks = [in_chunks(b, x, dim, chunk, init) for x, init in zip(inputs, inits, strict=True)]
     within = b.unpack(b.make("cumulative", [*chunks, *inits], called=[reducer], dimension=dim + 1))
     split = within[0].dims
@@ -43,6 +48,28 @@ def scan(
     ]
     padded, results = with_size(dims, dim, split[dim] * chunk), b.map(reducer, before + within)
     return [b.slice(b.reshape(x, padded), dim, 0, dims[dim]) for x in results]
+
+
+def _in_two_passes(
+    b: Builder,
+    target: Target,
+    reducer: Computation,
+    x: Instruction,
+    init: Instruction,
+    dim: int,
+) -> Instruction:
+    """Reduces each chunk, then scans it from the total of those before it. It stores only once."""
+    chunk = chunk_of(target, x.dims, dim)
+    chunks = in_chunks(b, x, dim, chunk, init)
+    totals = b.make("reduce", [chunks, init], called=[reducer], dimensions=(dim + 1,))
+    (running,) = scan(b, target, reducer, [totals], [init], dim)
+    outer = [d for d in range(chunks.shape.rank) if d != dim + 1]
+    before = b.broadcast(b.pad(running, dim, 1, -1, init), chunks.dims, outer)
+    is_first = b.compare(b.iota(chunks.dims, dim + 1), "EQ", 0)
+    seeded = b.select(is_first, b.map(reducer, [before, chunks])[0], chunks)
+    seeded = b.reshape(seeded, with_size(x.dims, dim, chunks.dims[dim] * chunk))
+    operands = b.slice(seeded, dim, 0, x.dims[dim]), init
+    return b.make("cumulative", operands, called=[reducer], dimension=dim, chunk=chunk)
 
 
 def expand_cumulative_window(b: Builder, x: Instruction, target: Target) -> Instruction | None:

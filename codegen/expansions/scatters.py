@@ -2,7 +2,9 @@
 
 import math
 
+from jax_kiln.codegen.analysis.splats import splat_source
 from jax_kiln.codegen.expansions import scans, sorts
+from jax_kiln.codegen.expansions.chunks import in_chunks
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import PRED, S32, S64
@@ -13,10 +15,19 @@ from jax_kiln.hlo.ops.indexing import (
     scatter_operands,
     scatter_window,
 )
-from jax_kiln.hlo.ops.reduction import identity, monoid
-from jax_kiln.hlo.shape import Shape, picked
+from jax_kiln.hlo.ops.reduction import identity, is_elementwise, monoid
+from jax_kiln.hlo.shape import Shape, picked, placed
 
 _MOST_TURNS = 64  # Up to this many colliding updates, a GPU kernel just takes them in turn.
+_CHUNK_OF_ROWS, _CHUNK_OF_NUMBERS = 128, 2048
+_ATOMIC = ("add", "minimum", "maximum", "and", "or", "xor")
+
+
+def is_atomic(x: Instruction, target: Target) -> bool:
+    """Whether a GPU does this scatter with atomics. Those on integers are exact in any order."""
+    if target.has_fast_threads or x.opcode != "scatter" or x.shape.is_tuple:
+        return False
+    return x.dtype.has_atomics and monoid(x.called[0]) in _ATOMIC
 
 
 def expand_select_and_scatter(b: Builder, x: Instruction, target: Target) -> Instruction:
@@ -132,15 +143,37 @@ def _last_starts(b: Builder, places: Instruction, extents: list[int]) -> Instruc
     return b.concatenate(components, 1)
 
 
+def _fold_runs(
+    b: Builder, opcode: str, x: Instruction, places: Instruction, rows: Instruction
+) -> Instruction:
+    """Folds sorted rows into those of `x`. What each round leaves over goes into the next."""
+    wide, nowhere = x.dtype.wide, b.full(x.dims[0], places.dtype)
+    init, step = (
+        b.full(identity(opcode, wide), wide),
+        _segmented(b, b.binary_function(opcode, wide)),
+    )
+    rows, most = b.convert(rows, wide), _CHUNK_OF_ROWS if x.dims[1:] else _CHUNK_OF_NUMBERS
+    while True:
+        chunk = min(places.dims[0] + 1, most)
+        is_final = places.dims[0] < chunk  # Then only padding is left over.
+        operands = x, in_chunks(b, places, 0, chunk, nowhere), in_chunks(b, rows, 0, chunk, init)
+        x, rows = b.unpack(b.make("fold-runs", [*operands, init], called=[step]))
+        if is_final:
+            return x
+        places = b.reshape(b.slice(operands[1], 1, chunk - 1, chunk), rows.dims[:1])
+
+
 def expand_colliding_scatter(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     """On a GPU: sort the updates by place, fold each run, and scatter one update for each place.
 
-    Unlike atomics, this gives the same bits every time.
+    Unlike atomics on floats, this gives the same bits every time.
     """
     numbers, (inputs, _, updates), (reducer,) = x["numbers"], scatter_operands(x), x.called
     colliding, opcode = colliding_dims(x), monoid(reducer)
     overwrites = reducer.root is reducer.parameters[-1]
     if target.has_fast_threads or math.prod(picked(updates[0].dims, colliding)) <= _MOST_TURNS:
+        return None
+    if is_atomic(x, target):
         return None
     if len(inputs) > 1 or not (opcode or overwrites) or set(colliding) & set(numbers.offset_dims):
         return None
@@ -151,12 +184,54 @@ def expand_colliding_scatter(b: Builder, x: Instruction, target: Target) -> Inst
         return None
     extents = [operand.dims[dim] - window[dim] + 1 for dim in dims]
     places = _places(b, starts, extents)
-    order = sorts.argsort(b, target, [places], 0)
+    key, bits = b.bitcast(places, places.dtype.storage), math.prod(extents).bit_length()
+    order = sorts.argsort(b, target, [key], 0, bits=bits)
     places = sorts.take_along(b, places, order, 0)
     rows = _rows_in_order(b, update, numbers, order)
+    others = [dim for dim in range(operand.shape.rank) if dim not in dims]
+    has_whole_rows = picked(window, others) == picked(operand.dims, others)
+    # Any other shape costs a copy of the operand, there and back.
+    if opcode and has_whole_rows and (dims == [0] or operand.shape.size <= update.shape.size):
+        turned, row = b.transpose(operand, dims + others), picked(window, others)
+        flat = b.reshape(turned, (math.prod(extents), *row))
+        flat = _fold_runs(b, opcode, flat, places, b.reshape(rows, (*places.dims, *row)))
+        return b.transpose(b.reshape(flat, turned.dims), placed(range(len(window)), dims + others))
     if opcode:
         rows = _running_totals(b, target, opcode, rows, places)
     dropped = tuple(sorted(numbers.collapsed_slice_dims + numbers.operand_batching_dims))
     numbers = GatherNumbers(tuple(range(1, rows.shape.rank)), dropped, tuple(dims), 1)
     operands = [operand, _last_starts(b, places, extents), rows]
     return b.make("scatter", operands, called=x.called, numbers=numbers, unique=True)
+
+
+def _as_select(b: Builder, x: Instruction) -> Instruction | None:
+    """One element of each row of a constant array, as in the gradient of picking a label's score.
+
+    Its user can then compute it, and the array is never stored.
+    """
+    numbers, ((operand, *others), _, (update, *_)) = x["numbers"], scatter_operands(x)
+    rows = numbers.operand_batching_dims
+    is_one_each = update.shape.size == math.prod(picked(operand.dims, rows))
+    if others or not is_one_each or not splat_source(operand) or not is_elementwise(x.called[0]):
+        return None
+    starts, dims = _start_vectors(b, x)
+    by_batch = sorted(zip(numbers.start_indices_batching_dims, rows, strict=True))
+    kept = [dim for _, dim in by_batch]
+
+    def spread(each: Instruction) -> Instruction:
+        return b.broadcast(b.reshape(each, picked(operand.dims, kept)), operand.dims, kept)
+
+    given, is_hit = dict(zip(dims, starts, strict=True)), b.full(True, PRED, operand.dims)
+    for dim in (dim for dim in range(operand.shape.rank) if dim not in rows):
+        start = given.get(dim) or b.full(0, S32, [update.shape.size])
+        is_narrow = start.dtype.highest < 2**31 and operand.dims[dim] < 2**31
+        start = b.convert(start, S32 if is_narrow else S64)
+        is_here = b.compare(b.iota(operand.dims, dim, start.dtype), "EQ", spread(start))
+        is_hit = b.apply("and", is_hit, is_here)
+    return b.select(is_hit, b.map(x.called[0], [operand, spread(update)])[0], operand)
+
+
+def expand_scatter(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    if target.has_fast_threads:
+        return None
+    return _as_select(b, x) or expand_colliding_scatter(b, x, target)

@@ -23,6 +23,7 @@ _FLAG = re.compile(r"(\w+) = (\d+) : ui8")
 _LONG_BATCH = 32
 _MOST_STEPS_ALONE, _MOST_STEPS = 100, 800  # Each takes about 0.1 ms to compile.
 _FEWEST_LANES = 8
+_MOST_IN_A_THREAD = 100
 
 
 def _matrix(elements: Sequence[Instruction], columns: int, is_transposed: bool = False) -> Matrix:
@@ -117,14 +118,23 @@ def _solved(b: Builder, x: Instruction, flags: dict[str, str], count: int) -> In
     return b.reshape(b.transpose(b.transpose(result, order), (2, 0, 1)), x.dims)
 
 
-def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+def routine_of(x: Instruction) -> tuple[str, dict[str, str]] | None:
+    """Its name and its flags, for a call of one that kiln knows."""
     if not (named := _TARGET.fullmatch(x["target"])) or not all(y.shape.size for y in x.operands):
         return None
-    routine, flags = named[1], {name: chr(int(code)) for name, code in _FLAG.findall(x["config"])}
+    return named[1], {name: chr(int(code)) for name, code in _FLAG.findall(x["config"])}
+
+
+def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    if not (named := routine_of(x)):
+        return None
+    routine, flags = named
     *batch, m, n = x.operands[0].dims
     count = math.prod(batch)
     steps = {"potrf": n**3 / 6 + n * n, "getrf": 4 / 3 * m * n * min(m, n), "trsm": 2 * n * n}
-    if steps[routine] > (_MOST_STEPS if count >= _LONG_BATCH else _MOST_STEPS_ALONE):
+    # A GPU's thread has too few registers for more, and there a whole block can take a matrix.
+    is_long = count >= _LONG_BATCH and (target.has_fast_threads or m * n <= _MOST_IN_A_THREAD)
+    if steps[routine] > (_MOST_STEPS if is_long else _MOST_STEPS_ALONE):
         return None
     if routine == "trsm":  # Older versions of JAX pass a factor too.
         return _solved(b, x, flags, count) if len(x.operands) == 2 else None

@@ -6,6 +6,7 @@ Comparators that compare one key become that key.
 import math
 from collections.abc import Sequence
 
+from jax_kiln.codegen.expansions import radix_sorts
 from jax_kiln.codegen.expansions.chunks import in_chunks
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo import dtypes
@@ -19,6 +20,7 @@ from jax_kiln.hlo.shape import Shape
 
 _LARGEST_K_BY_ROUNDS = 4
 _WAYS = 4
+_SHORTEST_CHUNK = 4
 
 
 def take_along(b: Builder, x: Instruction, places: Instruction, dim: int) -> Instruction:
@@ -81,9 +83,14 @@ def argsort(
     keys: Sequence[Instruction],
     dim: int,
     less: Sequence[Computation] = (),
+    bits: int = 0,
 ) -> Instruction:
-    if target.has_fast_threads:
+    """Without `less`, the one key is unsigned. Only its lowest `bits` are set, if that is given."""
+    is_short = keys[0].dims[dim] <= radix_sorts.BLOCK
+    if target.has_fast_threads or (is_short and not less and keys[0].dtype.bits <= 32):
         return b.make("argsort", keys, called=less, dimension=dim)
+    if not less and not is_short:
+        return radix_sorts.argsort(b, target, keys[0], dim, bits or keys[0].dtype.bits)
     state, run = [*keys, b.iota(keys[0].dims, dim)], 1
     while run < keys[0].dims[dim]:
         ways = 2 if 2 * run >= keys[0].dims[dim] else _WAYS
@@ -120,14 +127,28 @@ def expand_sort(b: Builder, x: Instruction, target: Target) -> Instruction:
     return b.one_or_tuple([take_along(b, operand, order, dim) for operand in x.operands])
 
 
+def start_of_sort(b: Builder, x: Instruction, k: int, target: Target) -> Instruction | None:
+    """The first `k` of each row by selection, and zeros after them. None if that saves little."""
+    dim, (less,), dims = x["dimension"], x.called, x.operands[0].dims
+    if k * _SHORTEST_CHUNK**2 > dims[dim] or dim != len(dims) - 1:
+        return None
+    if not (key := _key_of(b, less, x.operands)):
+        return None
+    places = _smallest(b, target, key, k)
+    taken = (take_along(b, operand, places, dim) for operand in x.operands)
+    return b.one_or_tuple([b.pad(each, dim, 0, dims[dim] - k) for each in taken])
+
+
 def expand_top_k(b: Builder, x: Instruction, target: Target) -> Instruction:
-    (operand,), k = x.operands, x["k"]
-    dim, key = operand.shape.rank - 1, _unsigned_key(b, operand, x["largest"])
+    (operand,) = x.operands
+    places = _smallest(b, target, _unsigned_key(b, operand, x["largest"]), x["k"])
+    return b.tuple([take_along(b, operand, places, operand.shape.rank - 1), places])
+
+
+def _smallest(b: Builder, target: Target, key: Instruction, k: int) -> Instruction:
     if k <= _LARGEST_K_BY_ROUNDS:
-        places = _smallest_by_rounds(b, key, k)
-    else:
-        places = _smallest_by_sorting(b, target, key, k)
-    return b.tuple([take_along(b, operand, places, dim), places])
+        return _smallest_by_rounds(b, key, k)
+    return _smallest_by_sorting(b, target, key, k)
 
 
 def _smallest_by_sorting(b: Builder, target: Target, key: Instruction, k: int) -> Instruction:
@@ -137,7 +158,7 @@ def _smallest_by_sorting(b: Builder, target: Target, key: Instruction, k: int) -
     def first(keys: Instruction) -> Instruction:
         return b.slice(argsort(b, target, [keys], dim), dim, 0, k)
 
-    if chunk < 4:
+    if chunk < _SHORTEST_CHUNK:
         return first(key)
     highest, minimum = b.full(key.dtype.highest, key.dtype), b.binary_function("minimum", key.dtype)
     chunks = in_chunks(b, key, dim, chunk, highest)

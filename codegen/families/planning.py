@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from jax_kiln.codegen.analysis.dataflow import joined_in
 from jax_kiln.codegen.families import (
     attention,
+    column_sums,
+    elimination,
     packed_product,
     recurrence,
     row_sort,
@@ -16,6 +19,7 @@ from jax_kiln.codegen.families import (
 )
 from jax_kiln.codegen.kernel.axes import simplify_axes
 from jax_kiln.codegen.kernel.ir import Kernel, Nest
+from jax_kiln.codegen.kernel.joining import lower_joined
 from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.kernel.splitting import split_at_seams
 from jax_kiln.codegen.loops.builder import ProgramBuilder
@@ -41,11 +45,13 @@ class Family(Protocol):
 
 
 FAMILIES: list[Family] = [
+    elimination,
     attention,
     row_sort,
     row_transform,
     packed_product,
     tensor_product,
+    column_sums,
     vector_loops,
     thread_tiles,
 ]
@@ -74,6 +80,8 @@ def _recognised(kernel: Kernel, target: Target) -> Iterator[tuple[Family, Any]]:
 
 
 def lower_fusion(fusion: Instruction, target: Target) -> Kernel:
+    if parts := joined_in(fusion):
+        return lower_joined(fusion, parts, target)
     loop = loop_in(fusion)
     return lower_loop(fusion, loop, target) if loop else lower(fusion, target)
 

@@ -64,6 +64,10 @@ class KernelTable:
     def programs(self, number: int) -> list[LoopProgram]:
         return [each.program for each in self.plans(number)]
 
+    def first_programs(self, fusion: Instruction) -> list[LoopProgram]:
+        """Those that the model likes best, for a fusion that may never be launched by itself."""
+        return [each.program for each in plan(self.kernel(fusion), self.target)]
+
     def text(self, number: int) -> str:
         """Its schedules and loop programs."""
         return "\n".join(

@@ -11,15 +11,17 @@ from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.codegen.kernel.values import Convert, Load, Reduce, only, reachable, varying, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import SMALLEST_TENSOR, Block, Matmul, tensor_size
+from jax_kiln.codegen.loops.ir import SMALLEST_TENSOR, Block, If, Matmul, tensor_size
 from jax_kiln.codegen.target import Target, TileTarget
-from jax_kiln.hlo.dtypes import F32, PRED, DType
+from jax_kiln.hlo.dtypes import F32, PRED, S8, S32, DType
 from jax_kiln.hlo.ops.movement import unflatten_index
 from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import ceil_div
 
 _ROWS_OF_TILES_TOGETHER = 8  # Neighbouring blocks then share both factors in the L2 cache.
 _SHAPES = [(128, 256), (128, 128), (128, 64), (64, 64), (64, 32), (32, 32)]
+_WARP_GROUP_ROWS = 64  # With fewer, an sm_90 falls back on the slower instructions of sm_80.
+_FEWEST_DEPTH_BYTES = 32
 
 
 class TensorProduct(NamedTuple):
@@ -44,6 +46,14 @@ def as_stored(a: Value, b: Value) -> tuple[Value, Value]:
     return a, b
 
 
+def _as_byte(x: Value, target: TileTarget) -> Value | None:
+    """The 8-bit number that `x` is the widening of."""
+    narrow = (y for y in reachable([x]) if y.dtype.itemsize == 1 and y.dtype in target.factor_types)
+    return next(
+        (y for y in narrow if y.dtype.is_float == x.dtype.is_float and y.to(x.dtype) is x), None
+    )
+
+
 def precision_for(asked: str, dtype: DType, depth: int) -> str:
     """A single step gains nothing from TF32."""
     return asked if dtype is F32 and depth > SMALLEST_TENSOR else "highest"
@@ -54,8 +64,14 @@ def match(nest: Nest, target: Target) -> TensorProduct | None:
     if product is None or not isinstance(target, TileTarget):
         return None
     a, b = as_stored(product.a, product.b)
+    if a.dtype in (F32, S32) and (x := _as_byte(a, target)) and (y := _as_byte(b, target)):
+        a, b = x, y
+    if a.dtype.is_integer and a.dtype is not S8:
+        return None
     precision = precision_for(product.precision, a.dtype, volume(product.k))
-    return TensorProduct(product._replace(a=a, b=b, precision=precision), target)
+    product = product._replace(a=a, b=b, precision=precision)
+    is_flat = volume(product.m) < min(_WARP_GROUP_ROWS, volume(product.n))
+    return TensorProduct(product.swapped() if is_flat else product, target)
 
 
 def schedules(tensor: TensorProduct) -> Iterator[TensorSchedule]:
@@ -65,17 +81,22 @@ def schedules(tensor: TensorProduct) -> Iterator[TensorSchedule]:
     epilogue = [x for x in p.nest.values if x.number > p.result.number]
     values = {*reachable([p.a, p.b]), *epilogue, *only(Load, p.nest.values)}
     is_plain = sum(is_arithmetic(x) or isinstance(x, Load) for x in values) <= 9
-    uses_tensor_cores = itemsize == 2 or p.precision != "highest"
-    largest = 3 if not uses_tensor_cores else 2 if not is_plain else 0 if itemsize == 2 else 1
+    uses_tensor_cores = itemsize <= 2 or p.precision != "highest"
+    # Sums of 8-bit floats take twice the registers, as each step's are added apart.
+    has_room = itemsize == 2 or p.a.dtype is S8
+    largest = 3 if not uses_tensor_cores else 2 if not is_plain else 0 if has_room else 1
+    fewest_rows = _WARP_GROUP_ROWS if itemsize <= 2 else SMALLEST_TENSOR
     for rows, columns in _SHAPES[largest:]:
-        rows, columns = min(tensor_size(m), rows), min(tensor_size(n), columns)
+        rows, columns = max(min(tensor_size(m), rows), fewest_rows), min(tensor_size(n), columns)
         if batch * ceil_div(m, rows) * ceil_div(n, columns) >= 0.9 * target.multiprocessors:
             break
-    halved = (rows, max(columns // 2, SMALLEST_TENSOR)) if columns >= rows else (rows // 2, columns)
+    is_wide = columns >= rows or rows == fewest_rows
+    halved = (rows, max(columns // 2, SMALLEST_TENSOR)) if is_wide else (rows // 2, columns)
     depth = min(tensor_size(k), 128 // itemsize if uses_tensor_cores else SMALLEST_TENSOR)
+    depth = max(depth, _FEWEST_DEPTH_BYTES // itemsize)
     for most_stages in (4, 3):
         for height, width in ((rows, columns), halved):
-            fitting = target.shared_bytes // ((height + width) * depth * itemsize) - 1
+            fitting = target.shared_bytes // ((height + width) * depth * itemsize)
             stages = max(min(most_stages, ceil_div(k, depth), fitting), 1)
             warps = 8 if height * width >= (128 * 128 if is_plain else 128 * 64) else 4
             yield TensorSchedule(height, width, depth, warps, stages)
@@ -119,8 +140,9 @@ def _factor(value: Value, free: _Side, depth: _Side) -> Value:
 def build(tensor: TensorProduct, s: TensorSchedule, p: ProgramBuilder) -> None:
     product, b = tensor.product, builder_of(tensor.product.a)
     down, across = ceil_div(volume(product.m), s.rows), ceil_div(volume(product.n), s.columns)
-    together = _ROWS_OF_TILES_TOGETHER if down % _ROWS_OF_TILES_TOGETHER == 0 else 1
-    group, column, member = map(b.new_axis, (down // together, across, together))
+    groups = ceil_div(down, _ROWS_OF_TILES_TOGETHER) if across > 1 else down
+    together = ceil_div(down, groups)
+    group, column, member = map(b.new_axis, (groups, across, together))
     step = b.new_axis(ceil_div(volume(product.k), s.depth))
     m = _side(product.m, group * together + member, s.rows)
     n, k = _side(product.n, column, s.columns), _side(product.k, step, s.depth)
@@ -136,7 +158,7 @@ def build(tensor: TensorProduct, s: TensorSchedule, p: ProgramBuilder) -> None:
     left, right = _factor(product.a, m, k), _factor(product.b, n, k)
     adds, zero = b.constant(True, PRED), b.index(0)
     p.program.warps, p.program.stages = s.warps, s.stages
-    with p.parallel(varying((*product.batch, group, column, member))):
+    with p.inside([]) as tile:
         add_nest(p, Nest(grid, [Store(sums.buffer, offset, (sums.like(0),))]), rows)
         with p.loops((step,)):
             p.add(
@@ -153,3 +175,6 @@ def build(tensor: TensorProduct, s: TensorSchedule, p: ProgramBuilder) -> None:
                 )
             )
         add_nest(p, Nest(grid, stores), rows)
+    has_rows = b.within(group * together + member, down)
+    with p.parallel(varying((*product.batch, group, column, member))):
+        p.extend([If(has_rows, tile, [])] if has_rows.args else tile)

@@ -5,8 +5,19 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from jax_kiln.codegen.kernel.atomics import atomic_update
 from jax_kiln.codegen.kernel.ir import Nest
-from jax_kiln.codegen.kernel.values import Load, Reduce, Scan, mask_of, only, stride, volume
+from jax_kiln.codegen.kernel.values import (
+    Argsort,
+    Fourier,
+    Load,
+    Reduce,
+    Scan,
+    mask_of,
+    only,
+    stride,
+    volume,
+)
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import Block, Compute, Share, Tiling, tensor_size
 from jax_kiln.codegen.target import Target, TileTarget
@@ -18,6 +29,7 @@ _LONGEST_RESIDENT_ROW = 16384
 _LONGEST_SEQUENTIAL_FOLD = 16
 _MOST_TILE_DIMENSIONS = 3
 _COALESCED = 32
+_LARGEST_TILE_OF_ROWS = 32 << 10  # Bytes, of a sort's keys or of an FFT's real parts.
 
 
 class Tiles(NamedTuple):
@@ -51,10 +63,10 @@ class _Planner:
     def __init__(self, nest: Nest, target: TileTarget) -> None:
         self.nest, self.regions, self.target = nest, nest.regions, target
         self.sizes: dict[Value, int] = {}
-        self.looped = list(nest.serial)
+        self.looped = [] if atomic_update(nest) else list(nest.serial)
         loads = [load.offset for load in only(Load, nest.values)]
         self.offsets = [store.offset for store in nest.stores] + loads
-        self.free_axes = [axis for axis in nest.grid if axis not in nest.serial]
+        self.free_axes = [axis for axis in nest.grid if axis not in self.looped]
 
     def _fold_block(self, fold: Reduce) -> tuple[Value, int, bool] | None:
         """The axis to tile, its block, and whether it is the contiguous one."""
@@ -108,6 +120,13 @@ class _Planner:
             needs_columns = _contiguous(grid, self.offsets)[:1] != [axis]
             self.sizes[axis] = _block_size(axis.extent, 32 if needs_columns else 2048)
             self.looped.append(axis)
+        columns = _COALESCED if needs_columns else 1
+        for whole in (x for x in self.nest.values if isinstance(x, (Argsort, Fourier))):
+            (axis,), itemsize = whole.axes, max(whole.args[0].dtype.itemsize, 4)
+            self.sizes[axis] = power_of_two_above(axis.extent)
+            self.looped.append(axis)
+            if axis not in _contiguous(grid, self.offsets):
+                columns = min(_LARGEST_TILE_OF_ROWS // itemsize // self.sizes[axis], _COALESCED)
 
         taken = max([1, *self.sizes.values(), *(size for _, size, _ in folds.values())])
         spread = volume(axis for axis in self.free_axes if axis not in self.looped)
@@ -117,7 +136,7 @@ class _Planner:
         # Small problems take smaller tiles, to reach more multiprocessors.
         share = power_of_two_above(max(spread // (2 * self.target.multiprocessors), 1))
         room = min(room, max(128 // taken, share))
-        self._fill(max(room, _COALESCED if needs_columns else 1))
+        self._fill(max(room, columns))
 
         ordered = [axis for axis in grid if self.sizes.get(axis, 1) > 1]
         blocks = {axis: Block(axis, self.sizes[axis], n) for n, axis in enumerate(ordered)}

@@ -157,6 +157,9 @@ class Probe(AxisBuilder):
     def fourier(self, axis: Value, z: Value, root: Value) -> Value:
         return z
 
+    def eliminate(self, method: str, axes: Index, args: Sequence[Value]) -> list[Value]:
+        return [args[0]] * 3
+
     def current(self, leaf: int, index: Index, grid: Index) -> Value:
         return self.index(0)
 

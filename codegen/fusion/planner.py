@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.analysis.contiguity import contiguous_dimension
 from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
+from jax_kiln.codegen.expansions.scatters import is_atomic
 from jax_kiln.codegen.fusion.demands import Demand, Probe
 from jax_kiln.codegen.fusion.groups import Group
 from jax_kiln.codegen.kernel.lowering import without_reshapes, writes_own_loops
 from jax_kiln.codegen.kernel.values import Axis, mask_of, terms, varying, volume
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
@@ -30,6 +31,7 @@ _MOST_RESULTS = 8
 _MOST_INLINED_PIECES = 4
 _TINY_FOLD = 4  # Steps. A reduction this short is treated as elementwise.
 _SMALL_REDUCTION = 8192  # Elements that are cheap for one thread to fold, and even to fold again.
+_SHORT_SCALAR_CODE = 24
 _GENERATED = ("broadcast", "iota", "constant")
 _FREE = (*_GENERATED, "reshape", "transpose", "slice", "reverse", "dynamic-slice")
 
@@ -64,10 +66,18 @@ def _code_size(x: Instruction) -> float:
     return 12 if op.family is Family.REDUCTION else op.work(x)
 
 
+def _per_tile(demand: Demand) -> int:
+    """A GPU's tile has all of a short axis, and computes once what does not depend on that."""
+    free, grid = mask_of(demand.position), () if demand.packed else demand.group.grid or ()
+    short = (x for x in grid if x in demand.loops and x.extent <= _TINY_FOLD and not x.free & free)
+    return demand.evaluations // volume(short)
+
+
 class Planner:
     def __init__(self, computation: Computation, target: Target, policy: str = "model") -> None:
         """`policy` may also be "never" or "always", to show what the model is worth."""
         self.target, self.policy = target, policy
+        self.code_budget = _CODE_BUDGET * (2 if isinstance(target, TileTarget) else 1)
         self.groups: list[Group] = []
         self.probe = Probe()
         self.demands: dict[Instruction, list[Demand]] = collections.defaultdict(list)
@@ -184,6 +194,10 @@ class Planner:
         # One kernel's passes over a row share their values, so they count once.
         distinct = {(d.group, d.position, d.loops): d.evaluations for d in demands}
         weight, size = self.weights[x], x.shape.size
+        if self._is_short_scalar(x):
+            return None
+        if isinstance(self.target, TileTarget):
+            distinct = {(d.group, d.position, d.loops): _per_tile(d) for d in demands}
         if (len(distinct) - 1) * max(weight.code_size, 4) > _DUPLICATION_BUDGET:
             return f"its {len(distinct)} users would each need a copy of too much code"
         repeats, target = sum(distinct.values()) / size, self.target
@@ -191,7 +205,8 @@ class Planner:
         once += memory_seconds(target, weight.input_bytes)
         stored = (1 + repeats) * memory_seconds(target, x.shape.nbytes) + target.launch_seconds
         # In a loop that takes turns, an instruction does the work of only a few lanes.
-        lanes = min((each.together for each in demands if each.together), default=2 * target.lanes)
+        turns = (d for d in demands if d.together and not is_atomic(d.group.results[0], target))
+        lanes = min((each.together for each in turns), default=2 * target.lanes)
         slower = max(2 * target.lanes / lanes - 1, 0) * compute_seconds(
             target, (weight.work - _HIDDEN_WORK) * size
         )
@@ -200,6 +215,13 @@ class Planner:
         if (repeats - 1) * once <= stored or self.policy == "always":
             return None
         return f"its users would compute it {repeats:.3g} times, and storing it is cheaper"
+
+    def _is_short_scalar(self, x: Instruction) -> bool:
+        """On a GPU its users would wait a whole launch for it, so each computes it."""
+        if not isinstance(self.target, TileTarget) or x.shape.size > 1:
+            return False
+        is_plain = OPS[_subject(x).opcode].family is Family.ELEMENTWISE
+        return is_plain and self.weights[x].code_size <= _SHORT_SCALAR_CODE
 
     def _obstacle(self, x: Instruction, demands: list[Demand]) -> str | None:
         """What keeps `x` out of a kernel that demands it, whatever that would cost."""
@@ -211,7 +233,7 @@ class Planner:
         for demand in demands:
             if x.operands and self._is_too_deep(x, demand):
                 return "its user's index arithmetic is too deep already"
-            if code_size and demand.group.code_size + code_size > _CODE_BUDGET:
+            if code_size and demand.group.code_size + code_size > self.code_budget:
                 return "its user's kernel is as large as a kernel may be"
             if demand.packed and not self._suits_packing(x):
                 return "it is a factor of a matrix product, which reads each element several times"
@@ -227,22 +249,28 @@ class Planner:
 
     def _suits_packing(self, x: Instruction) -> bool:
         """Whether `x` may be computed while a tiled product gathers its factors."""
-        if x.opcode in _FREE:
+        if x.opcode in _FREE or self._is_short_scalar(x):
             return True
         if OPS[_subject(x).opcode].family is Family.REDUCTION or x.opcode == "concatenate":
             return False
         # Arithmetic would keep loads from going straight to shared memory.
-        if not self.target.packs_factors and x.opcode not in ("convert", "pad"):
+        is_by_rows = x.opcode == "gather" and x["sizes"][-1:] >= (self.target.lanes,)
+        if not self.target.packs_factors and x.opcode not in ("convert", "pad") and not is_by_rows:
             return False
         return not self.weights[x].follows_product
 
     def _admits_fold(self, x: Instruction, demand: Demand) -> bool:
         group, size = demand.group, x.shape.leaves()[0].size
-        if group.grid is None or group.has_tiled_product or demand.fold_depth is not None:
+        if group.has_tiled_product or demand.fold_depth is not None:
             return False
         is_affine = all(isinstance(term, Axis) for i in demand.position for term in terms(i)[0])
         if demand.evaluations != size or not is_affine:
             return False
+        if group.grid is None:
+            is_plain = group.results[0].opcode in ("concatenate", "dynamic-update-slice")
+            is_whole = mask_of(demand.position) == mask_of(demand.loops) and size > 1
+            has_tiles = isinstance(self.target, TileTarget)
+            return has_tiles and is_plain and is_whole and not self.target.is_tiled(x)
         if self.target.is_tiled(x):
             return not group.has_rows and mask_of(demand.position) == mask_of(group.grid)
         if len(demand.loops) == len(group.grid):

@@ -4,10 +4,21 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax_kiln.codegen.gpu import primitives
+from jax_kiln.codegen.gpu import primitives, rows
 from jax_kiln.codegen.gpu.tiles import TileEmitter, indented
-from jax_kiln.codegen.kernel.ir import Nest
-from jax_kiln.codegen.kernel.values import Accumulation, Combiner, Dot, Reduce, Scan, mask_of, only
+from jax_kiln.codegen.kernel.atomics import AtomicUpdate, atomic_update
+from jax_kiln.codegen.kernel.ir import Nest, Store
+from jax_kiln.codegen.kernel.values import (
+    Accumulation,
+    Argsort,
+    Combiner,
+    Dot,
+    Fourier,
+    Reduce,
+    Scan,
+    mask_of,
+    only,
+)
 from jax_kiln.codegen.loops.ir import Block, Tiling
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.scalar import Value
@@ -36,7 +47,7 @@ class NestEmitter(TileEmitter):
     def emit(self, nest: Nest, tiling: Tiling) -> None:
         self._nest, self._fold_blocks = nest, dict(tiling.fold_blocks)
         blocks, shared = {x.axis: x for x in tiling.blocks}, [x.axis for x in tiling.shares]
-        scans = only(Scan, nest.regions.main.values)
+        self._blocks, scans = blocks, only(Scan, nest.regions.main.values)
         # All passes over a row that the tile holds whole share their registers.
         whole = (axis for axis, size, _ in tiling.blocks if size >= axis.extent and not scans)
         self._resident = {axis for axis in whole if axis not in shared}
@@ -49,6 +60,9 @@ class NestEmitter(TileEmitter):
                     loops.enter_context(self._scan_loop(scans[0], blocks[axis]))
                 else:
                     loops.enter_context(self.axis_loop(axis, blocks.get(axis)))
+            if set(nest.serial) & set(shared) and (update := atomic_update(nest)):
+                self._update_atomically(nest.stores[0], update, mask_of(nest.grid))
+                return
             # One element may be loaded by several threads, but only one of them stores it.
             stored = sum(len(store.values) for store in nest.stores if store.buffer >= 0)
             self.store(
@@ -56,6 +70,15 @@ class NestEmitter(TileEmitter):
             )
             if nest.serial:
                 self.scope.lines.append("tl.debug_barrier()")
+
+    def _update_atomically(self, store: Store, update: AtomicUpdate, free: int) -> None:
+        """Every point of the grid counts, even along an axis that nothing depends on."""
+        operand = self.broadcast(self.value(update.operand), self.shape(free))
+        address, mask = self._access(
+            store.buffer, store.offset, [*filter(None, [store.mask])], free
+        )
+        call = f'tl.atomic_{update.opcode}({address}, {operand}{mask}, sem="relaxed")'
+        self.scope.lines.append(call)
 
     def _function(self, combiner: Combiner) -> str:
         if combiner not in self.helpers:
@@ -75,11 +98,14 @@ class NestEmitter(TileEmitter):
         whole = self.assign(expression)
         return [self.assign(f"{whole}[{n}]") for n in range(count)]
 
+    def _call(self, function: Combiner, args: Sequence[str]) -> list[str]:
+        call = f"{self._function(function)}({_listed(args)})"
+        return self._assign_all(len(function.results), call)
+
     def _combined(
         self, fold: Accumulation, totals: Sequence[str], inputs: Sequence[str]
     ) -> list[str]:
-        call = f"{self._function(fold.combiner)}({_listed([*totals, *inputs])})"
-        return self._assign_all(len(totals), call)
+        return self._call(fold.combiner, [*totals, *inputs])
 
     def _filled(self, values: Sequence[Value], shape: list[int]) -> list[str]:
         return [self.assign(self.broadcast(_packed(self.value(x), x), shape)) for x in values]
@@ -100,6 +126,10 @@ class NestEmitter(TileEmitter):
     def compute(self, value: Value, args: list[Any]) -> Any:
         if isinstance(value, Reduce):
             return self._reduce(value)
+        if isinstance(value, Argsort):
+            return rows.argsort(self, value, self._blocks[value.axes[0]])
+        if isinstance(value, Fourier):
+            return rows.fourier(self, value, self._blocks[value.axes[0]], self._call)
         return super().compute(value, args)
 
     def _step(

@@ -14,6 +14,8 @@ from jax_kiln.hlo.dtypes import BF16, F16, F32, F64, PRED, DType
 from jax_kiln.hlo.scalar import Value
 
 _FLOATS = {F16: "float16", BF16: "bfloat16", F32: "float32", F64: "float64"}
+BYTE_FLOATS = {dtypes.F8E4M3FN: "tl.float8e4nv", dtypes.F8E5M2: "tl.float8e5"}
+"""What tensor cores take them as. Everywhere else they are just their bytes."""
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "rem": "%", "and": "&", "or": "|", "xor": "^",
     "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",

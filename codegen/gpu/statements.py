@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jax_kiln.codegen.gpu.nests import NestEmitter
-from jax_kiln.codegen.gpu.primitives import pointer_type, type_name
+from jax_kiln.codegen.gpu.primitives import BYTE_FLOATS, pointer_type, type_name
 from jax_kiln.codegen.gpu.tiles import indented
 from jax_kiln.codegen.gpu.triton_compiler import TritonKernel
 from jax_kiln.codegen.kernel.values import Constant, Load, needs_wide_indices
@@ -56,7 +56,10 @@ class _Translator(NestEmitter):
             has_zeros = isinstance(value, Load) and value.buffer >= 0 and value.free & depth.free
             if valid and not has_zeros:
                 name = f"tl.where({valid[0]}, {name}, 0)"
-            return self.assign(self.broadcast(name, shape))
+            tile = self.broadcast(name, shape)
+            if value.dtype in BYTE_FLOATS:
+                tile += f".to({BYTE_FLOATS[value.dtype]}, bitcast=True)"
+            return self.assign(tile)
 
     def _matmul(self, s: Matmul) -> None:
         (m,), (k,) = s.m, s.k
@@ -67,6 +70,8 @@ class _Translator(NestEmitter):
             sums = self.variable(s.result.buffer, s.result)
         precision = "ieee" if s.precision == "highest" else "tf32"
         options = f'input_precision="{precision}", out_dtype={type_name(s.result.dtype)}'
+        if s.a.dtype in BYTE_FLOATS:  # An sm_90's tensor cores keep only 14 bits of such a sum.
+            options += f", max_num_imprecise_acc={tensor_size(k.extent)}"
         self.scope.lines.append(
             f"{sums} = tl.dot({a}, {b}, {sums if s.adds.literal else None}, {options})"
         )
@@ -93,12 +98,13 @@ class _Translator(NestEmitter):
                     self.spread_over_programs(axes, {})
                     self.body(body)
                 case For(axis=axis, body=body, start=start, stop=stop):
-                    bounds = (
-                        self._now(start) if start else 0,
-                        self._now(stop) if stop else axis.extent,
-                    )
-                    with self.loop(*bounds) as counter:
-                        self.bind(axis, counter, None)
+                    end = self._now(stop) if stop else axis.extent
+                    # From 0, or Triton knows nothing of the addresses and loads element by element.
+                    first = self._now(start) if start else None
+                    with self.loop(0, f"{end} - {first}" if first else end) as counter:
+                        self.bind(
+                            axis, self.assign(f"{counter} + {first}") if first else counter, None
+                        )
                         self.body(body)
                 case While():
                     self._while(statement)

@@ -4,9 +4,12 @@ import dataclasses
 import math
 
 from jax_kiln.codegen.target import Link, TileTarget
-from jax_kiln.hlo.dtypes import BF16, F16, DType
-from jax_kiln.hlo.ops.contraction import MatrixSizes
+from jax_kiln.hlo.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, S8, S32, DType
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.contraction import Contraction, MatrixSizes
 from jax_kiln.support.errors import Unimplemented
+from jax_kiln.support.integers import ceil_div, power_of_two_above, round_up
 
 # From NVIDIA's specifications of the A100, H100 and B200: multiprocessors, shared memory for one
 # block, second-level cache, memory bytes a second, and dense TF32 flops a second.
@@ -16,6 +19,8 @@ _SPECIFICATIONS = {
     100: (148, 227 << 10, 126 << 20, 8.0e12, 1100e12),
 }
 _LEAST_SHARED_BYTES = 99 << 10  # What every other GPU since Ampere has.
+_FEW_PARTS = 8  # The next kernel can add up so many as it reads them.
+_DEEPEST_IN_FEW_PARTS = 16384
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +29,22 @@ class GpuTarget(TileTarget):
 
     def suits_tiles(self, sizes: MatrixSizes, dtype: DType) -> bool:
         small, large = sorted((sizes.m, sizes.n))
-        return dtype.part.is_float and small >= 8 and large >= 16 and sizes.k >= 8
+        # A plain reduction would read a long side once for each element of the short one.
+        has_rows = small >= 8 or (
+            small > 1 and large >= 64 and sizes.k >= 64 and dtype.itemsize < 4
+        )
+        return (dtype.part.is_float or dtype is S8) and has_rows and large >= 16 and sizes.k >= 8
+
+    def is_tiled(self, instruction: Instruction) -> bool:
+        op = OPS[instruction.opcode]
+        if not isinstance(op, Contraction):
+            return False
+        dtype, (left, right) = instruction.dtype, (x.dtype for x in instruction.operands)
+        if dtype.is_integer:
+            is_wide = left is right is S8 and dtype is S32 and op.sizes(instruction).k >= 32
+            return is_wide and self.suits_tiles(op.sizes(instruction), S8)
+        is_narrow = left is right and left in self.factor_types and dtype.wide is F32
+        return self.suits_tiles(op.sizes(instruction), left if is_narrow else dtype)
 
     def reduction_chunk(self, length: int, outputs: int, is_contiguous: bool) -> int:
         """A second launch pays once a few blocks would have a long way to go."""
@@ -33,14 +53,24 @@ class GpuTarget(TileTarget):
             return 1 << 16
         if is_contiguous:
             return length if length <= 16384 else 8192
-        return length if length <= 1024 else 256
+        # Many short chunks, since a kernel that works on whole rows may take each as one task.
+        return length if length <= 1024 else min(max(power_of_two_above(length) // 1024, 32), 256)
 
     def contraction_chunk(self, sizes: MatrixSizes, is_tiled: bool, is_contiguous: bool) -> int:
         outputs = sizes.batch * sizes.m * sizes.n
         if not is_tiled:
             return self.reduction_chunk(sizes.k, outputs, is_contiguous)
-        has_few_tiles = outputs < 32 * 32 * self.multiprocessors / 4
-        return max(256, sizes.k // 128) if has_few_tiles and sizes.k > 1024 else sizes.k
+        # The parts' sums are stored, so each must be deep enough to pay for that.
+        small, large = sorted((sizes.m, sizes.n))
+        if small < 64:  # Memory bounds it, and several blocks on a multiprocessor hide its latency.
+            tiles, blocks, shallowest = ceil_div(large, 64), 2 * self.multiprocessors, 256
+        else:
+            tiles = ceil_div(small, 128) * ceil_div(large, 128)
+            blocks, shallowest = self.multiprocessors, 2048
+        parts = min(blocks // (sizes.batch * tiles), sizes.k // shallowest)
+        if sizes.k <= _DEEPEST_IN_FEW_PARTS:
+            parts = min(parts, _FEW_PARTS)
+        return round_up(ceil_div(sizes.k, parts), 128) if parts > 1 else sizes.k
 
     def scan_chunk(self, length: int, rows: int, is_contiguous: bool) -> int:
         if is_contiguous:
@@ -75,4 +105,5 @@ def gpu_target(architecture: str) -> GpuTarget:
         capability=capability,
         multiprocessors=multiprocessors,
         shared_bytes=shared_bytes if capability == nearest else _LEAST_SHARED_BYTES,
+        factor_types=(F16, BF16, S8, *([F8E4M3FN, F8E5M2] if capability >= 89 else [])),
     )

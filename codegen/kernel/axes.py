@@ -34,10 +34,15 @@ def simplify_axes(nest: Nest) -> Nest:
     return replace_axes(nest, merges) if merges else nest
 
 
+def _fixed_axes(folds: list[Fold]) -> set[Value]:
+    """Only a reduction means the same however its axes are cut and joined."""
+    return {axis for fold in folds if not isinstance(fold, Reduce) for axis in fold.axes}
+
+
 def _find_split(nest: Nest) -> tuple[Value, int] | None:
     folds = only(Fold, nest.values)
     ours = {*nest.grid, *(axis for fold in folds for axis in fold.axes)}
-    ours -= {fold.axes[0] for fold in folds if not isinstance(fold, Reduce)}
+    ours -= _fixed_axes(folds)
     for value in nest.values:
         if isinstance(value, (Quotient, Remainder)):
             for axis, coefficient in terms(value.args[0])[0].items():
@@ -49,7 +54,8 @@ def _find_split(nest: Nest) -> tuple[Value, int] | None:
 
 
 def _mergeable_runs(nest: Nest) -> list[list[Value]]:
-    lists = dict.fromkeys([nest.grid, *(fold.axes for fold in only(Fold, nest.values))])
+    folds = only(Fold, nest.values)
+    lists = dict.fromkeys([nest.grid, *(x.axes for x in folds), *zip(_fixed_axes(folds))])
     if all(len(axes) < 2 for axes in lists):
         return []
     indices = {store.offset for store in nest.stores}

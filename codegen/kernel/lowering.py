@@ -12,6 +12,7 @@ from jax_kiln.codegen.kernel.values import (
     Axis,
     Combiner,
     Constant,
+    Elimination,
     Fold,
     Fourier,
     Reduce,
@@ -267,6 +268,10 @@ class Lowering(AxisBuilder):
     def fourier(self, axis: Value, z: Value, root: Value) -> Value:
         node = self.fold(Fourier, (*z.args, root.real), (axis,))
         return self.complex(*(self.result(node, n, z.dtype.part) for n in (0, 1)))
+
+    def eliminate(self, method: str, axes: Index, args: Sequence[Value]) -> list[Value]:
+        node = self.fold(Elimination, args, axes, method)
+        return [self.result(node, n, dtype) for n, dtype in enumerate((args[0].dtype, S32, S32))]
 
     # The kernel
 

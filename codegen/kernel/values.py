@@ -224,6 +224,13 @@ class Fourier(Fold):
 
 
 @operation
+class Elimination(Fold):
+    """The op `eliminate`. Its axes are the matrix's rows and columns, then a triangle's columns."""
+
+    method: str
+
+
+@operation
 class Result(Value):
     position: int
 

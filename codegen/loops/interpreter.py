@@ -90,8 +90,22 @@ class _Interpreter:
         loaded[mask] = buffer[_inside(buffer, offset[mask])]
         return loaded
 
+    def _along_rows(self, fold: v.Fold, positions: Positions) -> list[Array]:
+        """A sort or FFT that its family has left in a nest."""
+        (axis,), inner = fold.axes, _spread(positions, fold.axes)
+        *args, _ = np.broadcast_arrays(*self.evaluate(fold.args, inner), inner[axis])
+        if isinstance(fold, v.Argsort):
+            assert fold.less is None, "a family turns any other sort into a statement"
+            results = [np.argsort(args[0], 0, stable=True).astype(np.int32)]
+        else:
+            z = np.fft.fft(args[0].astype(np.float64) + 1j * args[1], axis=0)
+            results = [narrow(part, fold.args[0].dtype) for part in (z.real, z.imag)]
+        wanted = np.array(positions[axis], ndmin=args[0].ndim)
+        return [np.take_along_axis(each, wanted, 0)[0] for each in results]
+
     def _fold(self, fold: v.Fold, positions: Positions) -> list[Array]:
-        assert isinstance(fold, v.Accumulation), "a family turns any other fold into a statement"
+        if not isinstance(fold, v.Accumulation):
+            return self._along_rows(fold, positions)
         inner = _spread(positions, fold.axes)
         *inputs, _ = np.broadcast_arrays(*self.evaluate(fold.inputs, inner), inner[fold.axes[0]])
         if isinstance(fold, v.Dot) and fold.args[0].dtype.is_float:

@@ -30,7 +30,7 @@ from jax_kiln.hlo.scalar import Opcode, Value
 from jax_kiln.support.errors import InvalidArgument
 
 _MOST_AXES = 1 << 12
-_FOLDS = {kind.__name__.lower(): kind for kind in (v.Reduce, v.Scan, v.Dot, v.Argsort)}
+_FOLDS = {kind.__name__.lower(): kind for kind in (v.Reduce, v.Scan, v.Dot, v.Argsort, v.Fourier)}
 
 
 class _Parser:
@@ -112,10 +112,8 @@ class _Parser:
                         source, self.program.buffer(source).dtype, *self._place(part)
                     )
                 position = self.expression(part)
-                is_order = isinstance(source, v.Argsort)
-                return self.b.result(
-                    source, position, S32 if is_order else source.inits[position].dtype
-                )
+                dtype = S32 if isinstance(source, v.Argsort) else source.args[position].dtype
+                return self.b.result(source, position, dtype)
         return ast.literal_eval(node)
 
     def _combiner(self, node: ast.FunctionDef) -> v.Combiner:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jax_kiln.codegen.kernel.atomics import atomic_update
 from jax_kiln.codegen.kernel.builder import COMPARISONS
 from jax_kiln.codegen.kernel.values import (
     Formal,
@@ -27,7 +28,7 @@ from jax_kiln.codegen.loops.ir import (
     values_of,
 )
 from jax_kiln.codegen.loops.text import buffer_name
-from jax_kiln.hlo.dtypes import INDEX, PRED, S32, DType
+from jax_kiln.hlo.dtypes import INDEX, PRED, S8, S32, DType
 from jax_kiln.hlo.op import require
 from jax_kiln.hlo.scalar import Index, Value
 
@@ -87,11 +88,13 @@ def _check_statement(program: LoopProgram, statement: Statement) -> None:
             shared = {share.axis for share in tiling.shares}
             require(set(tiling.order) == set(nest.grid), "the loops are not those of the grid")
             require(is_whole or not shared, "only a program's one statement can be cut into tasks")
-            require(not shared & set(nest.serial), "tasks would touch the same element")
+            collides = shared & set(nest.serial) and not atomic_update(nest)
+            require(not collides, "tasks would touch the same element")
         case Matmul(result=result, a=a, b=b):
-            require(
-                a.dtype is b.dtype and a.dtype.wide is result.dtype, "the factors' types differ"
-            )
+            are_bytes = a.dtype.itemsize == b.dtype.itemsize == 1 and a.dtype.kind == b.dtype.kind
+            wide = S32 if a.dtype is S8 and result.dtype is S32 else a.dtype.wide
+            is_alike = (a.dtype is b.dtype or are_bytes) and wide is result.dtype
+            require(is_alike, "the factors' types differ")
         case Sort(order=order, keys=keys):
             sizes = {program.buffer(number).size for number in (order, *keys)}
             require(len(sizes) == 1 and program.buffer(order).dtype is S32, "the keys do not fit")

@@ -2,6 +2,9 @@
 
 That happens when the new value is made while the old one is still being read, as in a stencil. The
 copy goes, and the loop gets the attribute `alternating`, which the host program acts on.
+
+Where kernels share launches, all small state takes turns, such as the counter. The kernel that
+makes a new value then need not wait for those that read the old one.
 """
 
 from jax_kiln.codegen.analysis.dataflow import (
@@ -12,21 +15,23 @@ from jax_kiln.codegen.analysis.dataflow import (
     made_by,
     replace_results,
 )
+from jax_kiln.codegen.analysis.memories import host_arrays
 from jax_kiln.hlo.builder import Builder, remove_dead_code
 from jax_kiln.hlo.ir import Instruction, Module
 
 _FEWEST_BYTES = 4096  # The body's steps are listed twice, which a smaller copy does not pay for.
+_MOST_SPARE_BYTES = 1 << 20
 
 
-def _alternate(loop: Instruction, may_share: MayShare) -> bool:
+def _alternate(loop: Instruction, may_share: MayShare, always: bool) -> bool:
     body = loop.called[1]
     results = list(body.results)
     copied = [
         x.leaf
         for x in made_by(loop)
-        if is_copy(results[x.leaf]) and x.shape.nbytes >= _FEWEST_BYTES
+        if is_copy(results[x.leaf]) and x.shape.nbytes >= (1 if always else _FEWEST_BYTES)
     ]
-    if not copied:
+    if not copied and not always:
         return False
     lifetimes, numbers = Lifetimes(body, may_share), []
     placed, users = set(map(lifetimes.chain, results)), body.users()
@@ -41,6 +46,10 @@ def _alternate(loop: Instruction, may_share: MayShare) -> bool:
             results[number] = source
             placed.add(chain)
             numbers.append(number)
+    for x in made_by(loop) if always else ():
+        is_new = not is_given(lifetimes.chain(results[x.leaf]).instruction)
+        if is_new and 0 < x.shape.nbytes <= _MOST_SPARE_BYTES and x.leaf not in numbers:
+            numbers.append(x.leaf)
     if numbers:
         b = Builder()
         b.instructions = body.instructions
@@ -50,7 +59,12 @@ def _alternate(loop: Instruction, may_share: MayShare) -> bool:
     return bool(numbers)
 
 
-def alternate_buffers(module: Module, may_share: MayShare) -> bool:
-    return any(
-        [_alternate(x, may_share) for x in module.host_instructions() if x.opcode == "while"]
-    )
+def alternate_buffers(module: Module, may_share: MayShare, always: bool = False) -> bool:
+    """A loop that holds others is spared `always`, since each level would double their steps."""
+    loops = [x for x in module.host_instructions() if x.opcode == "while"]
+    always = always and bool(loops) and not host_arrays(module)
+    return any([_alternate(x, may_share, always and _is_innermost(x)) for x in loops])
+
+
+def _is_innermost(loop: Instruction) -> bool:
+    return all(x.opcode not in ("while", "conditional") for x in loop.called[1].instructions)

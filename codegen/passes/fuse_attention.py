@@ -7,12 +7,14 @@ import collections
 from collections.abc import Iterable
 
 from jax_kiln.codegen.families import attention
+from jax_kiln.codegen.families.attention.work import product_flops
 from jax_kiln.codegen.fusion.score_kernels import ScoreKernel, ScoreKernels, predecessors
 from jax_kiln.codegen.fusion.scores import Region, find_regions
 from jax_kiln.codegen.kernel.lowering import lower
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.builder import Builder, remove_dead_code
 from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
+from jax_kiln.hlo.ops import OPS
 
 _RECOMPUTING = 4  # Times the cache that scores must take before products are worth doing twice.
 
@@ -64,6 +66,13 @@ def _substitute(
     remove_dead_code(computation)
 
 
+def _note_work(fusion: Instruction, target: Target) -> None:
+    """For the counts and the predicted time: how much of its ops' arithmetic it really does."""
+    written = sum(OPS["dot"].flops(x) for x in fusion.called[0].instructions if x.opcode == "dot")
+    if a := attention.match(lower(fusion, target).nests[0], target):
+        fusion.attrs["executed"] = product_flops(a, next(attention.schedules(a))) / written
+
+
 def _fuse(computation: Computation, target: Target) -> bool:
     if not {"dot", "reduce"} <= {x.opcode for x in computation.instructions}:
         return False
@@ -74,6 +83,9 @@ def _fuse(computation: Computation, target: Target) -> bool:
     plan = ScoreKernels(computation, regions, users)
     if usable := _usable(plan, target):
         _substitute(computation, plan, usable)
+    for x in computation.instructions if isinstance(target, TileTarget) else ():
+        if x.name == "attention_fusion":
+            _note_work(x, target)
     return bool(usable)
 
 

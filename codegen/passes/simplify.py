@@ -201,7 +201,7 @@ def take_known_branch(b: Builder, x: Instruction) -> Instruction | None:
     return b.inline(x.called[branch], [x.operands[1 + branch]])
 
 
-class _Simplifier(Builder):
+class Simplifier(Builder):
     """Simplifies each instruction as it is appended, so that rules see simplified operands."""
 
     def __init__(self) -> None:
@@ -231,7 +231,7 @@ class _Simplifier(Builder):
 
 
 def simplify_computation(computation: Computation) -> bool:
-    b, before = _Simplifier(), computation.instructions
+    b, before = Simplifier(), computation.instructions
     simplified: dict[Instruction, Instruction] = {}
     for each in before:
         each.operands = [simplified[operand] for operand in each.operands]

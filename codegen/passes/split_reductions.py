@@ -6,15 +6,20 @@ The split depends only on shapes and the target, so any number of threads gives 
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jax_kiln.codegen.analysis.contiguity import contiguous_dimension
 from jax_kiln.codegen.expansions.chunks import in_chunks
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops import OPS
-from jax_kiln.hlo.ops.contraction import Dot, DotNumbers
+from jax_kiln.hlo.ops.contraction import Convolution, Dot, DotNumbers
 from jax_kiln.hlo.ops.reduction import identity, inputs_and_inits, monoid
+from jax_kiln.hlo.shape import Shape, with_size
+from jax_kiln.support.integers import ceil_div
+
+_MOST_UNROLLED_PARTS = 8
 
 
 def _even_chunk(size: int, limit: int) -> int:
@@ -69,6 +74,38 @@ def _split_reduce(b: Builder, x: Instruction, target: Target) -> Instruction | N
     return b.convert(b.apply(opcode, total, b.convert(inits[0], wide)), x.dtype)
 
 
+def _sum_of_parts(b: Builder, parts: Instruction, dim: int, target: Target) -> Instruction:
+    """On a GPU a few are added one by one, which any kernel can do as it reads them."""
+    if isinstance(target, TileTarget) and parts.dims[dim] <= _MOST_UNROLLED_PARTS:
+        slices = (b.slice(parts, dim, n, n + 1) for n in range(parts.dims[dim]))
+        total = functools.reduce(functools.partial(b.apply, "add"), slices)
+        return b.reshape(total, parts.dims[:dim] + parts.dims[dim + 1 :])
+    total = b.sum(parts, [dim])
+    return _split_reduce(b, total, target) or total
+
+
+def _split_convolution(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    """The input's features become groups. In a kernel's gradient, those are the batch."""
+    op, (image, kernel) = OPS["convolution"], x.operands
+    assert isinstance(op, Convolution)
+    if not (isinstance(target, TileTarget) and target.is_tiled(x) and x.dtype.is_float):
+        return None
+    sizes, (_, (outputs, inputs, *_), (_, features, *_)) = op.sizes(x), x["numbers"].orders()
+    most = ceil_div(sizes.k, target.contraction_chunk(sizes, True, False))
+    parts = max(n for n in range(1, most + 1) if kernel.dims[inputs] % n == 0)
+    if parts == 1 or sizes.batch > 1:
+        return None
+    shorter = with_size(kernel.dims, inputs, kernel.dims[inputs] // parts)
+    apart = b.reshape(kernel, (*shorter[:inputs], parts, *shorter[inputs:]))
+    order = [dim + (dim >= inputs) for dim in range(len(shorter))]
+    order.insert(outputs, inputs)
+    grouped = b.reshape(b.transpose(apart, order), with_size(shorter, outputs, parts * sizes.n))
+    attrs: dict[str, Any] = x.attrs | {"feature_groups": parts}
+    partial = b.make("convolution", [image, grouped], Shape(x.dtype.wide), **attrs)
+    partial = b.reshape(partial, (*x.dims[:features], parts, *x.dims[features:]))
+    return b.convert(_sum_of_parts(b, partial, features, target), x.dtype)
+
+
 def _split_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     """Chunks of the longest contracted dimension become a batch, which is then summed."""
     op, numbers = OPS["dot"], x["numbers"]
@@ -81,7 +118,8 @@ def _split_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None
     pairs = zip(numbers[0], numbers[1], strict=True)
     chosen = max(pairs, key=lambda pair: x.operands[0].dims[pair[0]])
     size = x.operands[0].dims[chosen[0]]
-    chunk = _even_chunk(size, max(limit * size // k, 1))
+    is_aligned = isinstance(target, TileTarget) and target.is_tiled(x) and size == k
+    chunk = limit if is_aligned else _even_chunk(size, max(limit * size // k, 1))
     operands = [
         in_chunks(b, each, dim, chunk, b.full(0, each.dtype))
         for each, dim in zip(x.operands, chosen, strict=True)
@@ -90,15 +128,17 @@ def _split_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None
     outer = [(at, *(d + (d > at) for d in numbers[2 + side])) for side, at in enumerate(chosen)]
     shape, numbers = x.shape._replace(dtype=x.dtype.wide), DotNumbers(*inner, *outer)
     partial = b.make("dot", operands, shape, numbers=numbers, precision=x["precision"])
-    total = b.sum(partial, [0])
-    return b.convert(_split_reduce(b, total, target) or total, x.dtype)
+    return b.convert(_sum_of_parts(b, partial, 0, target), x.dtype)
 
 
 def _split(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     if x.opcode == "reduce":
         return _split_reduce(b, x, target)
+    if x.opcode == "convolution":
+        return _split_convolution(b, x, target)
     return _split_dot(b, x, target) if x.opcode == "dot" else None
 
 
 def split_reductions(module: Module, target: Target) -> bool:
-    return rewrite_all(module, functools.partial(_split, target=target), ["reduce", "dot"])
+    opcodes = ["reduce", "dot", "convolution"]
+    return rewrite_all(module, functools.partial(_split, target=target), opcodes)

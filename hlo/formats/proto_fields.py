@@ -144,7 +144,7 @@ _PRECISIONS = ("default", "high", "highest")
 _PRECISION = _at(
     "precision_config.operand_precision",
     lambda levels: _PRECISIONS[max(levels, default=0)],
-    lambda name: (_PRECISIONS.index(name),) * 2,
+    lambda name: (0 if name == "bf16" else _PRECISIONS.index(name),) * 2,
 )
 _TOTAL, _TRANSPOSE = "TOTALORDER", "triangular_solve_options.transpose_a"
 _DIMENSIONS = {"dimensions": _at("dimensions")}
@@ -252,7 +252,7 @@ FIELDS: dict[str, dict[str, Field]] = {
 }
 
 OWN_OPS = frozenset(
-    """argsort copy-to-memory copy-to-memory-done copy-to-memory-start cumulative digamma exp2
-    fft-rows fft-stage fma layout-constraint lgamma log2 manual map-columns
-    merge-runs softmax-dot""".split()
+    """argsort copy-to-memory copy-to-memory-done copy-to-memory-start cumulative digamma eliminate
+    exp2 fft-rows fft-stage fma fold-runs layout-constraint lgamma log2 manual map-columns
+    merge-runs radix-pass softmax-dot""".split()
 )

@@ -132,12 +132,15 @@ def _fields(attribute: Any, names: Sequence[str]) -> list[Any]:
 
 
 def _precision(op: Operation) -> str:
-    """An algorithm that names a narrow type allows the default; the others ask for more."""
+    """An algorithm that names a narrow type allows it or the default; others ask for more."""
     if (algorithm := op.attribute("algorithm")) is not None:
         details = stablehlo.DotAlgorithm(algorithm)
         if str(details.lhs_precision_type) in ("f32", "f64"):
             return "highest"
-        return "default" if details.num_primitive_operations == 1 else "highest"
+        if details.num_primitive_operations > 1:
+            return "highest"
+        types = {str(details.lhs_precision_type), str(details.rhs_precision_type)}
+        return "bf16" if types == {"bf16"} else "default"
     config = str(op.attribute("precision_config"))
     return "highest" if "HIGHEST" in config else "high" if "HIGH" in config else "default"
 

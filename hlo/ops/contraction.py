@@ -1,6 +1,7 @@
 """Dots and convolutions. Both are a sum of products over index maps.
 
-Both have the attribute `precision`: "default", "high" or "highest". Only a GPU looks at it.
+Both have the attribute `precision`: "default", "high", "highest", or "bf16" if the factors may be
+rounded to that. Only a GPU looks at it.
 """
 
 import math

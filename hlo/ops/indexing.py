@@ -16,9 +16,9 @@ from jax_kiln.hlo.op import (
     require_callees,
     require_dimensions,
 )
-from jax_kiln.hlo.ops.reduction import reducer_of
+from jax_kiln.hlo.ops.reduction import fold_arrays, reducer_of
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value, Write
-from jax_kiln.hlo.shape import Dims, Shape, one_or_tuple
+from jax_kiln.hlo.shape import Dims, Shape, one_or_tuple, tuple_shape
 
 Position = TypeVar("Position")
 
@@ -286,3 +286,66 @@ class Scatter(Op):
         new = b.call(instruction.called[0], old + [b.read(update, grid) for update in updates])
         writes = [Write(leaf, tuple(target), value, fits) for leaf, value in enumerate(new)]
         b.write(grid, writes, serial=tuple(grid[dim] for dim in colliding_dims(instruction)))
+
+
+@define("fold-runs", Family.WHOLE, 4)
+class FoldRuns(Op):
+    """kiln's own: a scatter of sorted rows, in chunks that are independent of each other.
+
+    Operands: the array, places of shape [chunks, length], a row for each place, and an identity.
+    Each run of equal places is folded into the array's row there, if there is one. A chunk's last
+    run may go on in the next, so its total is the second result instead.
+
+    It calls a segmented scan's step, on (starts a run, value) twice.
+    """
+
+    def infer(self, instruction: Instruction) -> Shape:
+        x, places, rows, init = instruction.operands
+        require(places.shape.rank == 2 and places.dtype.is_signed, "wrong places")
+        require(x.dims and rows.dims == places.dims + x.dims[1:], "the rows do not fit")
+        require(init.shape == Shape(rows.dtype) == Shape(x.dtype.wide), "wrong types")
+        require_callees(instruction, ([PRED, rows.dtype] * 2, [PRED, rows.dtype]))
+        return tuple_shape([x.shape, Shape(rows.dtype, places.dims[:1] + x.dims[1:])])
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        (x, places, rows, _), (step,) = args, instruction.called
+        result, left_over, goes_on = np.array(x), [], np.zeros(x.shape[1:], bool)
+
+        def total(first: Any, *rest: Any) -> Any:
+            steps, start = (
+                ([goes_on, np.asarray(row)] for row in rest),
+                [goes_on, np.asarray(first)],
+            )
+            return [*fold_arrays(step, steps, start, evaluate)][-1][1]
+
+        for own, chunk in zip(places, rows, strict=True):
+            starts = np.flatnonzero(own[1:] != own[:-1]) + 1
+            *runs, last = np.split(chunk, starts)
+            left_over.append(total(*last))
+            for place, run in zip(own[starts - 1], runs, strict=True):
+                if 0 <= place < len(x):
+                    result[place] = total(result[place].astype(rows.dtype), total(*run))
+        return result, np.stack(left_over)
+
+    def flops(self, instruction: Instruction) -> int:
+        return instruction.operands[2].shape.size
+
+    def updated_operands(self, instruction: Instruction) -> int:
+        return 1
+
+    def write(self, b: KernelBuilder, instruction: Instruction) -> None:
+        (x, places, rows, init), (step,) = instruction.operands, instruction.called
+        chunk, at, *window = grid = b.axes(rows.dims)
+        before, place, after = (b.read(places, (chunk, at + n)) for n in (-1, 0, 1))
+        goes_on, is_last = b.constant(False, PRED), ~b.within(at + 1, places.dims[1])
+        values = place.ne(before), b.read(rows, grid)
+        _, total = b.scan(step, at, values, (goes_on, b.read(init, ())))
+        is_done = ~is_last & place.ne(after) & (place >= 0) & (place < x.dims[0])
+        # Nothing is loaded from the row -1.
+        target = b.clamped_index(is_done.where(place, -1), -1, x.dims[0] - 1), *window
+        _, new = b.call(step, [goes_on, b.current(0, target, grid).to(rows.dtype), goes_on, total])
+        writes = (
+            Write(0, target, new.to(x.dtype), is_done),
+            Write(1, (chunk, *window), total, is_last),
+        )
+        b.write(grid, writes)

@@ -1,14 +1,17 @@
-"""StableHLO's own factorisations, and the op that JAX's calls of LAPACK become when small."""
+"""StableHLO's own factorisations, and the ops that JAX's calls of LAPACK become."""
 
 import itertools
 from typing import Any
 
 import numpy as np
 
+from jax_kiln.hlo.dtypes import F32, F64, S32
 from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_callees
 from jax_kiln.hlo.ops.pointwise import exactly, narrow
-from jax_kiln.hlo.scalar import KernelBuilder, Write
+from jax_kiln.hlo.ops.reduction import one_or_many
+from jax_kiln.hlo.scalar import Index, KernelBuilder, Write
 from jax_kiln.hlo.shape import Shape, tuple_shape
 
 
@@ -93,3 +96,84 @@ class MapColumns(Op):
             for n in range(shape.dims[0])
         ]
         b.write(grid, writes)
+
+
+def _cholesky(a: Array) -> list[Array]:
+    for s in range(len(a)):
+        a[s:, s] /= np.sqrt(a[s, s])
+        a[s + 1 :, s + 1 :] -= np.outer(a[s + 1 :, s], a[s + 1 :, s])
+    return [np.tril(a)]
+
+
+def _solve(x: Array, lower: Array, is_unit: bool) -> list[Array]:
+    for s in range(len(lower)):
+        x[:, s] /= 1 if is_unit else lower[s, s]
+        x[:, s + 1 :] -= lower[s + 1 :, s, None] * x[:, s, None]
+    return [x]
+
+
+def _lu(a: Array, first_row: int) -> list[Array]:
+    order, pivots = np.arange(len(a)), np.zeros(a.shape[1], int)
+    for s, row in enumerate(range(first_row, first_row + a.shape[1])):
+        sizes = np.abs(a[row:, s])
+        pivots[s] = pivot = row + (0 if np.isnan(sizes).any() else int(sizes.argmax()))
+        for each in (a, order):
+            each[[row, pivot]] = each[[pivot, row]]
+        a[row + 1 :, s] /= a[row, s] or 1
+        a[row + 1 :, s + 1 :] -= np.outer(a[row + 1 :, s], a[row, s + 1 :])
+    return [a, order, pivots]
+
+
+@define("eliminate", Family.WHOLE)
+class Eliminate(Op):
+    """kiln's own: Gaussian elimination, on a batch of matrices that each fit in a GPU's tile.
+
+    The attribute `method` is one of these:
+
+    - "cholesky": the lower factor of symmetric matrices, [batch, n, n].
+    - "solve" and "solve-unit": forward substitution of [batch, chunks, n, columns], by the lower
+      triangles of the second operand, [batch, n, n]. "solve-unit" takes their diagonals to be 1.
+    - "lu": the factors of panels, [batch, m, n], whose diagonal starts at the row that the second
+      operand says. Further results are where each row came from, and each column's pivot row.
+    """
+
+    def infer(self, instruction: Instruction) -> Shape:
+        (x, *others), method = instruction.operands, instruction["method"]
+        require(method in ("cholesky", "solve", "solve-unit", "lu"), "there is no such method")
+        require(x.dtype in (F32, F64), f"it is not defined on {x.dtype}")
+        require(x.shape.rank == 3 + ("solve" in method) and min(x.dims[-2:]) > 1, "wrong shape")
+        batch, *_, m, n = x.dims
+        wanted = {"cholesky": [], "lu": [Shape(S32)]}.get(method, [Shape(x.dtype, (batch, m, m))])
+        require([y.shape.without_layout() for y in others] == wanted, "wrong second operand")
+        if method == "cholesky":
+            _check_square(x)
+        if method != "lu":
+            return x.shape
+        return tuple_shape([x.shape, Shape(S32, (batch, m)), Shape(S32, (batch, n))])
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        method, batch = instruction["method"], args[0].astype(np.float64)
+        if method == "cholesky":
+            results = list(map(_cholesky, batch))
+        elif method == "lu":
+            results = [_lu(a, int(args[1])) for a in batch]
+        else:
+            results = [_solve(*x, method == "solve-unit") for x in zip(batch, args[1], strict=True)]
+        pairs = zip(zip(*results, strict=True), instruction.shape.leaves(), strict=True)
+        return one_or_many([np.array(each, shape.dtype.numpy) for each, shape in pairs])
+
+    def flops(self, instruction: Instruction) -> int:
+        """Each step updates the whole tile."""
+        x = instruction.operands[0]
+        return 2 * x.shape.size * x.dims[-1 if instruction["method"] == "lu" else -2]
+
+    def write(self, b: KernelBuilder, instruction: Instruction) -> None:
+        (x, *others), method = instruction.operands, instruction["method"]
+        batch, *_, i, j = grid = b.axes(x.dims)
+        axes: Index = (i, j)
+        if "solve" in method:
+            axes += b.axes([i.extent], beside=grid)
+        given = [b.read(y, (batch, i, axes[-1]) if y.dims else ()) for y in others]
+        results = b.eliminate(method, axes, [b.read(x, grid), *given])
+        places = [grid, (batch, i), (batch, j)][: len(instruction.shape.leaves())]
+        b.write(grid, [Write(leaf, at, results[leaf]) for leaf, at in enumerate(places)])

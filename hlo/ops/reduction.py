@@ -23,6 +23,7 @@ from jax_kiln.hlo.op import (
 from jax_kiln.hlo.ops.pointwise import exactly, narrow, widen
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Number, Value, Write
 from jax_kiln.hlo.shape import Shape, one_or_tuple
+from jax_kiln.support.integers import ceil_div
 
 
 def monoid(reducer: Computation) -> str | None:
@@ -159,27 +160,45 @@ class Reduce(Op):
 
 @define("cumulative", Family.WHOLE)
 class Cumulative(Op):
-    """kiln's own: an inclusive scan along `dimension`. The initial values must be identities."""
+    """kiln's own: an inclusive scan along `dimension`. The initial values must be identities.
+
+    With the attribute `kept`, only the totals with those numbers are results. With `chunk`, it
+    starts afresh after so many elements.
+    """
+
+    @staticmethod
+    def _kept(instruction: Instruction, totals: Sequence[Any]) -> list[Any]:
+        kept = instruction.attrs.get("kept", range(len(totals)))
+        require_dimensions(kept, len(totals))
+        return [totals[n] for n in kept]
 
     def infer(self, instruction: Instruction) -> Shape:
         inputs = check_fold(instruction)
         require_dimensions([instruction["dimension"]], inputs[0].shape.rank)
-        return one_or_tuple([x.shape for x in inputs])
+        require(instruction.attrs.get("chunk", 1) > 0, "its chunks are empty")
+        return one_or_tuple([x.shape for x in self._kept(instruction, inputs)])
 
     def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
         count, dim = len(args) // 2, instruction["dimension"]
         rows = [np.moveaxis(x, dim, 0) for x in args[:count]]
         inits = [np.broadcast_to(init, rows[0].shape[1:]) for init in args[count:]]
-        steps = ([x[n, ...] for x in rows] for n in range(len(rows[0])))
-        _, *totals = fold_arrays(instruction.called[0], steps, inits, evaluate)
-        return one_or_many([np.stack(each, dim) for each in zip(*totals, strict=True)])
+        places, totals = range(len(rows[0])), []
+        for start in places[:: (chunk := instruction.attrs.get("chunk", len(places)))]:
+            steps = ([x[n, ...] for x in rows] for n in places[start : start + chunk])
+            totals += [*fold_arrays(instruction.called[0], steps, inits, evaluate)][1:]
+        arrays = [np.stack(each, dim) for each in zip(*totals, strict=True)]
+        return one_or_many(self._kept(instruction, arrays))
 
     def flops(self, instruction: Instruction) -> int:
         return sum(leaf.size for leaf in instruction.shape.leaves())
 
     def write(self, b: KernelBuilder, instruction: Instruction) -> None:
         inputs, inits = inputs_and_inits(instruction)
-        grid = b.axes(inputs[0].dims)
-        values, starts = [b.read(x, grid) for x in inputs], [b.read(x, ()) for x in inits]
-        totals = b.scan(instruction.called[0], grid[instruction["dimension"]], values, starts)
-        b.write(grid, [Write(leaf, grid, total) for leaf, total in enumerate(totals)])
+        dims, dim = inputs[0].dims, instruction["dimension"]
+        chunk = instruction.attrs.get("chunk", dims[dim])
+        grid = b.axes([*dims[:dim], ceil_div(dims[dim], chunk), chunk, *dims[dim + 1 :]])
+        index = (*grid[:dim], grid[dim] * chunk + grid[dim + 1], *grid[dim + 2 :])
+        values, starts = [b.read(x, index) for x in inputs], [b.read(x, ()) for x in inits]
+        totals = b.scan(instruction.called[0], grid[dim + 1], values, starts)
+        kept, is_inside = self._kept(instruction, totals), b.within(index[dim], dims[dim])
+        b.write(grid, [Write(leaf, index, total, is_inside) for leaf, total in enumerate(kept)])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_kiln.hlo.dtypes import PRED, S32
+from jax_kiln.hlo.dtypes import PRED, S32, U8
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.op import (
@@ -23,6 +23,7 @@ from jax_kiln.hlo.ops.movement import replaced
 from jax_kiln.hlo.ops.reduction import one_or_many
 from jax_kiln.hlo.scalar import KernelBuilder, Value, Write
 from jax_kiln.hlo.shape import Shape, one_or_tuple, tuple_shape
+from jax_kiln.support.integers import ceil_div
 
 
 def _check_keys(instruction: Instruction, keys: Sequence[Instruction]) -> None:
@@ -152,3 +153,53 @@ class MergeRuns(Op):
         target = replaced(grid, dim, b.clamped_index(place, 0, length - 1))
         values = [*own, b.read(payload, grid)]
         b.write(grid, [Write(leaf, target, value) for leaf, value in enumerate(values)])
+
+
+@define("radix-pass", Family.WHOLE, 3)
+class RadixPass(Op):
+    """kiln's own: moves unsigned keys and a payload, both [rows, length], into one digit's order.
+
+    The digit starts at bit `shift`. Each `block` of a row is sorted by it, and an element then goes
+    to its rank plus its entry in the third operand, which is [rows, blocks, digits].
+    """
+
+    def infer(self, instruction: Instruction) -> Shape:
+        keys, payload, bases = instruction.operands
+        require(keys.dtype.kind == "unsigned" and bases.dtype is S32, "wrong types")
+        require(keys.shape.rank == 2 and keys.dims == payload.dims, "operands differ in shape")
+        require(instruction["block"] > 0 and bases.shape.rank == 3, "it has no blocks")
+        blocks = ceil_div(keys.dims[1], instruction["block"])
+        require(bases.dims[:2] == (keys.dims[0], blocks), "it needs bases for each block")
+        require(bases.dims[2] in (1 << n for n in range(9)), "a digit has 0 to 8 bits")
+        return tuple_shape([keys.shape, payload.shape])
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        (keys, payload, bases), size = args, instruction["block"]
+        digits = (keys.astype(np.uint64) >> instruction["shift"]) % bases.shape[2]
+        results = np.zeros_like(keys), np.zeros_like(payload)
+        for row, block in np.ndindex(bases.shape[:2]):
+            order = block * size + np.argsort(digits[row, block * size :][:size], stable=True)
+            places = bases[row, block, digits[row, order]] + np.arange(len(order))
+            for result, x in zip(results, args, strict=False):
+                result[row, places.clip(0, keys.shape[1] - 1)] = x[row, order]
+        return results
+
+    def write(self, b: KernelBuilder, instruction: Instruction) -> None:
+        (keys, payload, bases), size = instruction.operands, instruction["block"]
+        row, block, rank = grid = b.axes([*bases.dims[:2], size])
+        length, highest, shift = keys.dims[1], bases.dims[2] - 1, int(instruction["shift"])
+
+        def digit_of(key: Value) -> Value:
+            return (key >> shift).to(U8) & highest
+
+        is_inside = b.within(block * size + rank, length)
+        digit = is_inside.where(digit_of(b.read(keys, (row, block * size + rank))), highest)
+        source = (
+            row,
+            block * size + b.clamped_index(b.argsort(None, rank, [digit]).to(S32), 0, size - 1),
+        )
+        key = b.read(keys, source)
+        base = b.read(bases, (row, block, b.clamped_index(digit_of(key).to(S32), 0, highest)))
+        target = row, b.clamped_index(base + rank.to(S32), 0, length - 1)
+        values = key, b.read(payload, source)
+        b.write(grid, [Write(leaf, target, x, is_inside) for leaf, x in enumerate(values)])

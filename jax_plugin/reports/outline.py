@@ -7,7 +7,7 @@ import linecache
 import os
 from typing import NamedTuple
 
-from jax_kiln.codegen.analysis.dataflow import array_of, is_copy
+from jax_kiln.codegen.analysis.dataflow import array_of, is_copy, joined_in
 from jax_kiln.codegen.compiler import Compilation
 from jax_kiln.codegen.cost.counts import count_step
 from jax_kiln.codegen.cost.model import memory_seconds, work_seconds
@@ -135,7 +135,7 @@ class Outliner:
         """The seconds of each of a step's ops, the longest first."""
         if x.opcode != "fusion":
             return {x: 1}
-        members = x.called[0].instructions
+        members = [y for part in joined_in(x) or [x] for y in part.called[0].instructions]
         if loop := loop_in(x):
             fusions = (step for step in steps_in(loop) if step.opcode == "fusion")
             members = [loop, *(each for step in fusions for each in step.called[0].instructions)]
@@ -216,4 +216,6 @@ def _widens_to_f64(x: Instruction) -> bool:
 def _other_reason(x: Instruction) -> str:
     if x.opcode != "fusion":
         return "it is not a kernel"
+    if parts := joined_in(x):
+        return f"it is {len(parts)} independent kernels in one launch"
     return f"it is a copy: {x['cause']}" if "cause" in x.attrs else "it must be in memory"

@@ -71,7 +71,8 @@ def test_a_product_and_its_epilogue_use_tensor_cores_without_spills(
 ):
     matrix, bias = jax.ShapeDtypeStruct((2048, 2048), dtype), jax.ShapeDtypeStruct((2048,), dtype)
     executable, ptx = compiled(lambda a, b, bias: jax.nn.relu(a @ b + bias), matrix, matrix, bias)
-    (kernel,) = executable.gpu_kernels
+    *transposes, kernel = executable.gpu_kernels
+    assert len(transposes) == (dtype is jnp.float32)  # TF32 wants both depths innermost.
     assert re.search(instruction, ptx)
     assert spilled_bytes(kernel, tmp_path) == 0
 
@@ -113,3 +114,4 @@ def test_attention_is_one_launch_that_stores_no_scores(compiled, dtype, tmp_path
     executable, ptx = compiled(masked_attention, queries, keys, keys)
     assert len(executable.gpu_launches) == 1 and executable.arena_bytes == 0
     assert "mma" in ptx and spilled_bytes(executable.gpu_kernels[0], tmp_path) == 0
+    assert "cp.async" in ptx and "ld.global.b16" not in ptx  # Whole vectors, and loaded ahead.

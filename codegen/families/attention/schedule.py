@@ -44,10 +44,16 @@ def _in_registers(a: Attention, passes: Passes) -> Iterator[AttentionSchedule]:
     width = sum(tensor_size(volume(total.features)) for total in a.totals if total.factor)
     is_narrow = as_stored(a.products[0].of_row, a.products[0].of_position)[0].dtype.itemsize == 2
     is_roomy = is_narrow and max(depth, width) <= 128 and len(a.products) == 1
-    rows, step = 64 if is_roomy or max(depth, width) <= 64 else 32, 64 if is_roomy else 32
-    for height, length in ((rows, step), (rows, step // 2), (rows // 2, step)):
+    # An sm_90's fastest products have 64 rows for each four warps.
+    rows = 64 if is_narrow or max(depth, width) <= 64 else 32
+    step = 64 if is_roomy else 16 if is_narrow and width > 128 else 32
+    warps = 4 if width <= (256 if is_narrow else 128) else 8
+    shapes = [(rows, step, warps), (rows, max(step // 2, 16), warps), (rows // 2, step, warps)]
+    if is_narrow:
+        shapes[2:] = (2 * rows, step, 2 * warps), (2 * rows, 2 * step, 2 * warps)
+    for height, length, count in dict.fromkeys(shapes):
         sizes = min(height, a.row.extent), min(length, a.positions[-1].extent)
-        yield AttentionSchedule(*sizes, passes, 4 if width <= 128 else 8)
+        yield AttentionSchedule(*sizes, passes, count)
 
 
 def schedules(a: Attention) -> Iterator[AttentionSchedule]:

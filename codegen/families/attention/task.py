@@ -28,6 +28,9 @@ class Task(TileWriter):
         self.bounds: tuple[Value, Value] | tuple[()] = ()
         """Of `step`, while some blocks are skipped."""
         self.features = {x.result: flattened(x.features) for x in a.totals if x.factor}
+        if not a.target.packs_factors:  # There a result may be made from two sums.
+            first = {x.features: self.features[x.result] for x in a.totals if x.factor}
+            self.features = {x.result: first[x.features] for x in a.totals if x.factor}
         self.sums = {x: self.tile(x.result.dtype, *self.columns_of(x), self.row) for x in a.totals}
         self.places: dict[Value, Value] = rows.positions | columns.positions
         """What each axis, and each value that is in a tile by now, has become."""

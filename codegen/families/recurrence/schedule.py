@@ -13,6 +13,7 @@ from jax_kiln.codegen.kernel.unrolling import unrolled_size
 from jax_kiln.codegen.kernel.values import (
     Argsort,
     Dot,
+    Elimination,
     Fourier,
     Load,
     Scan,
@@ -150,7 +151,7 @@ def match(program: LoopProgram, target: Target) -> Recurrence | None:
     nests = nests_of(program.body)
     values = [x for nest in nests for x in nest.values]
     is_tiled = any(dot.precision for dot in only(Dot, values))
-    if is_tiled or any(isinstance(x, (Argsort, Fourier)) for x in values):
+    if is_tiled or any(isinstance(x, (Argsort, Elimination, Fourier)) for x in values):
         return None
     if not 0 < len(values) <= _MOST_VALUES:
         return None

@@ -48,6 +48,22 @@ def copy_to_shared(s, i):
     s.store("shared", s.address(target)[s.active], rows[s.active], s.active)
 
 
+def update_atomically(s, i):
+    """It does not return the old values, which kiln's kernels never read."""
+    name, dtype = i.modifiers[-2], TYPES[i.modifiers[-1]]
+    if "global" not in i.modifiers or dtype.kind not in "iu":
+        raise Fault("only atomics on integers in global memory are emulated")
+    addresses, turns = np.unique(s.address(i.operands[-2])[s.active], return_inverse=True)
+    totals = s.load("global", addresses, dtype.itemsize, None).view(dtype)
+    _operation(name).at(totals[:, 0], turns, s.read(i.operands[-1], dtype)[s.active])
+    s.store("global", addresses, totals.view(np.uint8), None)
+
+
+def _operation(name):
+    names = {"add": "add", "min": "minimum", "max": "maximum"}
+    return getattr(np, names.get(name, f"bitwise_{name}"))
+
+
 def shuffle(s, i):
     target, value, amount, clamp, _ = i.operands
     amount, clamp = s.read(amount, S32) & 31, s.read(clamp, S32)
@@ -68,10 +84,7 @@ def reduce_in_warp(s, i):
     if (s.read(i.operands[2], S32)[s.active] != -1).any():
         raise Fault("only whole warps are emulated")
     name, dtype = i.modifiers[1], TYPES[i.modifiers[2]]
-    operation = getattr(
-        np, {"add": "add", "min": "minimum", "max": "maximum"}.get(name, f"bitwise_{name}")
-    )
-    totals = operation.reduce(s.read(i.operands[1], dtype).reshape(-1, 32), 1, dtype=dtype)
+    totals = _operation(name).reduce(s.read(i.operands[1], dtype).reshape(-1, 32), 1, dtype=dtype)
     s.write(i.operands[0], np.repeat(totals, 32))
 
 
@@ -118,8 +131,12 @@ def _from_registers(s, registers, type_name, rows):
     return parts.transpose(0, 4, 1, 3, 2, 5).reshape(s.count // 32, rows, -1)
 
 
-def _add_to_registers(s, targets, sources, product, dtype, keeps):
+def _add_to_registers(s, targets, sources, factors, dtype, keeps):
+    left, right = factors
+    product = (left @ right.mT).reshape(s.count // 32, -1, right.shape[1])
     warps, rows, _ = product.shape
+    if s.memory.tally:
+        s.memory.tally.product_flops += 2 * product[s.active[::32]].size * left.shape[2]
     parts = (
         product.reshape(warps, rows // 8, 8, -1, 4, 2)
         .transpose(0, 2, 4, 3, 1, 5)
@@ -130,14 +147,14 @@ def _add_to_registers(s, targets, sources, product, dtype, keeps):
         for x, part in zip(sources, parts.T, strict=True)
     ]
     for target, total in zip(targets, totals, strict=True):
-        s.write(target, total.astype(dtype))
+        s.write(target, (total.astype(np.int64) if dtype.kind == "i" else total).astype(dtype))
 
 
 def multiply_in_warp(s, i):
-    rows, type_name = int(re.match(r"m(\d+)", i.modifiers[2])[1]), i.modifiers[-2]
+    rows, (left, right, total) = int(re.match(r"m(\d+)", i.modifiers[2])[1]), i.modifiers[-3:]
     targets, a, b, sources = i.operands
-    product = _from_registers(s, a, type_name, rows) @ _from_registers(s, b, type_name, 8).mT
-    _add_to_registers(s, targets, sources, product, TYPES[i.modifiers[-1]], True)
+    factors = _from_registers(s, a, left, rows), _from_registers(s, b, right, 8)
+    _add_to_registers(s, targets, sources, factors, TYPES[total], True)
 
 
 def _from_shared(s, descriptor, type_name, rows, depth, is_transposed):
@@ -165,22 +182,15 @@ def multiply_in_warp_group(s, i):
     if i.modifiers[0] != "mma_async":  # Fences and waits: products here finish at once.
         return
     columns, depth = map(int, re.fullmatch(r"m64n(\d+)k(\d+)", i.modifiers[3]).groups())
-    targets, a, b, keeps, _, _, *transposes = i.operands
-    *_, flips_a, flips_b = [False, False, *(x == "1" for x in transposes)]
-    type_name = i.modifiers[-1]
+    targets, a, b, keeps, *options = i.operands  # Two signs, and then two transposes.
+    *_, flips_a, flips_b = [False, False, *(x == "1" for x in options[2:])]
+    total, left_type, right_type = i.modifiers[-3:]
     if isinstance(a, list):
-        left = _from_registers(s, a, type_name, 16).reshape(-1, 64, depth)
+        left = _from_registers(s, a, left_type, 16).reshape(-1, 64, depth)
     else:
-        left = _from_shared(s, a, type_name, 64, depth, flips_a)
-    product = left @ _from_shared(s, b, type_name, columns, depth, flips_b).mT
-    _add_to_registers(
-        s,
-        targets,
-        targets,
-        product.reshape(-1, 16, columns),
-        TYPES[i.modifiers[-3]],
-        s.read(keeps, PRED),
-    )
+        left = _from_shared(s, a, left_type, 64, depth, flips_a)
+    right = _from_shared(s, b, right_type, columns, depth, flips_b)
+    _add_to_registers(s, targets, targets, (left, right), TYPES[total], s.read(keeps, PRED))
 
 
 def wait(s, i):
@@ -194,3 +204,4 @@ CONVERGENT = {
     "mma": multiply_in_warp, "wgmma": multiply_in_warp_group,
 }  # fmt: skip
 HANDLERS = CONVERGENT | {"ld": load, "st": store, "cp": copy_to_shared, "fence": wait}
+HANDLERS |= dict.fromkeys(["atom", "red"], update_atomically)

@@ -1,5 +1,6 @@
 """Runs a PTX kernel in NumPy, a few blocks at a time, in a shuffled order."""
 
+import contextlib
 import ctypes
 import os
 
@@ -7,12 +8,23 @@ import numpy as np
 
 from tests.gpu.emulator import arithmetic, cooperation
 from tests.gpu.emulator.parser import Fault, parse
-from tests.gpu.emulator.state import TYPES, GlobalMemory, State
+from tests.gpu.emulator.state import TYPES, GlobalMemory, State, Tally
 
 HANDLERS = arithmetic.HANDLERS | cooperation.HANDLERS
 _THREADS_IN_STEP = 4096
 
 _shuffler = np.random.default_rng(int(os.environ.get("EMULATOR_SEED", "0")))
+_tallies = []
+
+
+@contextlib.contextmanager
+def tallying():
+    """Gives a list that gets a `Tally` for each launch."""
+    _tallies.append([])
+    try:
+        yield _tallies[-1]
+    finally:
+        _tallies.pop()
 
 
 def _call(kernel, state, results, name, arguments):
@@ -57,6 +69,9 @@ def _run(kernel, function, state):
 
 def launch(ptx, parameters, blocks, threads, shared_bytes, memory):
     kernel = parse(ptx)
+    if _tallies:
+        memory.tally = Tally()
+        _tallies[-1].append(memory.tally)
     order = _shuffler.permutation(blocks)
     together = max(_THREADS_IN_STEP // threads, 1)
     # Always some before others, so that order can matter.

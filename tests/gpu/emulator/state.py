@@ -16,6 +16,7 @@ TYPES = {
     for n in (8, 16, 32, 64)
 }
 TYPES |= {f"f{n}": np.dtype(f"f{n // 8}") for n in (16, 32, 64)}
+TYPES |= {"e4m3": np.dtype(ml_dtypes.float8_e4m3fn), "e5m2": np.dtype(ml_dtypes.float8_e5m2)}
 TYPES |= {"bf16": np.dtype(ml_dtypes.bfloat16), "tf32": TYPES["f32"], "pred": np.dtype(bool)}
 
 
@@ -23,9 +24,22 @@ def bits_of(x):
     return np.ascontiguousarray(x).view(f"u{x.itemsize}")
 
 
+class Tally:
+    """What one launch did."""
+
+    def __init__(self):
+        self.reads, self.writes, self.product_flops = [], [], 0
+
+    def distinct_bytes(self):
+        """Those read, and those written. Caches serve any repeats."""
+        sides = (np.concatenate([[], *side]) for side in (self.reads, self.writes))
+        return sum(len(np.unique(positions)) for positions in sides)
+
+
 class GlobalMemory:
     def __init__(self, start, data, states):
         self.start, self.data, self.states = start, data, states
+        self.tally = None
 
 
 class State:
@@ -116,6 +130,8 @@ class State:
         data, positions = self._locate(space, addresses, size, threads)
         if data is self.memory.data and (self.memory.states[positions] == UNWRITTEN).any():
             raise Fault("read of uninitialised global memory")
+        if data is self.memory.data and self.memory.tally:
+            self.memory.tally.reads.append(np.unique(positions))
         return data[positions]
 
     def store(self, space, addresses, rows, threads):
@@ -123,3 +139,5 @@ class State:
         data[positions] = rows
         if data is self.memory.data:
             self.memory.states[positions] = WRITTEN
+            if self.memory.tally:
+                self.memory.tally.writes.append(np.unique(positions))

@@ -1,0 +1,67 @@
+"""JAX's calls of LAPACK that kiln does itself: small ones anywhere, and on a GPU large ones too."""
+
+from jax_kiln.codegen.expansions import blocked_matrices, small_matrices
+from jax_kiln.codegen.expansions.blocked_matrices import lower_or, transposed
+from jax_kiln.codegen.expansions.linear_algebra import as_batch, expand_triangular_solve
+from jax_kiln.codegen.target import Target, TileTarget
+from jax_kiln.hlo.builder import Builder
+from jax_kiln.hlo.dtypes import S32
+from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.ops.indexing import GatherNumbers
+
+
+def _diagonal(b: Builder, a: Instruction) -> Instruction:
+    numbers, places = GatherNumbers((0,), (1, 2), (1, 2), 1), b.iota((min(a.dims[1:]), 2), 0)
+    return b.make("gather", [a, places], numbers=numbers, sizes=(a.dims[0], 1, 1))
+
+
+def _info(b: Builder, failures: Instruction) -> Instruction:
+    """For each matrix, the first column that failed, counting from 1, or else 0."""
+    none = b.full(failures.dims[1] + 1, S32)
+    numbers = b.select(failures, b.apply("add", b.iota(failures.dims, 1), 1), none)
+    minimum = b.binary_function("minimum", S32)
+    first = b.make("reduce", [numbers, none], called=[minimum], dimensions=(1,))
+    return b.apply("remainder", first, none)
+
+
+def _cholesky(b: Builder, a: Instruction, is_upper: bool) -> list[Instruction]:
+    a = transposed(b, a) if is_upper else a
+    factor = blocked_matrices.cholesky(b, a)
+    info = _info(b, b.apply("not", b.compare(_diagonal(b, factor), "GT", 0)))
+    factor = lower_or(b, factor, a)
+    return [transposed(b, factor) if is_upper else factor, info]
+
+
+def _lu(b: Builder, a: Instruction) -> list[Instruction]:
+    factors, pivots = blocked_matrices.lu(b, a)
+    return [factors, b.apply("add", pivots, 1), _info(b, b.compare(_diagonal(b, factors), "EQ", 0))]
+
+
+def _solved(b: Builder, x: Instruction, flags: dict[str, str], target: Target) -> Instruction:
+    attrs = {
+        "left_side": flags["side"] == "L",
+        "lower": flags["uplo"] == "L",
+        "unit_diagonal": flags["diag"] == "U",
+        "transpose": flags["trans_x"] != "N",
+        "conjugate": False,
+    }
+    solve = Instruction("triangular-solve", x.shape, x.operands, attrs)
+    return expand_triangular_solve(b, solve, target)
+
+
+def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    if not (named := small_matrices.routine_of(x)):
+        return None
+    if (small := small_matrices.expand(b, x, target)) or not isinstance(target, TileTarget):
+        return small
+    (routine, flags), a = named, x.operands[0]
+    if routine == "trsm":
+        return _solved(b, x, flags, target) if len(x.operands) == 2 else None
+    if routine == "potrf":
+        results = _cholesky(b, as_batch(b, a), flags["uplo"] == "U")
+    elif max(a.dims[-2:]) <= blocked_matrices.TALLEST_PANEL:
+        results = _lu(b, as_batch(b, a))
+    else:
+        return None
+    pairs = zip(results, x.shape.leaves(), strict=True)
+    return b.tuple([b.reshape(y, shape.dims) for y, shape in pairs])

@@ -1,0 +1,148 @@
+"""Factorisations and triangular solves on a GPU: a task keeps one matrix in its registers.
+
+A tile cannot be indexed. So each step picks out its row and column by sums of one term, and then
+updates every element under a mask.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax_kiln.codegen.kernel.blocks import flat_index
+from jax_kiln.codegen.kernel.ir import Nest, Store
+from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
+from jax_kiln.codegen.kernel.values import Elimination, Load, Result, mask_of, only, volume
+from jax_kiln.codegen.loops.builder import ProgramBuilder
+from jax_kiln.codegen.loops.ir import Block, Compute, Tiling
+from jax_kiln.codegen.target import Target
+from jax_kiln.hlo.dtypes import S32, DType
+from jax_kiln.hlo.maths.floats import fma
+from jax_kiln.hlo.scalar import Value
+from jax_kiln.support.integers import power_of_two_above
+
+_BYTES_PER_WARP = 2048
+_MOST_WARPS = 16
+
+
+class Matrices(NamedTuple):
+    nest: Nest
+    fold: Elimination
+
+
+@dataclasses.dataclass(frozen=True)
+class EliminationSchedule:
+    warps: int
+
+
+def match(nest: Nest, target: Target) -> Matrices | None:
+    return next((Matrices(nest, fold) for fold in only(Elimination, nest.values)), None)
+
+
+def schedules(m: Matrices) -> Iterator[EliminationSchedule]:
+    nbytes = power_of_two_above(volume(m.fold.axes[:2])) * m.fold.args[0].dtype.itemsize
+    counts = (min(max(nbytes * n // 2 // _BYTES_PER_WARP, 1), _MOST_WARPS) for n in (2, 1, 4))
+    return map(EliminationSchedule, dict.fromkeys(counts))
+
+
+class _Task:
+    """`i` and `j` are the matrix's row and column, and `a` is its element."""
+
+    def __init__(self, fold: Elimination, p: ProgramBuilder) -> None:
+        self.p, self.b, (self.i, self.j) = p, builder_of(fold), fold.axes[:2]
+        sides = enumerate(fold.axes[:2])
+        self.blocks = {x: Block(x, power_of_two_above(x.extent), n) for n, x in sides}
+        self.a = self.kept(fold.args[0], self.i, self.j)
+
+    def store(self, stores: list[Store]) -> None:
+        free = mask_of(store.offset for store in stores)
+        nest = Nest(tuple(axis for axis in self.blocks if axis.free & free), stores)
+        folds = ((x, self.blocks[x.axes[0]]) for x in nest.regions.of_fold if self._is_own(x.axes))
+        blocks = tuple(self.blocks[axis] for axis in nest.grid)
+        self.p.add(Compute(nest, Tiling(nest.grid, blocks, fold_blocks=tuple(folds))))
+
+    def _is_own(self, axes: tuple[Value, ...]) -> bool:
+        return len(axes) == 1 and axes[0] in self.blocks
+
+    def assign(self, *pairs: tuple[Load, Value]) -> None:
+        self.store([Store(tile.buffer, tile.offset, (value,)) for tile, value in pairs])
+
+    def tile(self, dtype: DType, *axes: Value) -> Load:
+        offset = flat_index(axes, self.b)
+        return self.b.node(Load, dtype, (offset,), self.p.local(dtype, volume(axes)), ())
+
+    def kept(self, value: Value, *axes: Value) -> Load:
+        """A new tile that holds `value` as it is now."""
+        self.assign((tile := self.tile(value.dtype, *axes), value))
+        return tile
+
+    def picked(self, x: Value, axis: Value, position: Value) -> Load:
+        """`x` at one position of `axis`."""
+        zero = x.like(-0.0)
+        total = self.b.total("add", axis.to(S32).eq(position).where(x, zero), zero, (axis,))
+        return self.kept(total, *(each for each in self.blocks if each.free & total.free))
+
+
+def _cholesky(t: _Task) -> list[Value]:
+    a, i, j, step = t.a, t.i.to(S32), t.j.to(S32), t.b.new_axis(t.j.extent)
+    with t.p.loops((step,)):
+        s = step.to(S32)
+        column, row = t.picked(a, t.j, s), t.picked(a, t.i, s)
+        root = t.b.apply("sqrt", t.picked(row, t.j, s))
+        reduced = fma(-(column / root), row / root, a)
+        t.assign((a, j.eq(s).where(column / root, (j > s).where(reduced, a))))
+    return [(i >= j).where(a, 0)]
+
+
+def _solve(t: _Task, fold: Elimination) -> list[Value]:
+    x, i, step = t.a, t.i.to(S32), t.b.new_axis(t.i.extent)
+    (column,) = substitute(fold.args[1:], {fold.axes[2]: step})
+    with t.p.loops((step,)):
+        s = step.to(S32)
+        row: Value = t.picked(x, t.i, s)
+        if fold.method == "solve":
+            row /= t.kept(substitute([column], {t.i: step})[0])
+        reduced = fma(-t.kept(column, t.i), row, x)
+        t.assign((x, i.eq(s).where(row, (i > s).where(reduced, x))))
+    return [x]
+
+
+def _lu(t: _Task, first_row: Value) -> list[Value]:
+    b, a, i, j, step = t.b, t.a, t.i.to(S32), t.j.to(S32), t.b.new_axis(t.j.extent)
+    order, pivots, first_row, nowhere = (
+        t.kept(i, t.i),
+        t.kept(j, t.j),
+        t.kept(first_row),
+        t.i.extent,
+    )
+    with t.p.loops((step,)):
+        s = step.to(S32)
+        r, column = first_row + s, t.picked(a, t.j, s)
+        size = (i >= r).where(abs(column), -1)
+        largest = t.kept(b.total("max", size, -1, (t.i,)))
+        first = b.total("min", size.eq(largest).where(i, nowhere), nowhere, (t.i,))
+        pivot = t.kept(first.eq(nowhere).where(r, first))  # Nothing equals NaN.
+        upper, lower = t.picked(a, t.i, pivot), t.picked(a, t.i, r)
+        top, displaced = t.picked(upper, t.j, s), t.picked(lower, t.j, s)
+        up, down = t.picked(order, t.i, pivot), t.picked(order, t.i, r)
+        swapped = i.eq(r).where(upper, i.eq(pivot).where(lower, a))
+        factor = i.eq(pivot).where(displaced, column) / top.eq(0).where(1, top)
+        reduced = j.eq(s).where(factor, fma(-factor, upper, swapped))
+        t.assign(
+            (a, ((i > r) & (j >= s)).where(reduced, swapped)),
+            (order, i.eq(r).where(up, i.eq(pivot).where(down, order))),
+            (pivots, j.eq(s).where(pivot, pivots)),
+        )
+    return [a, order, pivots]
+
+
+def build(m: Matrices, schedule: EliminationSchedule, p: ProgramBuilder) -> None:
+    nest, fold = m
+    p.program.warps = schedule.warps
+    with p.parallel(tuple(axis for axis in nest.grid if axis not in fold.axes)):
+        t = _Task(fold, p)
+        if fold.method == "lu":
+            results = _lu(t, fold.args[1])
+        else:
+            results = _cholesky(t) if fold.method == "cholesky" else _solve(t, fold)
+        own = (x for x in only(Result, nest.values) if x.fold is fold)
+        t.store(substitute_nest(nest, {x: results[x.position] for x in own}).stores)
