@@ -30,7 +30,9 @@ GATES = (
     "lowered_cost",
     "lowering_rules",
     "memory_transfers",
+    "pivots",
     "platform_dependent",
+    "ragged_products",
 )
 
 closed: dict[str, str] = {}

@@ -18,7 +18,7 @@ _NOT_FOR_CUDA = _BETTER_IN_GENERAL | frozenset(
     """asin bcoo_dot_general bcsr_dot_general cholesky cholesky_update coo_fromdense coo_matmat
     coo_matvec coo_todense csr_fromdense csr_matmat csr_matvec csr_spmm csr_spmv csr_todense cumsum
     eig eigh empty fft fmuladd geqp3 geqrf hessenberg householder_product logistic lu
-    lu_pivots_to_permutation ormqr ragged_dot_general random_gamma scatter-add scatter-sub schur
+    ormqr random_gamma scatter-add scatter-sub schur
     select_and_gather_add select_and_scatter_add spsolve svd symmetric_product triangular_solve
     tridiagonal tridiagonal_solve""".split()
 )
