@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 NATIVE := $(wildcard runtime/native/*/* pjrt_c_api_shim/native/*)
 PACKAGES := codegen hlo pjrt_c_api_shim protos runtime support
 
-.PHONY: setup demo test lint bench bench-libraries cliffs conformance stablehlo-data fuzz soak gpu-check protos clean
+.PHONY: setup demo test lint bench bench-libraries cliffs conformance stablehlo-data fuzz soak gpu-check gpu-test protos clean
 
 setup: $(READY)
 
@@ -70,9 +70,11 @@ soak: $(READY)
 	$(BIN)/python -m tests.fuzzing.soak
 
 gpu-check: $(READY)
-	KILN_TEST_PLATFORM=kiln_cuda KILN_TEST_ALL_WORKLOADS=1 $(BIN)/python -m pytest -q -n 8
+	$(BIN)/python -m benchmarks.gpu_compare --json build/gpu.json
 	$(BIN)/python -m benchmarks.gpu_limits
-	$(BIN)/python -m benchmarks.compare --platform kiln_cuda
+
+gpu-test: $(READY)
+	KILN_TEST_PLATFORM=kiln_cuda KILN_TEST_ALL_WORKLOADS=1 KILN_AUTOTUNE=off $(BIN)/python -m pytest -q -n 8
 
 protos: $(READY)
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --descriptor_set_out=protos/descriptors.binpb $(notdir $(wildcard protos/*.proto))

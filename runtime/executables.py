@@ -24,7 +24,7 @@ from jax_kiln.runtime.loading import envelope, metadata
 from jax_kiln.runtime.loading.loader import devices_of
 from jax_kiln.runtime.recipes import Recipe, Request, read_request
 from jax_kiln.runtime.tuning import performance, profile_use
-from jax_kiln.runtime.tuning.autotuning import choose_schedules
+from jax_kiln.runtime.tuning.autotuning import choose_schedules, is_wanted
 from jax_kiln.support import interrupts, progress
 from jax_kiln.support.errors import InvalidArgument
 
@@ -64,13 +64,14 @@ def compile_recipe(
         options = dataclasses.replace(options, devices_per_host=devices_per_host)
     tables = performance.read_tables(options, recipe.tables)
     profile = protos.Profile.FromString(tables.profile or b"")
-    tuner = None if options.autotune == "off" else functools.partial(choose_schedules, options)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         lib.kiln_listen_for_interrupts()
     with _without_garbage_collection(), interrupts.stopped_by(lib.kiln_interrupt_count):
         target = performance.find_target(architecture or options.cpu, options, tables)
         with progress.doing("reading a program"):
             module = read_module(recipe.code, recipe.form, devices, with_callers)
+        tunes = is_wanted(options, architecture, module.device_count)
+        tuner = functools.partial(choose_schedules, options) if tunes else None
         with progress.doing(f"compiling {module.name}"):
             compiled = build(module, target, options, performance.times_by_key(profile), tuner)
     if options.profile and profile.instructions:

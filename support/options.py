@@ -18,7 +18,7 @@ from jax_kiln.support.errors import InvalidArgument
 CPU_LEVELS = ("native", "avx2", "avx512", "aarch64")
 
 _CHOICES = {
-    "autotune": ("off", "read", "on"),
+    "autotune": ("auto", "off", "read", "on"),
     "cpu": CPU_LEVELS,
     "dump_formats": ("text", "proto", "html"),
     "fusion": ("model", "never", "always"),
@@ -46,7 +46,7 @@ class Options:
     num_threads: int = 0
     fusion: str = "model"
     overlap_bytes: int | None = None
-    autotune: str = "off"
+    autotune: str = "auto"
     autotune_cache: str = ""
 
     calibration: str = ""

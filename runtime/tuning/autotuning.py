@@ -8,20 +8,44 @@ from jax_kiln.codegen.analysis.dataflow import overwritten_inputs
 from jax_kiln.codegen.compiler import AnyTarget, generate
 from jax_kiln.codegen.cost.timer import Timer, timing_key
 from jax_kiln.codegen.dump import Dump
-from jax_kiln.codegen.families.planning import candidates, lower_fusion
+from jax_kiln.codegen.families.planning import candidates, lower_fusion, plan
 from jax_kiln.codegen.families.table import KernelTable
+from jax_kiln.codegen.gpu.cubins import compile_kernels
+from jax_kiln.codegen.gpu.statements import translate
+from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.loops.lowering import loop_in
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction, Module
+from jax_kiln.runtime.loading import direct
+from jax_kiln.runtime.loading.loader import gpu_architecture
 from jax_kiln.runtime.tuning.timing import best_seconds
 from jax_kiln.support import files, machine, version
-from jax_kiln.support.errors import FailedPrecondition, InvalidArgument
+from jax_kiln.support.errors import (
+    FailedPrecondition,
+    InvalidArgument,
+    KilnError,
+    ResourceExhausted,
+)
 from jax_kiln.support.options import Options
 
 _FORMAT = "kiln autotuning 2"
 _LIGHTEST_SECONDS = 50e-6
 _PATIENCE_SECONDS = 0.02
 _LEAST_GAIN = 1.03  # Anything less may be noise.
+
+
+def is_wanted(options: Options, architecture: str, device_count: int) -> bool:
+    """By default, only for a GPU that is present, whose rates the model has never measured.
+
+    Nor for several, since each process would choose for itself and their bits could differ.
+    """
+    if options.autotune != "auto":
+        return options.autotune != "off"
+    if not architecture.startswith("sm_") or device_count > 1:
+        return False
+    with contextlib.suppress(KilnError):
+        return gpu_architecture(direct.devices(True)[0]) == architecture
+    return False
 
 
 def _entry(key: str, schedules: list[str]) -> bytes:
@@ -50,6 +74,10 @@ def _seconds(fusion: Instruction, target: AnyTarget, schedules: list[str]) -> fl
 
 
 def _fastest(fusion: Instruction, target: AnyTarget, offered: list[list[str]]) -> list[str]:
+    if isinstance(target, GpuTarget):  # All at once, and the trials then find them in the cache.
+        kernel, name = lower_fusion(fusion, target), fusion.name.replace("-", "_")
+        ways = ([x.program for x in plan(kernel, target, each)] for each in offered)
+        compile_kernels([translate(name, programs) for programs in ways], target)
     seconds = [_seconds(fusion, target, each) for each in offered]
     seconds[0] /= _LEAST_GAIN
     return offered[seconds.index(min(seconds))]
@@ -69,7 +97,8 @@ def choose_schedules(options: Options, fusion: Instruction, target: AnyTarget) -
         return schedules or []
     try:
         schedules = _fastest(fusion, target, offered)
-    except (FailedPrecondition, InvalidArgument):  # The target is not this machine.
+    except (FailedPrecondition, InvalidArgument, ResourceExhausted):
+        # The target is not this machine, or it has no room for the trial.
         return []
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
         files.write_atomically(path, _entry(key, schedules))

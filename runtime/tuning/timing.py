@@ -14,14 +14,17 @@ from jax_kiln.hlo.shape import Shape
 from jax_kiln.runtime.loading.direct import Runner
 from jax_kiln.runtime.native_calls import CData
 
+_PERIOD = 1_000_003  # Drawing gigabytes would take far longer than timing them.
+
 
 def made_up_arguments(shapes: Sequence[Shape]) -> list[Array]:
     """Floats between 0 and 1, and small integers."""
     rng, arrays = np.random.default_rng(0), []
     for shape in shapes:
         limit = 1 if shape.dtype.part.is_float else min(shape.dtype.highest + 1, 64)
-        arrays.append((rng.random(shape.dims, np.float32) * limit).astype(shape.dtype.numpy))
-    return [np.asarray(each) for each in arrays]
+        numbers = rng.random(min(shape.size, _PERIOD), np.float32) * limit
+        arrays.append(np.resize(numbers.astype(shape.dtype.numpy), shape.dims))
+    return arrays
 
 
 @contextlib.contextmanager

@@ -22,6 +22,9 @@ SAMPLES = {
     "several devices": ["tests/jax_plugin/test_sharding.py", "-k",
                         "stencil or offloaded or topology or failure or (one and int8)"],
     "workloads": ["tests/gpu/test_workloads.py", "-k", "reduced"],
+    "plans": ["tests/gpu/test_large_workloads.py", "-k", "reduced"],
+    "algorithms": ["tests/gpu/test_algorithms.py", "tests/codegen/passes/test_join_launches.py",
+                   "-k", "int16 or overwrites"],
     "several processes": ["tests/runtime/test_processes.py"],
 }  # fmt: skip
 

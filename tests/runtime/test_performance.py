@@ -15,7 +15,7 @@ from jax_kiln.runtime.recipes import Recipe
 from jax_kiln.runtime.tuning import autotuning, calibration, performance
 from jax_kiln.support.errors import FailedPrecondition, InvalidArgument
 from jax_kiln.support.options import Options
-from tests.helpers import run_python
+from tests.helpers import ON_GPU, run_python, running_target
 
 STORED = Path(__file__).parent / "stored"
 PRODUCT = b"""HloModule m
@@ -97,6 +97,17 @@ def test_autotuning_times_once_and_ignores_a_damaged_entry(tmp_path, monkeypatch
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert compiled().objects == tuned and len(trials) == 2 * count
+
+
+def test_by_default_only_a_single_gpu_that_is_present_is_autotuned():
+    def is_tuned(architecture, devices=1, mode="auto"):
+        return autotuning.is_wanted(Options(autotune=mode), architecture, devices)
+
+    assert Options().autotune == "auto"
+    assert not is_tuned("") and not is_tuned("sm_999") and is_tuned("", 4, "on")
+    if ON_GPU:
+        name = running_target().name
+        assert is_tuned(name) and not is_tuned(name, 2) and not is_tuned(name, 1, "off")
 
 
 def test_stored_tables_of_every_version_still_open():
