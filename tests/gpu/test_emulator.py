@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.gpu.emulation import emulated_output
 from tests.gpu.emulator.machine import launch
 from tests.gpu.emulator.parser import Fault
 from tests.gpu.emulator.state import UNWRITTEN, WRITTEN, GlobalMemory
@@ -115,3 +116,16 @@ def test_a_function_has_registers_of_its_own():
             ret;
         }""",
     ) == [3 * n for n in range(32)]
+
+
+def test_trigonometry_of_huge_arguments_is_right():
+    code = """
+import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_enable_x64", True)
+for dtype, largest in (np.float32, 3e38), (np.float64, 2e9):
+    x = np.array([1e9, -1e9, largest / 1e7, largest], dtype)
+    found = jax.jit(lambda x: (jnp.sin(x), jnp.cos(x), jnp.tan(x)))(x)
+    expected = [f(x.astype(np.float64)).astype(dtype) for f in (np.sin, np.cos, np.tan)]
+    np.testing.assert_array_max_ulp(np.array(found), np.array(expected), 2)
+"""
+    emulated_output("-c", code)

@@ -90,12 +90,25 @@ def _rounded(function):
     return compute
 
 
+def _multiply_and_add(a, b, c):
+    """A long double cannot hold a product of f64s, so what that loses is added after `c`."""
+    product = a * b
+    if product.dtype != np.longdouble:
+        return product + c
+    a_high, b_high = ((x.astype(np.float64).view(U64) >> 27 << 27).view(np.float64) for x in (a, b))
+    a_low, b_low = a - a_high, b - b_high
+    lost = (
+        a_high.astype(a.dtype) * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    )
+    return np.where(np.isfinite(lost) & (lost != 0), product + c + lost, product + c)
+
+
 _OPERATIONS = {
     "add": _plain(operator.add), "sub": _plain(operator.sub), "neg": _plain(operator.neg),
     "abs": _plain(np.abs), "and": _plain(operator.and_), "or": _plain(operator.or_),
     "xor": _plain(operator.xor), "not": _plain(operator.invert), "rem": _plain(np.fmod),
     "sqrt": _plain(np.sqrt), "rcp": _rounded(np.reciprocal), "ex2": _rounded(np.exp2),
-    "lg2": _rounded(np.log2), "fma": _rounded(lambda a, b, c: a * b + c),
+    "lg2": _rounded(np.log2), "fma": _rounded(_multiply_and_add),
     "copysign": _plain(lambda sign, x: np.copysign(x, sign)),
     "selp": _plain(lambda x, y, condition: np.where(condition, x, y)),
     "popc": _plain(lambda x: np.bitwise_count(x).astype(U32)),
