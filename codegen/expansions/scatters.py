@@ -2,7 +2,7 @@
 
 import math
 
-from jax_kiln.codegen.analysis.splats import splat_source
+from jax_kiln.codegen.analysis.splats import splat_source, splat_value
 from jax_kiln.codegen.expansions import scans, sorts
 from jax_kiln.codegen.expansions.chunks import in_chunks
 from jax_kiln.codegen.target import Target
@@ -231,7 +231,20 @@ def _as_select(b: Builder, x: Instruction) -> Instruction | None:
     return b.select(is_hit, b.map(x.called[0], [operand, spread(update)])[0], operand)
 
 
+def _by_counting(b: Builder, x: Instruction) -> Instruction | None:
+    """A histogram that is kept in floats is counted in integers, which have exact atomics."""
+    (operand, *others), indices, (update, *_) = scatter_operands(x)
+    if others or not x.dtype.is_float or monoid(x.called[0]) != "add" or splat_value(update) != 1:
+        return None
+    if not (colliding_dims(x) and operand.shape.size <= update.shape.size < 2**31):
+        return None
+    operands = b.full(0, S32, operand.dims), indices, b.full(1, S32, update.dims)
+    counts = b.make("scatter", operands, called=[b.binary_function("add", S32)], **x.attrs)
+    totals = b.apply("add", *(b.convert(each, x.dtype.wide) for each in (operand, counts)))
+    return b.select(b.compare(counts, "EQ", 0), operand, b.convert(totals, x.dtype))
+
+
 def expand_scatter(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     if target.has_fast_threads:
         return None
-    return _as_select(b, x) or expand_colliding_scatter(b, x, target)
+    return _as_select(b, x) or _by_counting(b, x) or expand_colliding_scatter(b, x, target)

@@ -22,6 +22,7 @@ _ROWS_OF_TILES_TOGETHER = 8  # Neighbouring blocks then share both factors in th
 _SHAPES = [(128, 256), (128, 128), (128, 64), (64, 64), (64, 32), (32, 32)]
 _WARP_GROUP_ROWS = 64  # With fewer, an sm_90 falls back on the slower instructions of sm_80.
 _FEWEST_DEPTH_BYTES = 32
+_PLAIN_WORK, _LIGHT_WORK = 9, 50  # Operations that leave room for the largest tile, and the next.
 
 
 class TensorProduct(NamedTuple):
@@ -78,13 +79,17 @@ def schedules(tensor: TensorProduct) -> Iterator[TensorSchedule]:
     """First the largest tile that gives every multiprocessor work, and fits in its registers."""
     p, target = tensor
     (batch, m, n, k), itemsize = map(volume, (p.batch, p.m, p.n, p.k)), p.a.dtype.itemsize
-    epilogue = [x for x in p.nest.values if x.number > p.result.number]
-    values = {*reachable([p.a, p.b]), *epilogue, *only(Load, p.nest.values)}
-    is_plain = sum(is_arithmetic(x) or isinstance(x, Load) for x in values) <= 9
+    # Whatever fills a tile takes registers, in the factors or in the epilogue.
+    values = {*reachable([p.a, p.b]), *p.nest.regions.main.values}
+    work = sum(bool(x.free) and (is_arithmetic(x) or isinstance(x, Load)) for x in values)
+    is_plain = work <= _PLAIN_WORK
     uses_tensor_cores = itemsize <= 2 or p.precision != "highest"
     # Sums of 8-bit floats take twice the registers, as each step's are added apart.
     has_room = itemsize == 2 or p.a.dtype is S8
-    largest = 3 if not uses_tensor_cores else 2 if not is_plain else 0 if has_room else 1
+    is_light = is_plain or (has_room and work <= _LIGHT_WORK)
+    largest = (
+        3 if not uses_tensor_cores else 2 if not is_light else 0 if has_room and is_plain else 1
+    )
     fewest_rows = _WARP_GROUP_ROWS if itemsize <= 2 else SMALLEST_TENSOR
     for rows, columns in _SHAPES[largest:]:
         rows, columns = max(min(tensor_size(m), rows), fewest_rows), min(tensor_size(n), columns)

@@ -125,7 +125,7 @@ class _Planner:
             (axis,), itemsize = whole.axes, max(whole.args[0].dtype.itemsize, 4)
             self.sizes[axis] = power_of_two_above(axis.extent)
             self.looped.append(axis)
-            if axis not in _contiguous(grid, self.offsets):
+            if _contiguous(grid, self.offsets)[:1] not in ([], [axis]):
                 columns = min(_LARGEST_TILE_OF_ROWS // itemsize // self.sizes[axis], _COALESCED)
 
         taken = max([1, *self.sizes.values(), *(size for _, size, _ in folds.values())])

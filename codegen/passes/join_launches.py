@@ -32,6 +32,7 @@ _MOST_BUFFERS = 200  # A launch's parameters may take 4 KiB.
 _MOST_INSTRUCTIONS = 1200  # Triton's time grows faster than a kernel's size.
 _MOST_NEW_BYTES = 64 << 20  # Of temporaries, which are all alive at once.
 _LONGEST = 16  # Times the cost of a launch.
+_LONGEST_PRODUCT = 8  # A larger one takes all of a multiprocessor for each block, even a guest's.
 _LONGEST_GUEST = 2  # The same, for one that runs with the threads and registers of a product.
 _FARTHEST = 32  # Launches that a kernel may move ahead of.
 _PLAIN, _PRODUCT, _GUEST = "plain", "product", "guest"
@@ -70,7 +71,7 @@ def _kind(x: Instruction, kernels: KernelTable, is_repeated: bool) -> object:
     if launches > _LONGEST:  # In a loop, it is a kind of its own, which still takes guests.
         return x if is_repeated and not is_whole and not is_product else None
     if is_product:
-        return _PRODUCT
+        return _PRODUCT if launches <= _LONGEST_PRODUCT else None
     if is_whole:
         return max((each.warps for each in kernels.first_programs(x)), default=None)
     return _GUEST if launches <= _LONGEST_GUEST else _PLAIN

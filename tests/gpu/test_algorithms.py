@@ -58,6 +58,15 @@ def test_colliding_integers_need_no_sort(name):
     check(scatter, [x, places, updates], expected, "scatter")
 
 
+def test_a_histogram_of_floats_is_counted_in_integers():
+    def counts(x):
+        return jnp.histogram(x, 8, (-2, 2))[0]
+
+    x = normal(500)
+    assert "fold-runs" not in opcodes_in(launches(counts, x))
+    np.testing.assert_array_equal(run(counts, x)[0], np.histogram(x, 8, (-2, 2))[0])
+
+
 def test_every_update_counts_though_all_are_alike():
     def scatter(x):
         return x.at[jnp.zeros(300, int)].add(1)
