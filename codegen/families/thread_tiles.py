@@ -147,7 +147,10 @@ class _Planner:
         }
         extra = [block.size for block in fold_blocks.values() if block.dimension == len(blocks)]
         elements = max(extra, default=1) * math.prod(block.size for block in blocks.values())
-        warps = min(max(elements // 512, min(elements // 32, 4), 1), 16)
+        # Reductions that share a loop hold all their totals at once.
+        copies = ceil_div(max((len(regions.siblings[x]) for x in fold_blocks), default=1), 8)
+        warps = min(max(elements * copies // 512, 4), max(elements // 32, 1), 16)
+        warps = power_of_two_above(warps)
         spans = {axis: self.sizes.get(axis, 1) for axis in grid if axis not in self.looped}
         shares = tuple(Share(axis, ceil_div(axis.extent, n), n) for axis, n in spans.items())
         tiling = Tiling(grid, tuple(blocks.values()), shares, tuple(fold_blocks.items()))
