@@ -1,6 +1,7 @@
 """FFTs as whole rows or as Stockham stages, and by Bluestein's method for large primes."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -34,8 +35,8 @@ def _table(b: Builder, values: Array, dtype: dtypes.DType) -> Planes:
     return Planes(*(b.constant(part.astype(dtype.numpy)) for part in (values.real, values.imag)))
 
 
-def _times(b: Builder, z: Planes, factors: Planes, dim: int) -> Planes:
-    real, imag = (b.broadcast(part, z.real.dims, [dim]) for part in factors)
+def _times(b: Builder, z: Planes, factors: Planes, *dims: int) -> Planes:
+    real, imag = (b.broadcast(part, z.real.dims, dims) for part in factors)
     return Planes(
         b.apply("subtract", b.apply("multiply", z.real, real), b.apply("multiply", z.imag, imag)),
         b.apply("add", b.apply("multiply", z.real, imag), b.apply("multiply", z.imag, real)),
@@ -63,16 +64,52 @@ def _suits_whole_rows(x: Instruction, dim: int, target: Target) -> bool:
     return length == power_of_two_above(length) and together * nbytes <= _MOST_TILE_BYTES
 
 
+def _twiddles(rows: int, columns: int, length: int, dtype: dtypes.DType) -> Array:
+    """exp(-2 pi i * row * column / length), as products, far quicker than exponentials."""
+    step, turns = math.isqrt(columns), -2j * np.pi / length * np.arange(rows)[:, None, None]
+    coarse, fine = (
+        np.exp(turns * np.arange(0, columns, step)[:, None]),
+        np.exp(turns * np.arange(step)),
+    )
+    table = np.empty((rows, coarse.shape[1], step), dtype.numpy)
+    np.multiply(coarse, fine, out=table, casting="same_kind")
+    return table.reshape(rows, -1)[:, :columns]
+
+
+def _even_split(length: int) -> int | None:
+    """The factor nearest below the square root, unless that makes too few rows."""
+    return next(
+        (n for n in range(math.isqrt(length), _FEWEST_ROWS - 1, -1) if not length % n), None
+    )
+
+
+def _in_two_steps(b: Builder, z: Planes, dim: int, height: int, target: Target) -> Planes:
+    """A long row as a matrix: transforms down its columns, a twiddle, and then along its rows."""
+    dims, dtype = z.real.dims, dtypes.complex_of(z.real.dtype)
+    width, order = dims[dim] // height, [*range(dim), dim + 1, dim, *range(dim + 2, len(dims) + 1)]
+
+    def down_columns(parts: Iterable[Instruction], length: int) -> Planes:
+        return _in_stages(b, Planes(*parts), dim, radices_of(length) or [], target)
+
+    folded = (*dims[:dim], height, width, *dims[dim + 1 :])
+    z = down_columns((b.reshape(part, folded) for part in z), height)
+    table = b.constant(_twiddles(height, width, dims[dim], dtype))
+    z = _times(b, z, Planes(b.apply("real", table), b.apply("imag", table)), dim, dim + 1)
+    z = down_columns((b.transpose(part, order) for part in z), width)
+    return Planes(*(b.reshape(part, dims) for part in z))
+
+
 def _in_stages(b: Builder, z: Planes, dim: int, radices: list[int], target: Target) -> Planes:
     length, dtype = z.real.dims[dim], dtypes.complex_of(z.real.dtype)
     if len(radices) > 1 and _suits_whole_rows(z.real, dim, target):
-        roots = b.constant(np.exp(-2j * np.pi * np.arange(length) / length).astype(dtype.numpy))
+        roots = b.constant(_twiddles(2, length, length, dtype)[1])
         whole = b.make("fft-rows", [b.apply("complex", *z), roots], dimension=dim)
         return Planes(b.apply("real", whole), b.apply("imag", whole))
+    if target.has_fast_threads and (height := _even_split(length)):
+        return _in_two_steps(b, z, dim, height, target)
     span = 1
     for radix in radices:
-        turns = np.outer(np.arange(radix), np.arange(span)) / (radix * span)
-        twiddles = np.exp(-2j * np.pi * turns).astype(dtype.numpy)
+        twiddles = _twiddles(radix, span, radix * span, dtype)
         z = Planes(*b.unpack(b.make("fft-stage", [*z, b.constant(twiddles)], dimension=dim)))
         span *= radix
     return z
@@ -130,16 +167,23 @@ def _is_halved(length: int) -> bool:
     return length % 2 == 0 and length >= _SHORTEST_HALVED
 
 
-def _real_forward(b: Builder, x: Instruction, dim: int, target: Target) -> Planes:
+def _real_forward(b: Builder, x: Instruction, dim: int, target: Target, is_last: bool) -> Planes:
     """Neighbours pair up as complex numbers, for a transform of half the length."""
     length = x.dims[dim]
     if not _is_halved(length):
         whole = _forward(b, Planes(x, b.apply("imag", x)), dim, target)
         return Planes(*(b.slice(part, dim, 0, length // 2 + 1) for part in whole))
     z = _forward(b, Planes(*(b.slice(x, dim, n, length, 2) for n in (0, 1))), dim, target)
-    wrapped = (b.concatenate([part, b.slice(part, dim, 0, 1)], dim) for part in z)
-    halved = Planes(*(b.apply("multiply", part, 0.5) for part in wrapped))
-    return _mirrored(b, halved, dim, _half_turn(length))
+    if not is_last:  # The next transform can compute this as it reads, which saves a pass.
+        wrapped = (b.concatenate([part, b.slice(part, dim, 0, 1)], dim) for part in z)
+        halved = Planes(*(b.apply("multiply", part, 0.5) for part in wrapped))
+        return _mirrored(b, halved, dim, _half_turn(length))
+    halved = Planes(*(b.apply("multiply", b.slice(x, dim, 1, length // 2), 0.5) for x in z))
+    inner = b.apply("complex", *_mirrored(b, halved, dim, _half_turn(length)[1:-1]))
+    real, imag = (b.slice(part, dim, 0, 1) for part in z)
+    first, last = (b.convert(b.apply(op, real, imag), inner.dtype) for op in ("add", "subtract"))
+    whole = b.concatenate([first, inner, last], dim)
+    return Planes(b.apply("real", whole), b.apply("imag", whole))
 
 
 def _real_inverse(b: Builder, z: Planes, dim: int, length: int, target: Target) -> Instruction:
@@ -167,7 +211,7 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction:
         z = (
             _forward(b, z, last, target)
             if kind == "FFT"
-            else _real_forward(b, operand, last, target)
+            else _real_forward(b, operand, last, target, is_last=not others)
         )
         for dim in reversed(others):
             z = _forward(b, z, dim, target)

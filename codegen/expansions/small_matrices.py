@@ -120,7 +120,9 @@ def _solved(b: Builder, x: Instruction, flags: dict[str, str], count: int) -> In
 
 def routine_of(x: Instruction) -> tuple[str, dict[str, str]] | None:
     """Its name and its flags, for a call of one that kiln knows."""
-    if not (named := _TARGET.fullmatch(x["target"])) or not all(y.shape.size for y in x.operands):
+    if not (named := _TARGET.fullmatch(x["target"])) or not x.operands:
+        return None
+    if not all(y.shape.size and len(y.dims) >= 2 for y in x.operands):
         return None
     return named[1], {name: chr(int(code)) for name, code in _FLAG.findall(x["config"])}
 

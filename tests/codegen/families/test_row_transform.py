@@ -24,6 +24,7 @@ CASES = {
     "real rows, padded": (lambda x: jnp.fft.rfft(x * x, 96), (40, 70), "f4"),
     "back to real rows": (jnp.fft.irfft, (33, 25), "c8"),
     "no long axis of rows": (lambda x: jnp.fft.fft(x.transpose(2, 0, 1)), (5, 48, 7), "c8"),
+    "few rows, each as a matrix": (jnp.fft.ifft, (2, 18 * 40), "c8"),
     "in a loop": (in_a_loop, (17, 16), "c8"),
 }
 
@@ -39,7 +40,7 @@ def test_rows_are_transformed(case, run):
     np.testing.assert_allclose(got, want, 0, 10 * np.finfo(dtype).eps * abs(want).max())
 
 
-@pytest.mark.parametrize("rows, kernels", [(100, 1), (4, 4)])
+@pytest.mark.parametrize("rows, kernels", [(100, 1), (4, 3)])
 def test_enough_rows_take_one_kernel(rows, kernels):
     module = module_of(jnp.fft.fft, np.zeros((rows, 512), "c8"))
     optimized(module, cpu_target("avx2"))
