@@ -40,7 +40,7 @@ _RESHAPES = ("reshape", "transpose", "slice", "reverse", "dynamic-slice")
 @_rule(*ELEMENTWISE, *_RESHAPES, "concatenate", "bitcast-convert")
 def fold_constants(b: Builder, x: Instruction) -> Instruction | None:
     """Not transcendentals, whose last bit would differ from the one that compiled code gives."""
-    if any(each.opcode != "constant" for each in x.operands) or OPS[x.opcode].is_transcendental:
+    if {each.opcode for each in x.operands} != {"constant"} or OPS[x.opcode].is_transcendental:
         return None
     is_large = x.shape.size > _LARGEST_FOLDED or x.shape.rank > MOST_NUMPY_DIMENSIONS
     if is_large or (x.dtype.is_complex and x.opcode == "divide"):
@@ -59,7 +59,7 @@ def shrink_splat(b: Builder, x: Instruction) -> Instruction | None:
 @_rule(*ELEMENTWISE)
 def compute_before_broadcast(b: Builder, x: Instruction) -> Instruction | None:
     """f(broadcast(s), broadcast(t)) -> broadcast(f(s, t)), over just the dimensions that vary."""
-    if not x.dims or any(each.opcode != "broadcast" for each in x.operands):
+    if {each.opcode for each in x.operands} != {"broadcast"} or not x.dims:
         return None
     kept = sorted({dim for each in x.operands for dim in each["dimensions"]})
     if math.prod(dims := picked(x.dims, kept)) >= x.shape.size and kept:
@@ -210,19 +210,22 @@ class Simplifier(Builder):
         self._structures: dict[Computation, tuple[Any, ...]] = {}
 
     def append(self, instruction: Instruction) -> Instruction:
-        if instruction.opcode == "parameter" or instruction.after:
-            return super().append(instruction)
-        for rule in _RULES.get(instruction.opcode, ()):
-            if replacement := rule(self, instruction):
+        x, opcode = instruction, instruction.opcode
+        if opcode == "parameter" or x.after:
+            return super().append(x)
+        if x.has_side_effect or opcode in _NEVER_MERGED:
+            return self._simplified(x)
+        callees = x.called and tuple(map(self._structure, x.called))
+        key = opcode, x.shape, callees, *x.operands, *x.attrs.values()
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = self._simplified(x)
+        return known
+
+    def _simplified(self, x: Instruction) -> Instruction:
+        for rule in _RULES.get(x.opcode, ()):
+            if replacement := rule(self, x):
                 return replacement
-        if instruction.has_side_effect or instruction.opcode in _NEVER_MERGED:
-            return super().append(instruction)
-        operands = tuple(instruction.operands)
-        callees = tuple(map(self._structure, instruction.called))
-        key = instruction.opcode, instruction.shape, operands, *instruction.attrs.values(), callees
-        if key not in self._known:
-            self._known[key] = super().append(instruction)
-        return self._known[key]
+        return super().append(x)
 
     def _structure(self, callee: Computation) -> tuple[Any, ...]:
         if callee not in self._structures:
