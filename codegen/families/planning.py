@@ -9,6 +9,7 @@ from jax_kiln.codegen.families import (
     attention,
     column_sums,
     elimination,
+    owned_rows,
     packed_product,
     recurrence,
     row_sort,
@@ -52,6 +53,7 @@ FAMILIES: list[Family] = [
     packed_product,
     tensor_product,
     column_sums,
+    owned_rows,
     vector_loops,
     thread_tiles,
 ]
