@@ -6,7 +6,7 @@ from jax_kiln.codegen.kernel.blocks import uniform_stride
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute
 from jax_kiln.codegen.kernel.values import Constant, Load, volume
 from jax_kiln.codegen.llvm.writer import scalar_type
-from jax_kiln.codegen.loops.ir import PAIRS, Matmul
+from jax_kiln.codegen.loops.ir import PAIRS, QUADS, Matmul
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div
 
@@ -43,8 +43,9 @@ def emit_matmul(e: ExpressionEmitter, s: Matmul, lanes: int) -> None:
     last = s.rows if rest and never_adds else rest
     for first, rows, count in ((0, s.rows, tiles), (height - last, last, 1)):
         if rows:
-            looks_ahead, has_pairs = bool(s.ahead) and rows == s.rows, s.precision == PAIRS
-            kernel = Microkernel(dtype, lanes, rows, s.vectors, strides, looks_ahead, has_pairs)
+            looks_ahead = bool(s.ahead) and rows == s.rows
+            packing = s.precision if s.precision in (PAIRS, QUADS) else ""
+            kernel = Microkernel(dtype, lanes, rows, s.vectors, strides, looks_ahead, packing)
             lower = [
                 f.advance(start, scalar_type(dtype), first * int(down))
                 for start, down in zip(starts, (strides.a_row, 0, strides.c_row), strict=True)

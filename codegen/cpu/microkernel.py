@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_kiln.codegen.llvm.writer import Function, scalar_type, vector
+from jax_kiln.codegen.llvm.writer import Function, literal, scalar_type, vector
+from jax_kiln.codegen.loops.ir import BIAS, QUADS
 from jax_kiln.hlo.dtypes import DType
 
 _MOST_ROWS_IN_REGISTERS = 6
@@ -33,7 +34,8 @@ class Microkernel(NamedTuple):
     vectors: int
     strides: Strides
     looks_ahead: bool
-    has_pairs: bool
+    packing: str
+    """`PAIRS`, `QUADS` or nothing."""
 
     def call(
         self,
@@ -54,8 +56,9 @@ class Microkernel(NamedTuple):
             names = "ptr %ahead", "i64 %ahead_stride", "i64 %lines"
             args |= zip(names, map(str, ahead), strict=True)
         parts = self.dtype, self.lanes, self.rows, self.vectors, *general.strides, self.looks_ahead
-        kind = "pair_product_" if self.has_pairs else "product_"
-        name = kind + "_".join(map(str, parts)).replace("-", "m").replace("%", "")
+        name = f"product{self.packing}_" + "_".join(map(str, parts)).replace("-", "m").replace(
+            "%", ""
+        )
         helper = f.unit.helper(name, "void", ", ".join(args), general._write)
         f.do(f"call void {helper}({', '.join(f'{x.split()[0]} {args[x]}' for x in args)})")
 
@@ -67,8 +70,11 @@ class Microkernel(NamedTuple):
 
     def _multiply_add(self, f: Function, x: str, y: str, total: str) -> str:
         type_name = vector(scalar_type(self.dtype), self.lanes)
-        if not self.has_pairs:
+        if not self.packing:
             return f.multiply_add(type_name, x, y, total)
+        if self.packing == QUADS:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+            return f.call(type_name, name, *(f"{type_name} {each}" for each in (total, x, y)))
         # Where the processor has VNNI, LLVM makes one instruction of this and the add.
         halves = vector("i16", 2 * self.lanes)
         args = (f"{halves} {f.pure(f'bitcast {type_name} {each} to {halves}')}" for each in (x, y))
@@ -93,6 +99,21 @@ class Microkernel(NamedTuple):
         def load(pointer: str) -> str:
             return f.emit(f"load {type_name}, ptr {pointer}, align {align}")
 
+        def row_of_b(step: str) -> list[str]:
+            start = moved("%b", step, self.strides.b_depth)
+            return [load(f.advance(start, scalar, n * self.lanes)) for n in range(self.vectors)]
+
+        starts = [(type_name, "zeroinitializer")] * self.vectors
+        if self.packing == QUADS:  # The sums start below zero, by what the bias in `a` will add.
+            with f.loop(0, "%depth", carried=starts) as k:
+                bias, terms = (
+                    literal(BIAS, scalar, self.lanes),
+                    zip(row_of_b(k.counter), k.carried, strict=True),
+                )
+                k.following = [self._multiply_add(f, bias, *each) for each in terms]
+            starts = [
+                (type_name, f.emit(f"sub {type_name} zeroinitializer, {x}")) for x in k.following
+            ]
         with f.loop(0, "%tiles") as tile:
             first_row = f.emit(f"mul i64 {tile.counter}, {self.rows}")
             a_rows = rows_of("%a", first_row, self.strides.a_row)
@@ -103,10 +124,9 @@ class Microkernel(NamedTuple):
                 lines = moved("%ahead", f.emit(f"mul i64 {tile.counter}, %lines"), "%ahead_stride")
                 with f.loop(0, "%lines") as line:
                     f.prefetch(moved(lines, line.counter, "%ahead_stride"))
-            with f.loop(0, "%depth", carried=[(type_name, "zeroinitializer")] * len(cells)) as k:
+            with f.loop(0, "%depth", carried=starts * self.rows) as k:
                 column = f.emit(f"mul i64 {k.counter}, {self.strides.a_depth}")
-                b_row = moved("%b", k.counter, self.strides.b_depth)
-                b = [load(f.advance(b_row, scalar, n * self.lanes)) for n in range(self.vectors)]
+                b = row_of_b(k.counter)
                 for cell, (row, n) in enumerate(cells):
                     start = f.advance(a_rows[row], scalar, column)
                     factor = f.pure(f"load {scalar}, ptr {start}")

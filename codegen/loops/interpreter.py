@@ -17,6 +17,7 @@ from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.codegen.loops.ir import (
     PAIRS,
+    QUADS,
     Compute,
     For,
     If,
@@ -157,6 +158,8 @@ class _Interpreter:
         factors = [(x, y)]
         if s.precision == PAIRS:
             factors = [(x << 16 >> 16, y << 16 >> 16), (x >> 16, y >> 16)]
+        if s.precision == QUADS:
+            factors = [(((x >> 24 - n) & 255) - 128, y << n >> 24) for n in range(0, 32, 8)]
         first, *rest = (b.sum_of_products(x, y, s.k, "") if s.k else x * y for x, y in factors)
         total = sum(rest, first)
         store = Store(s.result.buffer, s.result.offset, (s.adds.where(s.result + total, total),))

@@ -15,7 +15,8 @@ from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import power_of_two_above
 
 SMALLEST_TENSOR = 16  # Tensor cores take no smaller tile.
-PAIRS = "pairs"
+PAIRS, QUADS = "pairs", "quads"
+BIAS = 0x80808080 - (1 << 32)  # 128 in each byte of an s32.
 
 
 def tensor_size(extent: int) -> int:
@@ -80,7 +81,8 @@ class Matmul:
     skipped: Value
     """How many of the first steps of `k` are left out."""
     precision: str
-    """With `PAIRS`, each s32 factor holds two s16, and the products of both halves are added."""
+    """With `PAIRS`, each s32 factor holds two s16, and the products of both halves are added.
+    With `QUADS` each holds four s8, and those in `a` have had 128 added to make them unsigned."""
     rows: int = 0
     vectors: int = 0
     """For a CPU, the size of the tile that it holds in registers."""

@@ -12,11 +12,11 @@ from jax_kiln.codegen.families.packed_product.schedule import Packed, PackedSche
 from jax_kiln.codegen.families.vector_loops import add_nest
 from jax_kiln.codegen.kernel.axes import simplify_axes
 from jax_kiln.codegen.kernel.blocks import Blocks, cut, uniform_stride
-from jax_kiln.codegen.kernel.ir import Nest, Store
+from jax_kiln.codegen.kernel.ir import Buffer, Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.codegen.kernel.values import Cap, Load, only, reachable, stride, varying
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Matmul
+from jax_kiln.codegen.loops.ir import BIAS, QUADS, Matmul
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import ceil_div
@@ -141,6 +141,12 @@ class _Loops:
     def write(self) -> None:
         p, s, k, builder = self.p, self.schedule, self.k, self.builder
         left, right = substitute([self.product.a, self.product.b], self.positions)
+        for load in only(Load, [left, right]):  # Narrow integers may be read several at a time.
+            if load.buffer >= 0 and (own := p.program.buffers[load.buffer]).dtype is not load.dtype:
+                p.program.buffers[load.buffer] = Buffer(
+                    load.dtype, own.nbytes // load.dtype.itemsize
+                )
+        left = left ^ BIAS if self.product.precision == QUADS else left
         a, b, (c, is_added_to) = self._left(left), self._right(right), self._result()
         is_first = builder.within(sum(k.outer, builder.index(0)), 1)
         multiply = Matmul(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
-from jax_kiln.codegen.families.packed_product.pairs import in_pairs
+from jax_kiln.codegen.families.packed_product.pairs import in_lanes
 from jax_kiln.codegen.families.products import Product, find_product
 from jax_kiln.codegen.families.vector_loops import SECONDS_PER_TASK
 from jax_kiln.codegen.kernel.blocks import block_sizes
@@ -141,7 +141,7 @@ def _schedule(
 
 def match(nest: Nest, target: Target) -> Packed | None:
     if isinstance(target, VectorTarget) and (product := find_product(nest)):
-        return Packed(in_pairs(product) if target.products_in_a_lane() > 1 else product, target)
+        return Packed(in_lanes(product, target.products_in_a_lane()), target)
     return None
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -30,6 +31,9 @@ CASES = {
     "plain": (matmul, (30, 64), (64, 70)),
     "an odd depth in several blocks": (matmul, (20, 901), (901, 33)),
     "transposed, with an epilogue": (lambda a, b: matmul(a.T, b.T) >> 3, (41, 50), (18, 41)),
+    "both along the depth": (lambda a, b: matmul(a, b.T), (20, 520), (70, 520)),
+    "a slice that is out of line": (lambda a, b: matmul(a[:, 1:-3], b), (20, 68), (64, 70)),
+    "one matrix twice": (lambda a: matmul(a, a.T), (40, 64)),
     "a convolution": (convolve, (2, 30, 5), (3, 5, 24)),
 }
 
@@ -42,6 +46,14 @@ def test_products_of_small_integers_are_exact(case, dtype, run):
     args = [extremes(shape, dtype) for shape in shapes]
     got, want = (each(module_of(function, *args), args) for each in (run, reference))
     np.testing.assert_array_equal(got, want)
+
+
+def test_quads_mean_the_same_on_any_machine():
+    function, *shapes = CASES["both along the depth"]
+    args, avx512 = [extremes(shape, "int8") for shape in shapes], cpu_target("avx512")
+    target = dataclasses.replace(avx512, features=(*avx512.features, "avx512vnni"))
+    got = run_interpreted(module_of(function, *args), args, target)
+    np.testing.assert_array_equal(got, reference(module_of(function, *args), args))
 
 
 @pytest.mark.parametrize(
