@@ -30,7 +30,7 @@ def step(name: str) -> None:
 @contextlib.contextmanager
 def doing(activity: str) -> Iterator[None]:
     global _is_drawn
-    entry = activity, time.monotonic()
+    entry = activity, time.perf_counter()
     _activities.append(entry)
     try:
         yield
@@ -46,7 +46,10 @@ def doing(activity: str) -> Iterator[None]:
 def _draw() -> None:
     global _is_drawn
     with _lock:
-        if _activities and (seconds := time.monotonic() - _activities[-1][1]) > _PATIENCE_SECONDS:
+        if (
+            _activities
+            and (seconds := time.perf_counter() - _activities[-1][1]) > _PATIENCE_SECONDS
+        ):
             text = f"kiln: {_activities[-1][0]}, {seconds:.0f} s{_step and f' ({_step})'}"
             width = (os.get_terminal_size(2).columns or 80) - 1
             print(_ERASE + printable(text)[:width], end="", file=sys.__stderr__, flush=True)

@@ -9,6 +9,8 @@ from typing import Any
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 
+from jax_kiln.platforms import OWN
+
 _LARGE_BYTES = 32 << 20
 # The platforms whose exports each can run, best first.
 _RUNS = {
@@ -19,17 +21,22 @@ _RUNS = {
 }
 
 
-def _lower(platform: str, ctx: Any, *args: Any, exported: Any) -> Any:
+def _lower(original: Any, ours: Sequence[str], ctx: Any, *args: Any, exported: Any) -> Any:
     if len(exported.mlir_module_serialized) >= _LARGE_BYTES:
         gc.collect()  # Exporting leaves a copy of the module in a cycle, and more are to come.
-    stand_in = next((each for each in _RUNS[platform] if each in exported.platforms), platform)
-    if stand_in != platform:
-        renamed = tuple(platform if each == stand_in else each for each in exported.platforms)
-        exported = dataclasses.replace(exported, platforms=renamed)
-    return mlir._lowerings[_export.call_exported_p].rule(ctx, *args, exported=exported)
+    wanted, names = ctx.platforms or ctx.module_context.platforms, exported.platforms
+    for platform in set(wanted) & set(ours):
+        spare = (each for each in _RUNS[platform] if each == platform or each not in wanted)
+        stand_in = next((each for each in spare if each in names), platform)
+        names = tuple(platform if each == stand_in else each for each in names)
+    if names != exported.platforms:
+        exported = dataclasses.replace(exported, platforms=names)
+    return original(ctx, *args, exported=exported)
 
 
 def open_gate(platforms: Sequence[str]) -> None:
+    rule = functools.partial(_lower, mlir._lowerings[_export.call_exported_p].rule, platforms)
     for platform in platforms:
-        rule = functools.partial(_lower, platform)
-        mlir.register_lowering(_export.call_exported_p, rule, platform=platform, cacheable=False)
+        # With a rule for `cpu` alone, an export for several platforms would hold the callee twice.
+        scope = platform if platform in OWN else None
+        mlir.register_lowering(_export.call_exported_p, rule, platform=scope, cacheable=False)

@@ -194,7 +194,7 @@ class Outliner:
             x.attrs.get("cause", ""),
             copied["number"] if copied and is_argument else None,
             any(leaf.dtype is F64 for each in work for leaf in each.shape.leaves()),
-            widening and line_of(widening.source.within(scope.source)),
+            line_of(widening.source.within(scope.source)) if widening else None,
         )
 
     def outline(self) -> Outline:

@@ -80,6 +80,15 @@ print(draw(1))
     assert facts == "('cpu',) True False" and as_cpu(calling, "cpu") == drawn
 
 
+def test_an_export_for_several_platforms_holds_its_callee_once():
+    code = """
+inner = jax.export.export(jax.jit(jnp.floor), platforms=("cpu", "tpu", "cuda"))(x)
+outer = jax.export.export(jax.jit(inner.call), platforms=("cpu", "cuda"))(x)
+print(outer.mlir_module().count("stablehlo.floor"), (outer.call(x / 3) == x // 3).all())
+"""
+    assert as_cpu(code) == "1 True"
+
+
 def test_kiln_info_says_who_cpu_is():
     printed = as_cpu("from jax_kiln import command\ncommand.main(['info'])")
     assert re.search(r"platform: +cpu, which is kiln \S+ as cpu", printed)
