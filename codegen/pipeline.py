@@ -28,6 +28,8 @@ from jax_kiln.codegen.passes.join_launches import join_launches
 from jax_kiln.codegen.passes.mask_updates import mask_updates
 from jax_kiln.codegen.passes.merge_concatenates import merge_concatenates
 from jax_kiln.codegen.passes.narrow_results import narrow_results
+from jax_kiln.codegen.passes.optimize_grids import optimize_grids
+from jax_kiln.codegen.passes.outline_grids import outline_grids
 from jax_kiln.codegen.passes.overlap_transfers import overlap_transfers
 from jax_kiln.codegen.passes.pack_invariants import pack_invariants
 from jax_kiln.codegen.passes.partition import partition
@@ -69,6 +71,7 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         simplify,
         remove_idle_copies,
         alias_donors,
+        partial(outline_grids, clears_outputs=options.check),
         partial(fuse, target=target, policy=options.fusion),
         partial(fuse_column_sums, target=target, policy=options.fusion),
         remove_barriers,
@@ -77,6 +80,7 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         partial(assign_layouts, target=target),
         hoist_copies,
         partial(add_checks, is_wanted=options.check, folder=dump.folder),
+        partial(optimize_grids, target=target),
         schedule,
         partial(overlap_transfers, seconds=timer, extra_bytes=options.overlap_bytes),
         partial(insert_copies, may_share=kernels.may_share),

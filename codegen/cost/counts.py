@@ -10,6 +10,7 @@ from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import transfer_kind
+from jax_kiln.hlo.ops.grids import grid_in
 
 _ONE_FOR_ONE = (Family.ELEMENTWISE, Family.MOVEMENT)
 
@@ -54,6 +55,9 @@ def count_fusion(fusion: Instruction) -> Counts:
     (fused,) = fusion.called
     if joined_in(fusion):
         return _count_computation(fused)
+    if grid := grid_in(fusion):  # Its blocks stay in the cache, and its arrays pass by once.
+        counts = Counts().plus(_count_computation(grid.called[0]), math.prod(grid["sizes"]))
+        return counts._replace(bytes_accessed=sum(x.shape.nbytes for x in (grid, *grid.operands)))
     if loop := loop_in(fusion):  # Its state stays in registers, and its arrays pass by once.
         nbytes = sum(x.shape.nbytes for x in fusion.operands)
         return _count_control_flow(loop)._replace(bytes_accessed=nbytes)

@@ -14,6 +14,7 @@ from jax_kiln.codegen.cost.model import (
     transfer_seconds,
     work_seconds,
 )
+from jax_kiln.codegen.cost.repeats import repeats_in
 from jax_kiln.codegen.loops.counting import Work
 from jax_kiln.codegen.loops.lowering import loop_in
 from jax_kiln.codegen.target import Target
@@ -69,7 +70,8 @@ class Timer:
         return self._totals[computation]
 
     def limits(self, fusion: Instruction) -> Limits:
-        target, members, work = self.target, fusion.called[0].instructions, self.work_of(fusion)
+        target, repeats, work = self.target, repeats_in(fusion.called[0]), self.work_of(fusion)
+        members = list(repeats)
         if parts := joined_in(fusion):
             _, computing, streaming = map(sum, zip(*map(self.limits, parts), strict=True))
             return Limits(target.launch_seconds, computing, streaming)
@@ -77,7 +79,7 @@ class Timer:
             return Limits(target.launch_seconds, _STEP_IN_KERNEL * self.total(fusion.called[0]), 0)
         if work:
             members = [x for x in members if x.opcode in _UNCOUNTED or target.is_tiled(x)]
-        compute = sum(work_seconds(target, each) for each in members)
+        compute = sum(repeats[each] * work_seconds(target, each) for each in members)
         compute *= fusion.attrs.get("executed", 1)
         is_measured = bool(target.measured.gemms) and any(map(target.is_tiled, members))
         if work:  # A measured product's time includes its packing.

@@ -9,6 +9,7 @@ from jax_kiln.codegen.families import (
     attention,
     column_sums,
     elimination,
+    grid,
     owned_rows,
     packed_product,
     recurrence,
@@ -24,10 +25,12 @@ from jax_kiln.codegen.kernel.joining import lower_joined
 from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.kernel.splitting import split_at_seams
 from jax_kiln.codegen.loops.builder import ProgramBuilder
+from jax_kiln.codegen.loops.grids import GridKernel, lower_grid
 from jax_kiln.codegen.loops.ir import LoopProgram
 from jax_kiln.codegen.loops.lowering import LoopKernel, loop_in, lower_loop
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.ops.grids import grid_in
 
 MOST_CANDIDATES = 4
 
@@ -71,6 +74,8 @@ def _first_match(nest: Nest, target: Target) -> tuple[Family, Any]:
 
 
 def _recognised(kernel: Kernel, target: Target) -> Iterator[tuple[Family, Any]]:
+    if isinstance(kernel, GridKernel):
+        yield grid, grid.match(kernel, target)
     if isinstance(kernel, LoopKernel):
         yield recurrence, recurrence.match(kernel.program, target)
     for nest in kernel.nests:
@@ -84,6 +89,8 @@ def _recognised(kernel: Kernel, target: Target) -> Iterator[tuple[Family, Any]]:
 def lower_fusion(fusion: Instruction, target: Target) -> Kernel:
     if parts := joined_in(fusion):
         return lower_joined(fusion, parts, target)
+    if programs := grid_in(fusion):
+        return lower_grid(fusion, programs, target)
     loop = loop_in(fusion)
     return lower_loop(fusion, loop, target) if loop else lower(fusion, target)
 

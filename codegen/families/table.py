@@ -12,6 +12,7 @@ from jax_kiln.codegen.loops.text import to_text
 from jax_kiln.codegen.loops.verifier import verify
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.ops.grids import grid_in
 from jax_kiln.support import interrupts, progress
 from jax_kiln.support.errors import Internal, InvalidArgument
 
@@ -47,7 +48,8 @@ class KernelTable:
 
     def name(self, number: int) -> str:
         """Made from opcodes alone, so none of the user's text reaches generated code."""
-        return self.fusions[number].name.replace("-", "_")
+        fusion = self.fusions[number]
+        return "grid_fusion" if grid_in(fusion) else fusion.name.replace("-", "_")
 
     def plans(self, number: int) -> list[Plan]:
         if number not in self._plans:

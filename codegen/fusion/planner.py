@@ -33,7 +33,7 @@ _TINY_FOLD = 4  # Steps. A reduction this short is treated as elementwise.
 _SMALL_REDUCTION = 8192  # Elements that are cheap for one thread to fold, and even to fold again.
 _SHORT_SCALAR_CODE = 24
 _GENERATED = ("broadcast", "iota", "constant")
-_FREE = (*_GENERATED, "reshape", "transpose", "slice", "reverse", "dynamic-slice")
+_FREE = (*_GENERATED, "reshape", "transpose", "slice", "reverse", "dynamic-slice", "load")
 
 _NEEDED = "it must be in memory: it is a result, or control flow, a call or an update reads it"
 
@@ -84,6 +84,7 @@ class Planner:
         self.readers: dict[Instruction, list[Group]] = collections.defaultdict(list)
         """Groups that need an instruction in memory, whatever it costs."""
         self.pinned = {y for x in computation.instructions if x.after for y in (x, *x.after)}
+        self.pinned |= {x for x in computation.instructions if x.has_side_effect}
         self.root = computation.root
         self.weights = self._weigh(computation)
         for instruction in reversed(computation.instructions):

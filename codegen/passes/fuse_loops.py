@@ -49,7 +49,7 @@ def _rules_out(x: Instruction, target: Target) -> bool:
     """What the family would refuse, seen without the cost of lowering the loop."""
     is_total = x.opcode == "reduce" and x.shape.leaves()[0].size == 1
     is_large_total = is_total and x.operands[0].shape.size > MOST_STEP_WORK // 4
-    return is_large_total or x.opcode in ("argsort", "fft-rows") or target.is_tiled(x)
+    return is_large_total or x.opcode in ("argsort", "fft-rows", "grid") or target.is_tiled(x)
 
 
 def _is_candidate(loop: Instruction, kernels: KernelTable) -> bool:

@@ -20,7 +20,7 @@ from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.shape import tuple_shape
 
-_FREE = "broadcast constant iota reshape reverse slice transpose".split()
+_FREE = "broadcast constant iota load reshape reverse slice transpose".split()
 _MOST_EXTRA_BYTES = 128 << 20  # For each loop.
 _LEAST_GAIN = 2
 

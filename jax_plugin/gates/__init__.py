@@ -31,6 +31,7 @@ GATES = (
     "lowering_rules",
     "memory_transfers",
     "pivots",
+    "pallas_calls",
     "platform_dependent",
     "ragged_products",
 )

@@ -23,6 +23,9 @@ _NOT_FOR_CUDA = _BETTER_IN_GENERAL | frozenset(
     tridiagonal tridiagonal_solve""".split()
 )
 
+BY_NAME: dict[str, Any] = {}
+"""kiln's own rules for primitives whose modules may not have been imported yet."""
+
 
 def _unless_exporting(ours: Any, theirs: Any) -> Any:
     """An export is for whoever loads it, so it gets the platform's usual rule."""
@@ -43,6 +46,9 @@ class _Rules(collections.UserDict[Any, Any]):
 
     def _choose(self, primitive: Any) -> Any:
         registered, general = self.data.get(primitive), mlir._lowerings.get(primitive)
+        if general and primitive.name in BY_NAME:
+            ours = dataclasses.replace(general, rule=BY_NAME[primitive.name])
+            return ours if self._platform in OWN else _unless_exporting(ours, general)
         borrowed = None if primitive.name in _BETTER_IN_GENERAL else self._for_cpu.get(primitive)
         if self._platform in OWN:
             return registered or borrowed

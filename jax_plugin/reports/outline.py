@@ -11,6 +11,7 @@ from jax_kiln.codegen.analysis.dataflow import array_of, is_copy, joined_in
 from jax_kiln.codegen.compiler import Compilation
 from jax_kiln.codegen.cost.counts import count_step
 from jax_kiln.codegen.cost.model import memory_seconds, work_seconds
+from jax_kiln.codegen.cost.repeats import repeats_in
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.loops.counting import count_work
 from jax_kiln.codegen.loops.lowering import loop_in, steps_in
@@ -18,6 +19,7 @@ from jax_kiln.hlo.dtypes import F64
 from jax_kiln.hlo.formats.proto_writer import to_proto
 from jax_kiln.hlo.ir import NOWHERE, Computation, Instruction, Source
 from jax_kiln.hlo.ops.collectives import transfer_kind
+from jax_kiln.hlo.ops.grids import grid_in
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
 from jax_kiln.reports.live_memory import LiveMemory
@@ -136,11 +138,14 @@ class Outliner:
         if x.opcode != "fusion":
             return {x: 1}
         members = [y for part in joined_in(x) or [x] for y in part.called[0].instructions]
+        repeats = repeats_in(x.called[0]) if grid_in(x) else {}
+        members = list(repeats) or members
         if loop := loop_in(x):
             fusions = (step for step in steps_in(loop) if step.opcode == "fusion")
             members = [loop, *(each for step in fusions for each in step.called[0].instructions)]
         members = [each for each in members if each.opcode not in _UNREMARKABLE] or members
-        work = ((each, work_seconds(self.target, each) + _LEAST_WORK_SECONDS) for each in members)
+        seconds = {each: work_seconds(self.target, each) + _LEAST_WORK_SECONDS for each in members}
+        work = ((each, own * repeats.get(each, 1)) for each, own in seconds.items())
         return dict(sorted(work, key=lambda pair: -pair[1]))
 
     def _limit(self, x: Instruction, is_product: bool) -> tuple[str, float | None]:

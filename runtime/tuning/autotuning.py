@@ -16,6 +16,7 @@ from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.loops.lowering import loop_in
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction, Module
+from jax_kiln.hlo.ops.grids import grid_in
 from jax_kiln.runtime.loading import direct
 from jax_kiln.runtime.loading.loader import gpu_architecture
 from jax_kiln.runtime.tuning.timing import best_seconds
@@ -85,7 +86,8 @@ def _fastest(fusion: Instruction, target: AnyTarget, offered: list[list[str]]) -
 
 def choose_schedules(options: Options, fusion: Instruction, target: AnyTarget) -> list[str]:
     # Made-up operands could keep a loop from ending.
-    if overwritten_inputs(fusion) or loop_in(fusion) or Timer(target)(fusion) < _LIGHTEST_SECONDS:
+    has_loops = loop_in(fusion) or grid_in(fusion)
+    if overwritten_inputs(fusion) or has_loops or Timer(target)(fusion) < _LIGHTEST_SECONDS:
         return []
     offered = candidates(lower_fusion(fusion, target), target)
     if len(offered) < 2:
