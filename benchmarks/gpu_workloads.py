@@ -382,7 +382,7 @@ def dropout_norm_grad(rows: int = 32768, width: int = 4096) -> Program:
 
 def _positive_definite(seed: int, *shape: int) -> np.ndarray:
     noise = _normal(seed, *shape, std=0.2 * shape[-1] ** -0.5)
-    return noise + noise.swapaxes(-1, -2) + np.eye(shape[-1], dtype=np.float32)
+    return np.asarray(noise + noise.swapaxes(-1, -2) + np.eye(shape[-1], dtype=np.float32))
 
 
 def batched_solve(batch: int = 16384, n: int = 16) -> Program:

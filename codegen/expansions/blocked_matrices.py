@@ -15,7 +15,7 @@ from jax_kiln.hlo.ops.indexing import GatherNumbers
 from jax_kiln.support.integers import power_of_two_above, round_up
 
 TALLEST_PANEL = 16384
-"""A block of threads holds all rows of the columns in which it looks for pivots."""
+"""A block of threads holds all rows of the columns that it factorises."""
 
 _TILE = 64
 _LARGEST_LOOP = 1024
@@ -35,10 +35,13 @@ def lower_or(b: Builder, x: Instruction, other: Instruction | int = 0) -> Instru
     return b.select(b.compare(b.iota(x.dims, 1), "GE", b.iota(x.dims, 2)), x, other)
 
 
-def _less_product(b: Builder, c: Instruction, x: Instruction, y: Instruction) -> Instruction:
+def _product(b: Builder, x: Instruction, y: Instruction) -> Instruction:
     numbers = DotNumbers((2,), (1,), (0,), (0,))
-    product = b.make("dot", [x, y], c.shape, numbers=numbers, precision="highest")
-    return b.apply("subtract", c, product)
+    return b.make("dot", [x, y], x.shape, numbers=numbers, precision="highest")
+
+
+def _less_product(b: Builder, c: Instruction, x: Instruction, y: Instruction) -> Instruction:
+    return b.apply("subtract", c, _product(b, x, y))
 
 
 def _padded(b: Builder, a: Instruction) -> Instruction:
@@ -151,13 +154,80 @@ def _lu_by_panels(b: Builder, a: Instruction, first_row: Instruction, widths: li
     return b.repeat(n // width, state, step)[:3]
 
 
-def lu(b: Builder, a: Instruction) -> Arrays:
-    """Both factors in one matrix, and the row that each was swapped with, as LAPACK has them."""
+def _in_panels(b: Builder, a: Instruction) -> tuple[Instruction, list[int]]:
+    """With zeros to fill whole panels, which change no pivot or reflection, and their widths."""
     _, m, n = a.dims
     width = max(_PANEL_BYTES // a.dtype.itemsize // power_of_two_above(max(m, n)), 2)
     widths = [] if n <= width else [_TILE, width] if n > 2 * _TILE > 2 * width else [width]
     columns = max(round_up(n, max(widths, default=1)), 2)
-    # Zeros are never chosen as pivots ahead of the matrix's own rows.
-    padded = b.pad(b.pad(a, 1, 0, max(columns - m, 0)), 2, 0, columns - n)
+    return b.pad(b.pad(a, 1, 0, max(columns - m, 0)), 2, 0, columns - n), widths
+
+
+def lu(b: Builder, a: Instruction) -> Arrays:
+    """Both factors in one matrix, and the row that each was swapped with, as LAPACK has them."""
+    (_, m, n), (padded, widths) = a.dims, _in_panels(b, a)
     factors, _, pivots = _lu_by_panels(b, padded, b.full(0, S32), widths)
     return b.slice(b.slice(factors, 1, 0, m), 2, 0, n), b.slice(pivots, 1, 0, min(m, n))
+
+
+def _reflectors(b: Builder, panel: Instruction, first_row: Instruction) -> Arrays:
+    """Householder's vectors with their leading ones, and the factor that goes with each."""
+    rows, diagonal = b.iota(panel.dims, 1), b.apply("add", b.iota(panel.dims, 2), first_row)
+    below = b.select(b.compare(rows, "GT", diagonal), panel, 0)
+    vectors = b.select(b.compare(rows, "EQ", diagonal), 1, below)
+    factors = b.apply("divide", 2, b.sum(b.apply("multiply", vectors, vectors), [1]))
+    return vectors, b.select(b.compare(b.sum(b.apply("abs", below), [1]), "EQ", 0), 0, factors)
+
+
+def _reflected(
+    b: Builder, a: Instruction, vectors: Instruction, factors: Instruction
+) -> Instruction:
+    """By each vector in turn. A triangular solve finds how much of each to take away."""
+
+    def shares(x: Instruction) -> Instruction:
+        products = _product(b, transposed(b, vectors), x)
+        return b.apply("multiply", products, b.broadcast(factors, products.dims, (0, 1)))
+
+    return _less_product(b, a, vectors, solve(b, shares(vectors), shares(a), is_unit=True))
+
+
+def _qr_by_panels(
+    b: Builder, a: Instruction, first_row: Instruction, widths: list[int]
+) -> Instruction:
+    if not widths:
+        return b.make("eliminate", [a, first_row], method="qr")
+    width, *narrower = widths
+
+    def step(b: Builder, number: Instruction, a: Instruction, first_row: Instruction) -> Arrays:
+        column = b.apply("multiply", number, width)
+        row = b.apply("add", first_row, column)
+        panel = _qr_by_panels(b, b.dynamic_slice(a, 2, column, width), row, narrower)
+        is_later = b.compare(b.iota(a.dims, 2), "GE", column)
+        rest = b.select(is_later, _reflected(b, a, *_reflectors(b, panel, row)), a)
+        return b.dynamic_update(rest, panel, 2, column), first_row
+
+    return b.repeat(a.dims[2] // width, [a, first_row], step)[0]
+
+
+def qr(b: Builder, a: Instruction) -> Arrays:
+    """R with Householder's vectors below it, and their factors, as LAPACK has them."""
+    (_, m, n), (padded, widths), zero = a.dims, _in_panels(b, a), b.full(0, S32)
+    packed = b.slice(b.slice(_qr_by_panels(b, padded, zero, widths), 1, 0, m), 2, 0, n)
+    return packed, _reflectors(b, b.slice(packed, 2, 0, min(m, n)), zero)[1]
+
+
+def householder_product(b: Builder, packed: Instruction, factors: Instruction) -> Instruction:
+    """The first columns of Q, from what `qr` gives. The last reflection is applied first."""
+    count, dims = factors.dims[1], packed.dims
+    width = max(min(count, _TILE), 2)
+    vectors, _ = _reflectors(b, b.slice(packed, 2, 0, count), b.full(0, S32))
+    pairs = (vectors, 2), (factors, 1)
+    backwards = [b.reverse(b.pad(x, dim, 0, -count % width), dim) for x, dim in pairs]
+
+    def step(b: Builder, number: Instruction, q: Instruction, *given: Instruction) -> Arrays:
+        start = b.apply("multiply", number, width)
+        vectors, factors = (b.dynamic_slice(x, x.shape.rank - 1, start, width) for x in given)
+        return _reflected(b, q, vectors, factors), *given
+
+    identity = b.convert(b.compare(b.iota(dims, 1), "EQ", b.iota(dims, 2)), packed.dtype)
+    return b.repeat(backwards[1].dims[1] // width, [identity, *backwards], step)[0]

@@ -135,13 +135,33 @@ def _lu(t: _Task, first_row: Value) -> list[Value]:
     return [a, order, pivots]
 
 
+def _qr(t: _Task, first_row: Value) -> list[Value]:
+    b, a, i, j, step = t.b, t.a, t.i.to(S32), t.j.to(S32), t.b.new_axis(t.j.extent)
+    first_row = t.kept(first_row)
+    with t.p.loops((step,)):
+        s = step.to(S32)
+        r, column = first_row + s, t.picked(a, t.j, s)
+        alpha = t.picked(column, t.i, r)
+        below = t.kept(b.total("max", (i > r).where(abs(column), 0), 0, (t.i,)))
+        scale = b.apply("max", below, abs(alpha))  # Squares could overflow.
+        part = (i >= r).where(column / scale, 0)
+        norm = scale * b.apply("sqrt", b.total("add", part * part, 0, (t.i,)))
+        beta = t.kept((alpha < 0).where(norm, -norm))
+        v = t.kept(i.eq(r).where(1, column / (alpha - beta)), t.i)
+        shares = t.kept(b.total("add", (i >= r).where(v * a, 0), 0, (t.i,)), t.j)
+        reflected = fma(v, shares * ((alpha - beta) / beta), a)
+        is_needed = below.ne(0) & (below / (alpha - beta)).ne(0) & (i >= r) & (j >= s)
+        t.assign((a, is_needed.where(j.eq(s).where(i.eq(r).where(beta, v), reflected), a)))
+    return [a]
+
+
 def build(m: Matrices, schedule: EliminationSchedule, p: ProgramBuilder) -> None:
     nest, fold = m
     p.program.warps = schedule.warps
     with p.parallel(tuple(axis for axis in nest.grid if axis not in fold.axes)):
         t = _Task(fold, p)
-        if fold.method == "lu":
-            results = _lu(t, fold.args[1])
+        if fold.method in ("lu", "qr"):
+            results = (_lu if fold.method == "lu" else _qr)(t, fold.args[1])
         else:
             results = _cholesky(t) if fold.method == "cholesky" else _solve(t, fold)
         own = (x for x in only(Result, nest.values) if x.fold is fold)

@@ -124,9 +124,19 @@ def _lu(a: Array, first_row: int) -> list[Array]:
     return [a, order, pivots]
 
 
+def _qr(a: Array, first_row: int) -> list[Array]:
+    for s, row in enumerate(range(first_row, first_row + a.shape[1])):
+        if (v := a[row:, s].copy())[1:].any():
+            beta = -np.copysign(np.linalg.norm(v), v[0])
+            v = np.append(1, v[1:] / (v[0] - beta))
+            a[row:, s:] -= np.outer(v, v @ a[row:, s:]) * 2 / (v @ v)
+            a[row:, s] = beta, *v[1:]
+    return [a]
+
+
 @define("eliminate", Family.WHOLE)
 class Eliminate(Op):
-    """kiln's own: Gaussian elimination, on a batch of matrices that each fit in a GPU's tile.
+    """kiln's own: elimination by columns, on a batch of matrices that each fit in a GPU's tile.
 
     The attribute `method` is one of these:
 
@@ -135,15 +145,20 @@ class Eliminate(Op):
       triangles of the second operand, [batch, n, n]. "solve-unit" takes their diagonals to be 1.
     - "lu": the factors of panels, [batch, m, n], whose diagonal starts at the row that the second
       operand says. Further results are where each row came from, and each column's pivot row.
+    - "qr": for such panels, R and Householder's vectors, as LAPACK stores them.
     """
 
     def infer(self, instruction: Instruction) -> Shape:
         (x, *others), method = instruction.operands, instruction["method"]
-        require(method in ("cholesky", "solve", "solve-unit", "lu"), "there is no such method")
+        require(
+            method in ("cholesky", "solve", "solve-unit", "lu", "qr"), "there is no such method"
+        )
         require(x.dtype in (F32, F64), f"it is not defined on {x.dtype}")
         require(x.shape.rank == 3 + ("solve" in method) and min(x.dims[-2:]) > 1, "wrong shape")
         batch, *_, m, n = x.dims
-        wanted = {"cholesky": [], "lu": [Shape(S32)]}.get(method, [Shape(x.dtype, (batch, m, m))])
+        wanted = {"cholesky": [], "lu": [Shape(S32)], "qr": [Shape(S32)]}.get(
+            method, [Shape(x.dtype, (batch, m, m))]
+        )
         require([y.shape.without_layout() for y in others] == wanted, "wrong second operand")
         if method == "cholesky":
             _check_square(x)
@@ -155,8 +170,8 @@ class Eliminate(Op):
         method, batch = instruction["method"], args[0].astype(np.float64)
         if method == "cholesky":
             results = list(map(_cholesky, batch))
-        elif method == "lu":
-            results = [_lu(a, int(args[1])) for a in batch]
+        elif method in ("lu", "qr"):
+            results = [(_lu if method == "lu" else _qr)(a, int(args[1])) for a in batch]
         else:
             results = [_solve(*x, method == "solve-unit") for x in zip(batch, args[1], strict=True)]
         pairs = zip(zip(*results, strict=True), instruction.shape.leaves(), strict=True)
@@ -165,7 +180,7 @@ class Eliminate(Op):
     def flops(self, instruction: Instruction) -> int:
         """Each step updates the whole tile."""
         x = instruction.operands[0]
-        return 2 * x.shape.size * x.dims[-1 if instruction["method"] == "lu" else -2]
+        return 2 * x.shape.size * x.dims[-1 if instruction["method"] in ("lu", "qr") else -2]
 
     def write(self, b: KernelBuilder, instruction: Instruction) -> None:
         (x, *others), method = instruction.operands, instruction["method"]

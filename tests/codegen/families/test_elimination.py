@@ -66,7 +66,19 @@ def test_lu_chooses_lapacks_pivots(m, n):
         np.testing.assert_allclose(lower @ upper, matrix[order], atol=1e-4)
 
 
-@pytest.mark.parametrize("function", [jnp.linalg.cholesky, jnp.linalg.inv, jnp.linalg.slogdet])
+@pytest.mark.parametrize("m, n, scale", [(9, 7, 1e30), (5, 13, 1), (21, 21, 1), (30, 1, 1e-30)])
+def test_qr_has_lapacks_signs(m, n, scale):
+    a = normal(2, m, n)
+    a[1, 1:, 0] = 0
+    q, r = run(lambda a: jnp.linalg.qr(a, "complete"), a * np.float32(scale))
+    expected = np.linalg.qr(a, "complete")
+    np.testing.assert_allclose(r / scale, expected.R, atol=1e-4)
+    np.testing.assert_allclose(q, expected.Q, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "function", [jnp.linalg.qr, jnp.linalg.cholesky, jnp.linalg.inv, jnp.linalg.slogdet]
+)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_nothing_is_left_for_the_host(function, dtype):
     with jax.enable_x64():
@@ -82,3 +94,6 @@ def test_the_reference_agrees():
     factor, x = reference(module, [a, rhs])
     np.testing.assert_allclose(factor @ factor.mT, a, atol=1e-5)
     np.testing.assert_allclose(a @ x, rhs, atol=1e-5)
+    inline_calls(module := module_for_gpu(jnp.linalg.qr, a))
+    assert expand_ops(module, H100)
+    np.testing.assert_allclose(np.matmul(*reference(module, [a])), a, atol=1e-5)
