@@ -17,12 +17,12 @@ from benchmarks.workloads import Program, Tree, Workload
 
 
 def _complex(rng: RandomState, *shape: int) -> np.ndarray:
-    return (normal(rng, *shape) + 1j * normal(rng, *shape)).astype(np.complex64)
+    return np.asarray(normal(rng, *shape) + 1j * normal(rng, *shape), np.complex64)
 
 
 def _positive_definite(rng: RandomState, batch: int, n: int) -> np.ndarray:
     a = normal(rng, batch, n, n)
-    return a @ a.transpose(0, 2, 1) / n + np.eye(n, dtype=np.float32)
+    return np.asarray(a @ a.transpose(0, 2, 1) / n + np.eye(n), np.float32)
 
 
 def cable_simulator() -> Program:

@@ -182,8 +182,8 @@ def _real_forward(b: Builder, x: Instruction, dim: int, target: Target, is_last:
     inner = b.apply("complex", *_mirrored(b, halved, dim, _half_turn(length)[1:-1]))
     real, imag = (b.slice(part, dim, 0, 1) for part in z)
     first, last = (b.convert(b.apply(op, real, imag), inner.dtype) for op in ("add", "subtract"))
-    whole = b.concatenate([first, inner, last], dim)
-    return Planes(b.apply("real", whole), b.apply("imag", whole))
+    spectrum = b.concatenate([first, inner, last], dim)
+    return Planes(b.apply("real", spectrum), b.apply("imag", spectrum))
 
 
 def _real_inverse(b: Builder, z: Planes, dim: int, length: int, target: Target) -> Instruction:

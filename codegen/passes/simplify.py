@@ -215,7 +215,7 @@ class Simplifier(Builder):
             return super().append(x)
         if x.has_side_effect or opcode in _NEVER_MERGED:
             return self._simplified(x)
-        callees = x.called and tuple(map(self._structure, x.called))
+        callees = tuple(map(self._structure, x.called)) if x.called else ()
         key = opcode, x.shape, callees, *x.operands, *x.attrs.values()
         if (known := self._known.get(key)) is None:
             known = self._known[key] = self._simplified(x)
