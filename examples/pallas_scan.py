@@ -23,10 +23,13 @@ def advance(state: Array, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
     return state, q @ state
 
 
-@jax.vmap
 def with_scan(q: Array, k: Array, v: Array) -> Array:
     """All the heads take each step together, so all their state passes through memory."""
-    return lax.scan(lambda state, x: advance(state, *x), jnp.zeros((DEPTH, DEPTH)), (q, k, v))[1]
+
+    def head(*inputs: Array) -> Array:
+        return lax.scan(lambda state, x: advance(state, *x), jnp.zeros((DEPTH, DEPTH)), inputs)[1]
+
+    return jnp.asarray(jax.vmap(head)(q, k, v))
 
 
 def kernel(q: Any, k: Any, v: Any, out: Any) -> None:

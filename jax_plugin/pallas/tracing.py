@@ -69,9 +69,11 @@ class Program:
         self.used: set[Any] = set()
 
     def run(self, jaxpr: Any, *args: Any) -> list[Any]:
-        """`args` begin with the constants, unless the jaxpr holds those itself."""
-        args, jaxpr = (*getattr(jaxpr, "consts", ()), *args), getattr(jaxpr, "jaxpr", jaxpr)
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), args, strict=True))
+        """`args` may leave out the constants that the jaxpr holds itself."""
+        constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        variables = *jaxpr.constvars, *jaxpr.invars
+        given = args if len(args) == len(variables) else (*constants, *args)
+        values = dict(zip(variables, given, strict=True))
         operands = (*(x for eqn in jaxpr.eqns for x in eqn.invars), *jaxpr.outvars)
         self.used.update(x for x in operands if not isinstance(x, core.Literal))
 

@@ -42,7 +42,7 @@ def test_only_a_gpu_gets_a_workspace_for_what_cannot_stay_in_registers():
 
 
 def test_refs_take_the_layouts_of_their_arrays():
-    by_columns = Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    by_columns = Format(Layout((1, 0)), jax.device_put(X).sharding)
     for formats in ({"in_shardings": by_columns}, {"out_shardings": by_columns}):
         got = jax.jit(pl.pallas_call(reverse, X), **formats)(X)
         np.testing.assert_array_equal(got, (X * 3 + 1)[::-1] - X)
