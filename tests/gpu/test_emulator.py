@@ -122,8 +122,8 @@ def test_trigonometry_of_huge_arguments_is_right():
     code = """
 import jax, jax.numpy as jnp, numpy as np
 jax.config.update("jax_enable_x64", True)
-for dtype, largest in (np.float32, 3e38), (np.float64, 2e9):
-    x = np.array([1e9, -1e9, largest / 1e7, largest], dtype)
+for dtype, largest in (np.float32, 3e38), (np.float64, 1e300):
+    x = np.array([1e9, -1e9, 2.0**31, 1e22, largest], dtype)
     found = jax.jit(lambda x: (jnp.sin(x), jnp.cos(x), jnp.tan(x)))(x)
     expected = [f(x.astype(np.float64)).astype(dtype) for f in (np.sin, np.cos, np.tan)]
     np.testing.assert_array_max_ulp(np.array(found), np.array(expected), 2)

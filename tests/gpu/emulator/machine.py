@@ -31,8 +31,9 @@ def _call(kernel, state, results, name, arguments):
     callee, registers, active = kernel.functions[name], state.registers, state.active
     state.registers = dict(zip(callee.parameters, map(registers.get, arguments), strict=True))
     _run(kernel, callee, state)
-    returned, state.registers, state.active = state.registers["func_retval0"], registers, active
-    state.write(*results, returned)
+    returned, state.registers, state.active = state.registers, registers, active
+    for field in (each for each in returned if each.startswith("func_retval0")):  # Such as "+8".
+        state.write(field.replace("func_retval0", *results), returned[field])
 
 
 def _run(kernel, function, state):
