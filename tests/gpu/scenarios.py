@@ -10,6 +10,7 @@ import gc
 import sys
 import threading
 import time
+import traceback
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,12 @@ import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_array_equal
+
+from jax_kiln.codegen.gpu.target import gpu_target
+from jax_kiln.runtime.loading.direct import Runner
+from jax_kiln.support.options import Options
+from tests.gpu.emulator import machine
+from tests.helpers import compile_module, module_of
 
 driver = ctypes.CDLL("libcuda.so.1")
 COUNTS = """kernels_queued kernels_run graphs_launched most_kernels_side_by_side pageable_copies
@@ -111,6 +118,13 @@ def transfers_are_pinned_and_read_their_source_at_once():
     assert count("pageable_copies") == before
 
 
+def asking_for_a_download_waits_for_nothing():
+    x = jax.device_put(X).block_until_ready()
+    with on_hold(kernels=0):
+        x.copy_to_host_async()
+    assert_array_equal(x, X)
+
+
 def copies_between_gpus_follow_their_source():
     first, second = jax.devices()[:2]
     here, there = (compiled(lambda x: x + 1, jax.device_put(X, each)) for each in (first, second))
@@ -155,18 +169,33 @@ def a_sender_that_runs_ahead_overwrites_nothing():
 
 
 def graphs_run_independent_kernels_side_by_side():
-    def function(x, y):
-        x, y = lax.optimization_barrier((x + 1, y * 2))
-        x, y = lax.optimization_barrier((x[::-1] * 3, y[::-1] - 1))
-        return x.sum() + y
+    def function(x):
+        """More parts than can share a launch. They are results, so they share no memory."""
+        x = lax.optimization_barrier(x + 1)
+        parts = lax.optimization_barrier([x[n : 2 * n] * 3 for n in range(1, 21)])
+        return x, parts, sum(part[0] for part in parts)
 
-    step, x, y = compiled(function, X, X[:100]), jax.device_put(X), jax.device_put(X[:100])
-    before = count("graphs_launched")
-    for n in range(6):
-        x.delete()
-        x = jax.device_put(X + n).block_until_ready()
-        assert_array_equal(step(x, y), 3 * (X + n + 1).sum() + 2 * X[99::-1] - 1)
-    assert count("graphs_launched") > before and count("most_kernels_side_by_side") > 1
+    step, before = compiled(function, X), count("graphs_launched")
+    for x in (X + n for n in range(8)):
+        assert_array_equal(step(x - 1)[-1], 3 * x[1:21].sum())
+    assert count("graphs_launched") > before, "no graph was launched"
+    assert count("most_kernels_side_by_side") > 1
+
+
+def launches_that_were_stored_without_edges_run_in_turn():
+    def function(x):
+        for _ in range(4):
+            x = lax.optimization_barrier(x[::-1] * 2)
+        return x
+
+    binary = compile_module(module_of(function, X), gpu_target("sm_90"), Options())
+    for launch in binary.proto.gpu_launches:
+        launch.ClearField("has_edges")
+        launch.ClearField("after")
+    runner, before = Runner(binary), count("graphs_launched")
+    for n in range(4):
+        assert_array_equal(runner([X + n])[0], 16 * (X + n))
+    assert count("graphs_launched") > before
 
 
 def a_loops_body_is_queued_before_its_test_is_read():
@@ -191,8 +220,6 @@ def a_callback_sees_all_earlier_work():
 
 
 def a_fault_reaches_what_was_queued_behind_it_on_another_gpu():
-    from tests.gpu.emulator import machine
-
     first, second = jax.devices()[:2]
     here, there = (compiled(lambda x: x + 1, jax.device_put(X, each)) for each in (first, second))
     launch = machine.launch
@@ -215,10 +242,12 @@ SCENARIOS = [
     memory_goes_back_to_the_driver_only_after_its_last_use,
     a_program_outlives_its_executable,
     transfers_are_pinned_and_read_their_source_at_once,
+    asking_for_a_download_waits_for_nothing,
     copies_between_gpus_follow_their_source,
     collectives_do_not_stop_the_streams,
     a_sender_that_runs_ahead_overwrites_nothing,
     graphs_run_independent_kernels_side_by_side,
+    launches_that_were_stored_without_edges_run_in_turn,
     a_loops_body_is_queued_before_its_test_is_read,
     a_callback_sees_all_earlier_work,
     a_fault_reaches_what_was_queued_behind_it_on_another_gpu,
@@ -232,3 +261,4 @@ if __name__ == "__main__":
                 print(scenario.__name__, "passed", flush=True)
             except (AssertionError, jax.errors.JaxRuntimeError, pytest.fail.Exception) as error:
                 print(scenario.__name__, "failed:", repr(error)[:300], flush=True)
+                traceback.print_exc()

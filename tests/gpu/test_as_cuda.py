@@ -40,6 +40,7 @@ print({name: "kiln" in each.platform_version for name, each in started.items()})
 HANDLERS = """
 import ctypes, sys, jax, jax.numpy as jnp, numpy as np, pytest
 ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+sys.modules |= dict.fromkeys(["jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13"])  # If installed.
 library = ctypes.CDLL(sys.argv[1])
 def register(name, handler, platform, **options):
     capsule = jax.ffi.pycapsule(getattr(library, handler))

@@ -28,4 +28,4 @@ def test_every_scenario_passes():
     ],
 )
 def test_a_planted_fault_fails_a_scenario(ignored, scenario):
-    assert outcomes(scenario, EMULATOR_IGNORES=ignored)[scenario].startswith("failed")
+    assert re.search("not equal|status 7", outcomes(scenario, EMULATOR_IGNORES=ignored)[scenario])

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_BYTES_DOWNLOADED_AT_ONCE = 1 << 20 };
-
 static void copy_strided(char *target, const int64_t *target_strides, const char *source,
                          const int64_t *source_strides, const int64_t *dims, size_t rank, size_t itemsize) {
   if (rank == 0) {
@@ -108,7 +106,7 @@ static void download(kiln_job *job) {
   kiln_queue_job_finished(queue);
 }
 
-/* It would hold up the caller, or the thread that reports a GPU's programs. */
+/* It would hold up the caller, who may have the GIL, or the thread that reports a GPU's programs. */
 static void download_elsewhere(kiln_error *error, void *argument) {
   pending_copy *copy = argument;
   copy->completion.error = error;
@@ -144,8 +142,7 @@ static kiln_error *start_copy(kiln_buffer *buffer, pending_copy *copy, kiln_even
   copy->buffer = buffer;
   copy->completion.done = kiln_event_retain(*done = kiln_event_new());
   bool is_gpu = buffer->memory->device->gpu && !kiln_has_forked();
-  bool is_brief = copy->source->nbytes <= MOST_BYTES_DOWNLOADED_AT_ONCE && kiln_event_is_ready(buffer->ready);
-  if (!is_gpu || !copy->target) kiln_event_on_ready(buffer->ready, is_gpu && !is_brief ? download_elsewhere : copy_now, copy);
+  if (!is_gpu || !copy->target) kiln_event_on_ready(buffer->ready, is_gpu ? download_elsewhere : copy_now, copy);
   else if (kiln_event_is_announced(buffer->ready)) queue_on_gpu(NULL, copy);
   else kiln_event_on_ready(buffer->ready, queue_on_gpu, copy);
   return NULL;

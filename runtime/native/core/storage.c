@@ -22,6 +22,7 @@ enum {
 
 typedef struct kiln_block {
   struct kiln_block *next, **link; /* Among the spare blocks of its class, or else those in use. */
+  struct kiln_block *left;         /* With `next`, its children among a GPU's spare blocks. */
   char *start;
   size_t size;
   int size_class, colour;
@@ -70,13 +71,45 @@ static void free_block(kiln_memory *memory, kiln_block *block) {
   free(block);
 }
 
+/* A GPU's spare blocks are in skew heaps, lowest address first. Repeated calls then get the same
+   addresses in whatever order those were freed, which lets their graphs be replayed. */
+static kiln_block *merged(kiln_block *x, kiln_block *y) {
+  kiln_block *root, **place = &root;
+  while (x && y) {
+    kiln_block *lower = x->start < y->start ? x : y;
+    y = lower == x ? y : x;
+    x = lower->next;
+    lower->next = lower->left;
+    *place = lower;
+    place = &lower->left;
+  }
+  *place = x ?: y;
+  return root;
+}
+
+static void push(kiln_memory *memory, kiln_block **spares, kiln_block *block) {
+  block->left = NULL;
+  block->next = memory->device->gpu ? NULL : *spares;
+  *spares = memory->device->gpu ? merged(*spares, block) : block;
+}
+
+static kiln_block *pop(kiln_block **spares) {
+  kiln_block *block = *spares;
+  if (block) *spares = merged(block->left, block->next);
+  return block;
+}
+
+static kiln_block *pop_idle(kiln_memory *memory, kiln_block **spares) {
+  kiln_block *block, *busy = NULL;
+  while ((block = pop(spares)) && !is_idle(memory, block)) push(memory, &busy, block);
+  *spares = merged(*spares, busy);
+  return block;
+}
+
 static void free_spare_blocks(kiln_memory *memory) {
   kiln_spares *spares = spares_of(memory);
   for (int n = 0; n < KILN_SIZE_CLASSES; n++)
-    for (kiln_block *block; (block = spares->blocks[n]);) {
-      spares->blocks[n] = block->next;
-      free_block(memory, block);
-    }
+    for (kiln_block *block; (block = pop(&spares->blocks[n]));) free_block(memory, block);
   spares->spare_bytes = 0;
 }
 
@@ -90,11 +123,8 @@ static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes, b
   kiln_spares *spares = spares_of(memory);
   int class = size_class(&size);
   pthread_mutex_lock(&spares->lock);
-  kiln_block **place = &spares->blocks[class];
-  while (must_be_idle && *place && !is_idle(memory, *place)) place = &(*place)->next;
-  kiln_block *block = *place;
+  kiln_block *block = must_be_idle ? pop_idle(memory, &spares->blocks[class]) : pop(&spares->blocks[class]);
   if (block) {
-    *place = block->next;
     spares->spare_bytes -= size;
   } else {
     char *start = allocate(memory, size);
@@ -138,8 +168,7 @@ static void return_block(kiln_memory *memory, kiln_block *block) {
   if ((*block->link = block->next)) block->next->link = block->link;
   if (is_kept) {
     if (spares->spare_bytes + block->size > limit) free_spare_blocks(memory);
-    block->next = spares->blocks[block->size_class];
-    spares->blocks[block->size_class] = block;
+    push(memory, &spares->blocks[block->size_class], block);
     spares->spare_bytes += block->size;
   }
   pthread_mutex_unlock(&spares->lock);
