@@ -51,6 +51,29 @@ except KeyboardInterrupt:
     assert output_of(PRELUDE + code).split() == ["True", "True"]
 
 
+@pytest.mark.parametrize("platform", ["kiln", "kiln_as_cpu"])
+@pytest.mark.parametrize("steps", [1, 2**31 - 1], ids=["once", "in a long loop"])
+def test_ctrl_c_inside_a_callback_is_a_keyboard_interrupt(platform, steps):
+    code = f"""
+import time
+from jax.experimental import io_callback
+presses = [signal.SIGINT]
+def on_host(x):
+    if presses:
+        os.kill(os.getpid(), presses.pop())
+        time.sleep(0.2)
+    return x
+def step(_, x):
+    return io_callback(on_host, jax.ShapeDtypeStruct((), "f"), x, ordered=True)
+try:
+    jax.jit(lambda x: lax.fori_loop(0, {steps}, step, x))(1.0).block_until_ready()
+    time.sleep(5)
+except KeyboardInterrupt:
+    print(carries_on())
+"""
+    assert output_of(PRELUDE + code, JAX_PLATFORMS=platform) == "True"
+
+
 def test_ctrl_c_stops_a_long_compile():
     code = """
 from jax_kiln.codegen.cpu import backend
