@@ -21,6 +21,8 @@ SAMPLES = {
                 "reuses or strides or layouts or memories or impossible or lapack or callbacks"],
     "several devices": ["tests/jax_plugin/test_sharding.py", "-k",
                         "stencil or offloaded or topology or failure or (one and int8)"],
+    "pallas": ["tests/pallas/test_kernels.py", "tests/pallas/test_refs.py", "-k",
+               "accumulates or scratch_carries or nest_around or reshape or wild or keeps"],
     "workloads": ["tests/gpu/test_workloads.py", "-k", "reduced"],
     "plans": ["tests/gpu/test_large_workloads.py", "-k", "reduced"],
     "algorithms": ["tests/gpu/test_algorithms.py", "tests/codegen/passes/test_join_launches.py",
