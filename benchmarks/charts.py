@@ -17,7 +17,7 @@ def save(figure: Figure, path: Path) -> None:
 def speed_ups(ratios: Mapping[str, Mapping[str, float]], rival: str, path: Path) -> None:
     """A panel for each measure, with a bar for each workload, in the order of the first."""
     first = next(iter(ratios.values()))
-    figure = Figure(figsize=(9, 1 + 0.17 * len(first)))
+    figure = Figure(figsize=(9, 1 + 0.14 * len(first)))
     names = sorted(first, key=first.__getitem__)
     for axes, measure in zip(figure.subplots(1, len(ratios), sharey=True), ratios, strict=True):
         values = [ratios[measure][name] for name in names]
