@@ -21,7 +21,7 @@ import jax
 import numpy as np
 
 import jax_kiln
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Program, Workload
 
 ROUNDS = 5
 SECONDS_PER_ROUND = 0.1
@@ -68,8 +68,14 @@ def _start(environment: dict[str, str]) -> None:
     _loaded[0]().block_until_ready()
 
 
+@functools.lru_cache(maxsize=1)
+def _program(workload: Workload, growth: int) -> Program:
+    """Made once: that can be slow, and JAX-MD fails if it meets two of its neighbour lists."""
+    return workload.grown(growth)
+
+
 def _load(workload: Workload, growth: int, precision: str | None) -> Loaded:
-    function, host_args = workload.grown(growth)
+    function, host_args = _program(workload, growth)
     args = jax.block_until_ready(jax.device_put(host_args))
     with jax.default_matmul_precision(precision):
         lowered = jax.jit(function).lower(*args)
@@ -105,7 +111,7 @@ def best_of_rounds(calls: Sequence[Callable[[], Any]]) -> list[float]:
 
 def _roofline_share(workload: Workload, growth: int) -> float:
     """Of the time that the kernels take, the part that their limits would take."""
-    function, args = workload.grown(growth)
+    function, args = _program(workload, growth)
     kernels = jax_kiln.explain(function, *jax.device_put(args)).kernels
     limits = sum(each.seconds * (each.roofline_share or 0) for each in kernels)
     return float(limits / sum(each.seconds for each in kernels))
