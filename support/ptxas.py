@@ -9,12 +9,16 @@ import subprocess
 from pathlib import Path
 
 _RELEASE = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)")
+_OLDER_CUBIN = b"\x7fELF\x02\x01\x01\x33\x07"
 
 
 def version_in(data: bytes) -> str:
     """Such as "12.9.86", from a cubin or the assembler's banner. Empty if there is none."""
-    found = _RELEASE.search(data)
-    return found[1].decode() if found else ""
+    if found := _RELEASE.search(data):
+        return found[1].decode()
+    if data.startswith(_OLDER_CUBIN):  # It has no banner, but its e_version is 129 for 12.9.
+        return "{}.{}".format(*divmod(int.from_bytes(data[20:24], "little"), 10))
+    return ""
 
 
 @functools.cache

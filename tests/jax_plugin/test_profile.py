@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pty
@@ -85,7 +86,11 @@ def test_the_scripts_ending_is_kept(tmp_path, ending, status, message):
 def test_ctrl_c_still_gives_the_profile(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     run = command("profile", "train.py", "import time; time.sleep(200)", "200")
-    with subprocess.Popen(run, stdout=subprocess.PIPE, **options(tmp_path)) as child:
+    # A shell's background job ignores SIGINT, and so would its children.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        run, stdout=subprocess.PIPE, preexec_fn=heed, **options(tmp_path)
+    ) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         assert "jit_layer" in child.stdout.read() and child.wait() == 130
@@ -133,7 +138,9 @@ with progress.shown(), progress.doing("compiling \\x1b[2Jf"):
     ours, theirs = pty.openpty() if is_terminal else os.pipe()
     subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True)
     os.write(theirs, b".")
-    shown = os.read(ours, 10_000).decode()
+    shown = ""
+    while not shown.endswith("."):
+        shown += os.read(ours, 10_000).decode()
     os.close(ours), os.close(theirs)
     assert ("kiln: compiling ?[2Jf, 1 s (fuse)" in shown) == is_terminal
     assert shown.endswith("\r\x1b[K." if is_terminal else ".")
