@@ -30,7 +30,8 @@ if __name__ == "__main__":
         for _ in range(3):
             result = layer(np.ones((int(rows), 300)), np.ones((300, 300)))
     print(result.dtype, jax.default_backend(), sys.argv[1:], flush=True)
-    exec(sys.argv[1])
+    # Ctrl-C inside exec of a string makes CPython end by the signal, whoever catches it.
+    exec(compile(sys.argv[1], "ending", "exec"))
 """
 
 
