@@ -1,4 +1,3 @@
-import functools
 import json
 import os
 import pty
@@ -15,7 +14,7 @@ from tests.helpers import needs_programs
 
 MARKUP = "<img src=x onerror=alert(1)></style>"
 SCRIPT = f"""
-import os, sys
+import os, signal, sys
 os.environ["JAX_ENABLE_X64"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 import jax, jax.numpy as jnp, numpy as np
@@ -26,6 +25,7 @@ def layer(batch, weights):
 
 if __name__ == "__main__":
     os.chdir("/")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     for rows in sys.argv[2:]:
         for _ in range(3):
             result = layer(np.ones((int(rows), 300)), np.ones((300, 300)))
@@ -87,11 +87,7 @@ def test_the_scripts_ending_is_kept(tmp_path, ending, status, message):
 def test_ctrl_c_still_gives_the_profile(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     run = command("profile", "train.py", "import time; time.sleep(200)", "200")
-    # A shell's background job ignores SIGINT, and so would its children.
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(
-        run, stdout=subprocess.PIPE, preexec_fn=heed, **options(tmp_path)
-    ) as child:
+    with subprocess.Popen(run, stdout=subprocess.PIPE, **options(tmp_path)) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         assert "jit_layer" in child.stdout.read() and child.wait() == 130
