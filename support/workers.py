@@ -110,7 +110,8 @@ class SharedCalls(Generic[Result]):
             if (interval := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
                 self._switch_interval = interval
                 sys.setswitchinterval(_SWITCH_SECONDS)
-            threading.Thread(target=self._help_out, daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit.
+                threading.Thread(target=self._help_out, daemon=True).start()
         return answer
 
     def _help_out(self) -> None:
