@@ -65,7 +65,7 @@ def test_a_script_runs_unchanged_and_its_recompiles_are_explained(recompiling):
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("float64 cpu ['pass', '200', '201', '202', '203']\n")
     _, site, calls, _, _, compiles, *_ = row_of(done, "jit_layer")
-    assert (site, calls, compiles) == ("train.py:15", "12", "4")
+    assert (site, calls, compiles) == ("train.py:16", "12", "4")
     assert row_of(done, "train.py:")[0] == "train.py:9"
     assert "`batch` went from f64[200,300] to f64[201,300]" in " ".join(done.stdout.split())
 
