@@ -1,6 +1,7 @@
 """What the shared passes need to know about the machine that they compile for."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jax_kiln.codegen.measurements import UNMEASURED, Measurements
@@ -91,8 +92,8 @@ class VectorTarget(Target):
     """How many vector registers there are."""
     l1_bytes: int
 
-    def products_in_a_lane(self) -> int:
-        """How many products of small integers one instruction adds in each 32-bit lane."""
+    def packings(self) -> Collection[str]:
+        """Of `STEPS_IN_A_LANE`, those that one instruction multiplies and adds."""
         raise NotImplementedError
 
     def lanes_of(self, dtype: DType) -> int:

@@ -6,7 +6,7 @@ from jax_kiln.codegen.kernel.blocks import uniform_stride
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute
 from jax_kiln.codegen.kernel.values import Constant, Load, volume
 from jax_kiln.codegen.llvm.writer import scalar_type
-from jax_kiln.codegen.loops.ir import PAIRS, QUADS, Matmul
+from jax_kiln.codegen.loops.ir import STEPS_IN_A_LANE, Matmul
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div
 
@@ -44,7 +44,7 @@ def emit_matmul(e: ExpressionEmitter, s: Matmul, lanes: int) -> None:
     for first, rows, count in ((0, s.rows, tiles), (height - last, last, 1)):
         if rows:
             looks_ahead = bool(s.ahead) and rows == s.rows
-            packing = s.precision if s.precision in (PAIRS, QUADS) else ""
+            packing = s.precision if s.precision in STEPS_IN_A_LANE else ""
             kernel = Microkernel(dtype, lanes, rows, s.vectors, strides, looks_ahead, packing)
             lower = [
                 f.advance(start, scalar_type(dtype), first * int(down))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.llvm.writer import Function, literal, scalar_type, vector
-from jax_kiln.codegen.loops.ir import BIAS, QUADS
+from jax_kiln.codegen.loops.ir import BF16_PAIRS, BIAS, QUADS
 from jax_kiln.hlo.dtypes import DType
 
 _MOST_ROWS_IN_REGISTERS = 6
@@ -35,7 +35,7 @@ class Microkernel(NamedTuple):
     strides: Strides
     looks_ahead: bool
     packing: str
-    """`PAIRS`, `QUADS` or nothing."""
+    """One of `STEPS_IN_A_LANE`, or nothing."""
 
     def call(
         self,
@@ -75,9 +75,12 @@ class Microkernel(NamedTuple):
         if self.packing == QUADS:
             name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
             return f.call(type_name, name, *(f"{type_name} {each}" for each in (total, x, y)))
+        halves = vector("bfloat" if self.packing == BF16_PAIRS else "i16", 2 * self.lanes)
+        args = [f"{halves} {f.pure(f'bitcast {type_name} {each} to {halves}')}" for each in (x, y)]
+        if self.packing == BF16_PAIRS:
+            name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * self.lanes}"
+            return f.call(type_name, name, f"{type_name} {total}", *args)
         # Where the processor has VNNI, LLVM makes one instruction of this and the add.
-        halves = vector("i16", 2 * self.lanes)
-        args = (f"{halves} {f.pure(f'bitcast {type_name} {each} to {halves}')}" for each in (x, y))
         products = f.call(type_name, _PAIR_PRODUCTS[self.lanes], *args)
         return f.emit(f"add {type_name} {total}, {products}")
 

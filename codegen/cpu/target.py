@@ -7,6 +7,7 @@ import math
 import llvmlite.binding as llvm
 
 from jax_kiln.codegen.llvm.machine_code import Processor
+from jax_kiln.codegen.loops.ir import BF16_PAIRS, PAIRS, QUADS
 from jax_kiln.codegen.target import CYCLES_PER_SECOND, Link, VectorTarget
 from jax_kiln.hlo.dtypes import F16, DType
 from jax_kiln.hlo.ops.contraction import MatrixSizes
@@ -32,10 +33,14 @@ class CpuTarget(VectorTarget):
     def for_llvm(self) -> Processor:
         return Processor(self.triple, self.processor, self.features, self.lacks)
 
-    def products_in_a_lane(self) -> int:
-        if {8: "avxvnni", 16: "avx512vnni"}.get(self.lanes) in self.features:
-            return 4
-        return 2 if {8: "avx2", 16: "avx512bw"}.get(self.lanes) in self.features else 1
+    def packings(self) -> list[str]:
+        needed = {
+            8: {QUADS: "avxvnni", PAIRS: "avx2"},
+            16: {QUADS: "avx512vnni", PAIRS: "avx512bw"},
+        }.get(self.lanes, {})
+        if self.processor.startswith("znver"):  # On Intel's, it may lose to widening first.
+            needed[BF16_PAIRS] = "avx512bf16"
+        return [packing for packing, feature in needed.items() if feature in self.features]
 
     def suits_tiles(self, sizes: MatrixSizes, dtype: DType) -> bool:
         small, large = sorted((sizes.m, sizes.n))

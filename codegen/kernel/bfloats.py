@@ -35,6 +35,13 @@ def _is_of_exact(x: Value, opcodes: tuple[str, ...], depth: int = _DEEPEST_SEARC
     return is_listed and all(_is_exact(each, depth) for each in x.args)
 
 
+def exact_code(x: Value) -> Value | None:
+    """For an f32 that is known to be a bf16: that, in the lower half of an s32."""
+    if x.dtype is not F32 or not _is_exact(x):
+        return None
+    return bits(x).args[0] if _is_applied(bits(x), "shl", 16) else bits(x) >> 16
+
+
 def narrow(x: Value) -> Value:
     """From an f32."""
     if _is_exact(x):

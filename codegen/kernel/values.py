@@ -92,7 +92,10 @@ class Constant(Value):
 
 @operation
 class Load(Value):
-    """Arguments: an offset, and perhaps a mask. Where that fails, the value is 0."""
+    """Arguments: an offset, and perhaps a mask. Where that fails, the value is 0.
+
+    An s32 may be loaded from a buffer of a narrower type. The offset then counts s32s.
+    """
 
     buffer: int
     pinned: Index

@@ -16,6 +16,7 @@ from jax_kiln.codegen.kernel.blocks import flat_index
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.codegen.loops.ir import (
+    BF16_PAIRS,
     PAIRS,
     QUADS,
     Compute,
@@ -30,6 +31,7 @@ from jax_kiln.codegen.loops.ir import (
     While,
 )
 from jax_kiln.codegen.loops.meanings import meaning
+from jax_kiln.hlo.dtypes import F32
 from jax_kiln.hlo.ir import post_order
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.ops.pointwise import exactly, narrow
@@ -87,6 +89,8 @@ class _Interpreter:
 
     def _load(self, load: v.Load, offset: Array, mask: Any = True) -> Array:
         buffer, (offset, mask) = self.memory[load.buffer], np.broadcast_arrays(offset, mask)
+        if (count := load.dtype.itemsize // buffer.itemsize) > 1:
+            buffer = buffer[: buffer.size - buffer.size % count].view(load.dtype.numpy)
         loaded = np.zeros(offset.shape, buffer.dtype)
         loaded[mask] = buffer[_inside(buffer, offset[mask])]
         return loaded
@@ -154,12 +158,15 @@ class _Interpreter:
     def _matmul(self, s: Matmul, positions: Positions) -> None:
         b, depth = builder_of(s.a), v.volume(s.k)
         is_counted = b.within(flat_index(s.k, b) - s.skipped, depth)
-        x, y = (is_counted.where(each.to(s.result.dtype), 0) for each in (s.a, s.b))
-        factors = [(x, y)]
+        x, y = (is_counted.where(each, 0) for each in (s.a, s.b))
         if s.precision == PAIRS:
             factors = [(x << 16 >> 16, y << 16 >> 16), (x >> 16, y >> 16)]
-        if s.precision == QUADS:
+        elif s.precision == BF16_PAIRS:
+            factors = [((x >> n << 16).view(F32), (y >> n << 16).view(F32)) for n in (0, 16)]
+        elif s.precision == QUADS:
             factors = [(((x >> 24 - n) & 255) - 128, y << n >> 24) for n in range(0, 32, 8)]
+        else:
+            factors = [(x.to(s.result.dtype), y.to(s.result.dtype))]
         first, *rest = (b.sum_of_products(x, y, s.k, "") if s.k else x * y for x, y in factors)
         total = sum(rest, first)
         store = Store(s.result.buffer, s.result.offset, (s.adds.where(s.result + total, total),))

@@ -15,7 +15,8 @@ from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import power_of_two_above
 
 SMALLEST_TENSOR = 16  # Tensor cores take no smaller tile.
-PAIRS, QUADS = "pairs", "quads"
+PAIRS, QUADS, BF16_PAIRS = "pairs", "quads", "bf16_pairs"
+STEPS_IN_A_LANE = {QUADS: 4, PAIRS: 2, BF16_PAIRS: 2}
 BIAS = 0x80808080 - (1 << 32)  # 128 in each byte of an s32.
 
 
@@ -82,6 +83,7 @@ class Matmul:
     """How many of the first steps of `k` are left out."""
     precision: str
     """With `PAIRS`, each s32 factor holds two s16, and the products of both halves are added.
+    With `BF16_PAIRS` the halves are bf16, and the result is f32.
     With `QUADS` each holds four s8, and those in `a` have had 128 added to make them unsigned."""
     rows: int = 0
     vectors: int = 0

@@ -42,6 +42,7 @@ class _Parser:
             "buffer": lambda *given: self._declare(self.program.buffers, *given),
             "local": lambda *given: ~self._declare(self.program.locals, *given),
             "pinned": lambda x, axes: b.load(x.buffer, x.dtype, x.offset, x.mask, axes),
+            "wide": lambda x: b.load(x.buffer, S32, x.offset, x.mask),
             "convert": lambda x, dtype: b.node(v.Convert, dtype, (x,)),
             "bitcast": lambda x, dtype: b.node(v.Bitcast, dtype, (x,)),
             "select": lambda *args: b.node(v.Select, args[1].dtype, args),

@@ -47,7 +47,8 @@ def _inputs(value: Value) -> Sequence[Value]:
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, program: LoopProgram) -> None:
+        self.program = program
         self.axes: set[Value] = set()
         self.combiners: dict[v.Combiner, list[str]] = {}
         self._names: dict[Value, str] = {}
@@ -92,6 +93,8 @@ class _Printer:
         match value:
             case v.Load(buffer=buffer, pinned=pinned):
                 load = f"{buffer_name(buffer)}[{args}]"
+                if value.dtype is not self.program.buffer(buffer).dtype:
+                    load = f"wide({load})"
                 return f"pinned({load}, {self.show(pinned)})" if pinned else load
             case v.Primitive(opcode=opcode):
                 return f"{opcode}{'_' * keyword.iskeyword(opcode)}({args})"
@@ -164,7 +167,7 @@ class _Printer:
 
 
 def to_text(program: LoopProgram) -> str:
-    printer = _Printer()
+    printer = _Printer(program)
     body = printer.body(program.body)
     lines = [f"p{n} = buffer({x.dtype}, {x.size})" for n, x in enumerate(program.buffers)]
     lines += (f"t{n} = local({x.dtype}, {x.size})" for n, x in enumerate(program.locals))

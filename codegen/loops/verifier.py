@@ -14,6 +14,7 @@ from jax_kiln.codegen.kernel.values import (
     reachable,
 )
 from jax_kiln.codegen.loops.ir import (
+    BF16_PAIRS,
     Compute,
     For,
     If,
@@ -28,7 +29,7 @@ from jax_kiln.codegen.loops.ir import (
     values_of,
 )
 from jax_kiln.codegen.loops.text import buffer_name
-from jax_kiln.hlo.dtypes import INDEX, PRED, S8, S32, DType
+from jax_kiln.hlo.dtypes import F32, INDEX, PRED, S8, S32, DType
 from jax_kiln.hlo.op import require
 from jax_kiln.hlo.scalar import Index, Value
 
@@ -40,14 +41,16 @@ def _check_access(
     offset: Value,
     mask: Value | None,
     parts: int = 1,
+    may_be_wide: bool = False,
 ) -> None:
     name = buffer_name(number)
     require(-len(program.locals) <= number < len(program.buffers), f"there is no buffer {name}")
     buffer = program.buffer(number)
-    require(dtype is buffer.dtype, f"{name} holds {buffer.dtype}, not {dtype}")
+    is_wide = may_be_wide and dtype is S32 and buffer.dtype.itemsize < 4
+    require(dtype is buffer.dtype or is_wide, f"{name} holds {buffer.dtype}, not {dtype}")
     require(offset.dtype is INDEX, f"an offset into {name} is no index")
     require(mask is None or mask.dtype is PRED, f"a mask for {name} is no pred")
-    is_inside = offset.low >= 0 and offset.high + parts <= buffer.size
+    is_inside = offset.low >= 0 and offset.high + parts <= buffer.nbytes // dtype.itemsize
     require(mask or is_inside, f"offsets from {offset.low} to {offset.high} reach outside {name}")
 
 
@@ -55,7 +58,9 @@ def _check_value(program: LoopProgram, value: Value) -> None:
     types = [arg.dtype for arg in value.args]
     match value:
         case Load():
-            _check_access(program, value.buffer, value.dtype, value.offset, value.mask)
+            _check_access(
+                program, value.buffer, value.dtype, value.offset, value.mask, may_be_wide=True
+            )
         case Primitive(opcode=opcode):
             require(len(set(types)) == 1, f"{opcode} mixes the types {types}")
             require(value.dtype is (PRED if opcode in COMPARISONS else types[0]), "a type is wrong")
@@ -90,9 +95,10 @@ def _check_statement(program: LoopProgram, statement: Statement) -> None:
             require(is_whole or not shared, "only a program's one statement can be cut into tasks")
             collides = shared & set(nest.serial) and not atomic_update(nest)
             require(not collides, "tasks would touch the same element")
-        case Matmul(result=result, a=a, b=b):
+        case Matmul(result=result, a=a, b=b, precision=precision):
             are_bytes = a.dtype.itemsize == b.dtype.itemsize == 1 and a.dtype.kind == b.dtype.kind
             wide = S32 if a.dtype is S8 and result.dtype is S32 else a.dtype.wide
+            wide = F32 if precision == BF16_PAIRS and a.dtype is S32 else wide
             is_alike = (a.dtype is b.dtype or are_bytes) and wide is result.dtype
             require(is_alike, "the factors' types differ")
         case Sort(order=order, keys=keys):

@@ -7,11 +7,8 @@ from jax_kiln.codegen.families import packed_product, row_sort, row_transform, v
 from jax_kiln.codegen.families.grid.interiors import with_interior
 from jax_kiln.codegen.families.grid.statements import relocated, touches, with_nests
 from jax_kiln.codegen.families.grid.tasks import TaskBuilder
-from jax_kiln.codegen.families.packed_product.schedule import Packed
-from jax_kiln.codegen.families.products import find_product
 from jax_kiln.codegen.kernel.axes import simplify_axes
 from jax_kiln.codegen.kernel.ir import Buffer, Nest
-from jax_kiln.codegen.kernel.values import Load, only
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import For, LoopProgram, Statement, While, walk
 from jax_kiln.codegen.target import VectorTarget
@@ -63,16 +60,6 @@ def _reused(program: LoopProgram, body: list[Statement], kept: Collection[int]) 
     return relocated(body, homes)
 
 
-def _product(program: LoopProgram, nest: Nest, target: VectorTarget) -> Packed | None:
-    """Other nests use the same buffers, so none may be read as though it had a wider type."""
-    if not (packed := packed_product.match(nest, target)):
-        return None
-    factors = only(Load, (packed.product.a, packed.product.b))
-    is_retyped = any(x.dtype is not program.buffer(x.buffer).dtype for x in factors)
-    product = find_product(nest) if is_retyped else packed.product
-    return packed._replace(product=product, may_divide=False) if product else None
-
-
 def write(
     outer: ProgramBuilder, body: list[Statement], scratch: Collection[int], target: VectorTarget
 ) -> list[Statement]:
@@ -82,7 +69,8 @@ def write(
         nest = simplify_axes(nest)
         p.taken.clear()
         with p.inside([]) as written:
-            if packed := _product(p.program, nest, target):
+            if packed := packed_product.match(nest, target):
+                packed = packed._replace(may_divide=False)
                 packed_product.build(packed, next(packed_product.schedules(packed)), p)
             elif rows := row_sort.match(nest, target):
                 row_sort.build(rows, next(row_sort.schedules(rows)), p)

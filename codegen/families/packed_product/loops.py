@@ -12,12 +12,12 @@ from jax_kiln.codegen.families.packed_product.schedule import Packed, PackedSche
 from jax_kiln.codegen.families.vector_loops import add_nest
 from jax_kiln.codegen.kernel.axes import simplify_axes
 from jax_kiln.codegen.kernel.blocks import Blocks, cut, uniform_stride
-from jax_kiln.codegen.kernel.ir import Buffer, Nest, Store
+from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.codegen.kernel.values import Cap, Load, only, reachable, stride, varying
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import BIAS, QUADS, Matmul
-from jax_kiln.hlo.dtypes import PRED
+from jax_kiln.hlo.dtypes import PRED, DType
 from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import ceil_div
 
@@ -54,13 +54,16 @@ class _Loops:
         self.positions = self.m.positions | self.panels.positions | self.k.positions
         self.positions[last] = column
 
-    def _load(self, buffer: int, offset: Value) -> Load:
-        return self.builder.node(Load, self.dtype, (offset,), buffer, ())
+    def _load(self, dtype: DType, buffer: int, offset: Value) -> Load:
+        return self.builder.node(Load, dtype, (offset,), buffer, ())
+
+    def _local(self, dtype: DType, size: int, offset: Value) -> Load:
+        return self._load(dtype, self.p.local(dtype, size), offset)
 
     def _packed(self, value: Value, grid: Index, offset: Value) -> _Matrix:
-        buffer = self.p.local(self.dtype, offset.high + 1 + self.width)
-        filling = simplify_axes(Nest(grid, [Store(buffer, offset, (value,))]))
-        return _Matrix(self._load(buffer, offset), filling)
+        element = self._local(self.dtype, offset.high + 1 + self.width, offset)
+        filling = Nest(grid, [Store(element.buffer, offset, (value,))])
+        return _Matrix(element, simplify_axes(filling))
 
     def _packed_rows(self, value: Value, down: Blocks, across: Blocks) -> _Matrix:
         offset = down.flat() * padded_row(across.size, self.dtype.itemsize) + across.flat()
@@ -97,14 +100,14 @@ class _Loops:
         is_regular = stride(offset, self.lane) == 1 and self.lane.extent == self.width
         if is_regular and uniform_stride(offset, self.m.inner) is not None:
             if not (overlaps and (self.k.outer or is_added_to)):
-                return _Matrix(self._load(store.buffer, offset))
+                return _Matrix(self._load(self.product.result.dtype, store.buffer, offset))
         return None
 
     def _with_epilogue(self) -> _Matrix:
         nest, m, panels = self.product.nest, self.m, self.panels
         row = padded_row(panels.size * self.width, self.dtype.itemsize)
         offset = m.flat() * row + panels.flat() * self.width + self.lane
-        total = self._load(self.p.local(self.dtype, m.size * row), offset)
+        total = self._local(self.product.result.dtype, m.size * row, offset)
         stores = substitute_nest(nest, self.positions | {self.product.result: total}).stores
         if nest.may_be_in_place:
             stores = [each._replace(mask=self._first_visit()) for each in stores]
@@ -120,7 +123,9 @@ class _Loops:
     def _result(self) -> tuple[_Matrix, bool]:
         """Where the sums go, and whether they are added to what is there from the start."""
         (store, *others), result = self.product.nest.stores, self.product.result
-        is_added_to = store.values == (self._load(store.buffer, store.offset) + result,)
+        is_added_to = store.values == (
+            self._load(result.dtype, store.buffer, store.offset) + result,
+        )
         if not others and (is_added_to or store.values == (result,)):
             if output := self._in_output(is_added_to):
                 return output, is_added_to
@@ -141,11 +146,6 @@ class _Loops:
     def write(self) -> None:
         p, s, k, builder = self.p, self.schedule, self.k, self.builder
         left, right = substitute([self.product.a, self.product.b], self.positions)
-        for load in only(Load, [left, right]):  # Narrow integers may be read several at a time.
-            if load.buffer >= 0 and (own := p.program.buffers[load.buffer]).dtype is not load.dtype:
-                p.program.buffers[load.buffer] = Buffer(
-                    load.dtype, own.nbytes // load.dtype.itemsize
-                )
         left = left ^ BIAS if self.product.precision == QUADS else left
         a, b, (c, is_added_to) = self._left(left), self._right(right), self._result()
         is_first = builder.within(sum(k.outer, builder.index(0)), 1)

@@ -141,7 +141,7 @@ def _schedule(
 
 def match(nest: Nest, target: Target) -> Packed | None:
     if isinstance(target, VectorTarget) and (product := find_product(nest)):
-        return Packed(in_lanes(product, target.products_in_a_lane()), target)
+        return Packed(in_lanes(product, target), target)
     return None
 
 
