@@ -267,22 +267,29 @@ class Builder:
         operands, add = [x, self.full(0, x.dtype)], self.binary_function("add", x.dtype)
         return self.make("reduce", operands, called=[add], dimensions=(*dimensions,))
 
+    def loop(
+        self,
+        state: Sequence[Instruction],
+        test: Callable[..., Instruction],
+        step: Callable[..., Sequence[Instruction]],
+    ) -> list[Instruction]:
+        """While `test(builder, *state)` holds, `step(builder, *state)` gives the next state."""
+        start = self.tuple(state)
+        condition = self.function("condition", [start.shape], lambda b, x: test(b, *b.unpack(x)))
+        body = self.function("body", [start.shape], lambda b, x: b.tuple(step(b, *b.unpack(x))))
+        return self.unpack(self.make("while", [start], called=[condition, body]))
+
     def repeat(
         self, trips: int, state: Sequence[Instruction], step: Callable[..., Sequence[Instruction]]
     ) -> list[Instruction]:
         """A counted loop. `step(builder, counter, *state)` returns the next state."""
-        start = self.tuple([self.full(0, S32), *state])
 
-        def condition(b: Builder, carried: Instruction) -> Instruction:
-            return b.compare(b.element(carried, 0), "LT", trips)
-
-        def body(b: Builder, carried: Instruction) -> Instruction:
-            counter, *rest = b.unpack(carried)
+        def counted(b: Builder, counter: Instruction, *rest: Instruction) -> list[Instruction]:
             following = step(b, counter, *rest)
-            return b.tuple([b.apply("add", counter, 1), *following])
+            return [b.apply("add", counter, 1), *following]
 
-        called = [self.function(f.__name__, [start.shape], f) for f in (condition, body)]
-        return self.unpack(self.make("while", [start], called=called))[1:]
+        start = [self.full(0, S32), *state]
+        return self.loop(start, lambda b, counter, *_: b.compare(counter, "LT", trips), counted)[1:]
 
 
 def branch_number(b: Builder, predicate: Instruction) -> Instruction:

@@ -1,6 +1,5 @@
 """JAX's calls of LAPACK that kiln does itself: small ones anywhere, and on a GPU large ones too."""
 
-import re
 from collections.abc import Sequence
 
 from jax_kiln.codegen.expansions import blocked_matrices, small_matrices
@@ -11,8 +10,6 @@ from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops.indexing import GatherNumbers
-
-_REFLECTING = re.compile(r"lapack_[sd](geqrf|orgqr)_ffi")
 
 
 def _diagonal(b: Builder, a: Instruction) -> Instruction:
@@ -54,21 +51,6 @@ def _solved(b: Builder, x: Instruction, flags: dict[str, str], target: Target) -
     return expand_triangular_solve(b, solve, target)
 
 
-def _by_reflections(b: Builder, x: Instruction) -> Instruction | None:
-    a = x.operands[0]
-    if not all(y.shape.size for y in x.operands) or _is_too_tall(a):
-        return None
-    if "geqrf" in x["target"]:
-        return _shaped(b, x, blocked_matrices.qr(b, as_batch(b, a)))
-    packed, factors = as_batch(b, a), x.operands[1]
-    factors = b.reshape(factors, (packed.dims[0], factors.dims[-1]))
-    return _shaped(b, x, [blocked_matrices.householder_product(b, packed, factors)])
-
-
-def _is_too_tall(a: Instruction) -> bool:
-    return max(a.dims[-2:]) > blocked_matrices.TALLEST_PANEL
-
-
 def _shaped(b: Builder, x: Instruction, results: Sequence[Instruction]) -> Instruction:
     pairs = zip(results, x.shape.leaves(), strict=True)
     return b.nested(x.shape, (b.reshape(y, shape.dims) for y, shape in pairs))
@@ -77,8 +59,6 @@ def _shaped(b: Builder, x: Instruction, results: Sequence[Instruction]) -> Instr
 def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     if (small := small_matrices.expand(b, x, target)) or not isinstance(target, TileTarget):
         return small
-    if _REFLECTING.fullmatch(x["target"]):
-        return _by_reflections(b, x)
     if not (named := small_matrices.routine_of(x)):
         return None
     (routine, flags), a = named, x.operands[0]
@@ -86,4 +66,10 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
         return _solved(b, x, flags, target) if len(x.operands) == 2 else None
     if routine == "potrf":
         return _shaped(b, x, _cholesky(b, as_batch(b, a), flags["uplo"] == "U"))
-    return None if _is_too_tall(a) else _shaped(b, x, _lu(b, as_batch(b, a)))
+    if routine == "syevd" or max(a.dims[-2:]) > blocked_matrices.TALLEST_PANEL:
+        return None
+    a = as_batch(b, a)
+    if routine == "orgqr":
+        factors = b.reshape(x.operands[1], (a.dims[0], x.operands[1].dims[-1]))
+        return _shaped(b, x, [blocked_matrices.householder_product(b, a, factors)])
+    return _shaped(b, x, _lu(b, a) if routine == "getrf" else blocked_matrices.qr(b, a))

@@ -13,8 +13,9 @@ from jax_kiln.codegen.expansions import (
     scans,
     scatters,
     sorts,
+    sparse,
 )
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Instruction, Module
 
@@ -32,6 +33,12 @@ def _in_groups(b: Builder, x: Instruction, target: Target) -> Instruction | None
     return pieces[0]
 
 
+def _library_call(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    if x["target"] == sparse.TARGET and isinstance(target, VectorTarget):
+        return sparse.expand(b, x)
+    return lapack.expand(b, x, target)
+
+
 _EXPANSIONS: dict[str, Expansion] = {
     "all-gather": collectives.expand,
     "all-reduce": collectives.expand,
@@ -39,7 +46,7 @@ _EXPANSIONS: dict[str, Expansion] = {
     "cholesky": linear_algebra.expand_cholesky,
     "concatenate": _in_groups,
     "convolution": products.expand_convolution,
-    "custom-call": lapack.expand,
+    "custom-call": _library_call,
     "dot": products.expand_dot,
     "fft": fft.expand,
     "power": powers.expand_power,

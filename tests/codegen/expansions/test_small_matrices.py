@@ -87,6 +87,60 @@ def test_triangular_solve(batch, flags):
     np.testing.assert_allclose(a @ x if is_left else x @ a, rhs, 0, 1e-12)
 
 
+@pytest.mark.parametrize("mode", ["reduced", "complete"])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 3), (3, 3, 2), (40, 2, 5), (5, 9, 6, 6)])
+def test_qr_has_lapacks_signs(shape, mode):
+    a = normal(*shape)
+    got = generated(functools.partial(jnp.linalg.qr, mode=mode), a)
+    for ours, theirs in zip(got, np.linalg.qr(a, mode), strict=True):
+        np.testing.assert_allclose(ours, theirs, 0, 1e-12)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_qr_of_singular_tiny_and_huge_matrices(scale):
+    a = np.random.default_rng(0).integers(-1, 2, (300, 3, 3)).astype("f")
+    q, r = generated(jnp.linalg.qr, a * np.float32(scale))
+    np.testing.assert_allclose(q @ (r / scale), a, 0, 2e-6)
+    np.testing.assert_allclose(q @ q.mT, np.broadcast_to(np.eye(3), a.shape), 0, 2e-6)
+    assert not np.tril(r, -1).any()
+
+
+def hard_symmetric(n):
+    """Of full and low rank, with repeated and with graded eigenvalues, and diagonal already."""
+    turns, values = np.linalg.qr(normal(300, n, n))[0], normal(300, 1, n)
+    values[:50, :, 1:], values[50:100] = 0, values[50:100].round()
+    values[100:150] *= 1e-5 ** np.arange(n)
+    turns[150:160], values[160] = np.eye(n), 0
+    return turns * values @ turns.mT
+
+
+@pytest.mark.parametrize(
+    "n, dtype, scale, side",
+    [(2, "f4", 1, "L"), (3, "f4", 1e-25, "U"), (3, "f4", 1e37, "L"), (5, "f8", 1, "U")],
+)
+def test_eigh_of_many_matrices(n, dtype, scale, side):
+    a = hard_symmetric(n)
+    given = ((np.tril if side == "L" else np.triu)(a) * scale).astype(dtype)
+    w, v = generated(functools.partial(jnp.linalg.eigh, UPLO=side, symmetrize_input=False), given)
+    check = functools.partial(np.testing.assert_allclose, rtol=0, atol=30 * np.finfo(dtype).eps)
+    check(w / scale, np.linalg.eigvalsh(a))
+    check(v * (w / scale)[:, None] @ v.mT, a)
+    check(v @ v.mT, np.broadcast_to(np.eye(n), a.shape))
+
+
+def test_a_matrix_that_is_not_finite_gives_nan_and_changes_no_other():
+    a = hard_symmetric(3).astype("f")
+    clean = generated(jnp.linalg.eigh, a)
+    a[7, 1, 0], a[9, 2, 2] = np.nan, np.inf
+    for got, want in zip(generated(jnp.linalg.eigh, a), clean, strict=True):
+        assert np.isnan(got[[7, 9]]).all()
+        np.testing.assert_array_equal(*(np.delete(x, [7, 9], 0) for x in (got, want)))
+
+
+def test_eigh_of_few_matrices_stays_with_lapack():
+    assert calls_lapack(jnp.linalg.eigh, np.zeros((100, 3, 3), "f"))
+
+
 def test_the_expansion_compiles_to_what_it_means():
     a = (normal(40, 3, 3) + 4 * np.eye(3)).astype("f")
     module = module_of(lambda a: lax.linalg.lu(a)[:2], a)
