@@ -9,6 +9,7 @@ from jax_kiln.hlo.scalar import Value
 _FEWEST_BYTES = 1 << 20  # A smaller array is in the second-level cache already.
 _FARTHEST_FOLLOWED_STRIDE = 1024  # Bytes.
 _LONGEST_ROW_BYTES = 64 << 10
+_FEWEST_STREAMED_BYTES, _BYTES_AHEAD = 8 << 20, 4096
 
 
 def _large(loads: list[Load], sizes: Mapping[int, int]) -> Iterator[Load]:
@@ -30,13 +31,25 @@ def down_columns(
 def along_rows(
     regions: Regions, fold: Reduce, outer: Value, sizes: Mapping[int, int]
 ) -> list[tuple[Load, int]]:
-    """The second pass over a row leaves memory idle, so it fetches the next row."""
+    """The second pass over a row leaves memory idle, so it fetches the next row.
+
+    An only pass does too much for each cache line to have many on their way, so it looks ahead.
+    """
     first, *later = (each for each in regions.of_fold if each.axes == fold.axes)
-    if later[:1] != [fold] or len(fold.axes) > 1:
+    if len(fold.axes) > 1:
         return []
-    return [
-        (x, step)
+    loads = [
+        x
         for x in _large(regions.of_fold[first].loads, sizes)
         if stride(x.offset, fold.axes[0]) == 1
+    ]
+    if not later:
+        once = (x for x in loads if not fold.free & ~x.free)
+        streams = (x for x in once if sizes[x.buffer] * x.dtype.itemsize >= _FEWEST_STREAMED_BYTES)
+        return [(x, _BYTES_AHEAD // x.dtype.itemsize) for x in streams]
+    return [
+        (x, step)
+        for x in loads
+        if later[0] is fold
         and 0 < (step := stride(x.offset, outer) or 0) * x.dtype.itemsize <= _LONGEST_ROW_BYTES
     ]

@@ -1,13 +1,18 @@
 """Puts tiled products into forms that their kernels are good at."""
 
 import math
+from typing import Any
 
+from jax_kiln.codegen.analysis.contiguity import contiguous_dimension
 from jax_kiln.codegen.expansions import dilations, factors
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction
+from jax_kiln.hlo.ops.contraction import DotNumbers
 from jax_kiln.hlo.ops.movement import Padding
 from jax_kiln.hlo.shape import Shape
+
+_MOST_SEPARATE_ROWS = 6
 
 
 def expand_complex(b: Builder, x: Instruction, target: Target) -> Instruction | None:
@@ -25,8 +30,33 @@ def expand_complex(b: Builder, x: Instruction, target: Target) -> Instruction | 
     return b.apply("complex", real, imag)
 
 
+def _row_by_row(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+    """A few rows times a large matrix that lies along the depth, as in `tokens @ weights.T`.
+
+    A tile would leave most lanes idle. One sum for each row fills them, and the sums share a loop.
+    """
+    numbers, side = x["numbers"], int(x.operands[1].shape.size < x.operands[0].shape.size)
+    few, large = x.operands[side], x.operands[1 - side]
+    if not isinstance(target, VectorTarget) or numbers[2] or len(numbers[0]) != 1:
+        return None
+    (inner,), depth = numbers[side], few.dims[numbers[side][0]]
+    rows = few.shape.size // depth
+    if not 2 <= rows <= _MOST_SEPARATE_ROWS or depth < 16 * target.lanes:
+        return None
+    is_along_depth = contiguous_dimension(large) in numbers[1 - side]
+    if large.shape.nbytes < target.cached_bytes or not is_along_depth or not x.dtype.is_float:
+        return None
+    order = [*(dim for dim in range(few.shape.rank) if dim != inner), inner]
+    matrix = b.barrier(b.reshape(b.transpose(few, order), (rows, depth)))
+    attrs: dict[str, Any] = x.attrs | {"numbers": DotNumbers(numbers[1 - side], (0,))}
+    vectors = [b.reshape(b.slice(matrix, 0, n, n + 1), (depth,)) for n in range(rows)]
+    sums = [b.make("dot", [large, each], Shape(x.dtype), **attrs) for each in vectors]
+    dims = (x.shape.size // rows, 1) if side else (1, x.shape.size // rows)
+    return b.reshape(b.concatenate([b.reshape(each, dims) for each in sums], side), x.dims)
+
+
 def expand_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None:
-    return expand_complex(b, x, target) or factors.expand(b, x, target)
+    return expand_complex(b, x, target) or factors.expand(b, x, target) or _row_by_row(b, x, target)
 
 
 def expand_convolution(b: Builder, x: Instruction, target: Target) -> Instruction | None:

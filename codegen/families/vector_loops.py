@@ -44,6 +44,7 @@ _MOST_UNROLLED = 400  # Values.
 _WORTH_UNROLLING = 1.5  # Times fewer instructions.
 _WORK_FOR_A_GATHER = 60  # With fewer operations, a loop waits for its gathers and not for latency.
 _SHORTEST_CHAIN = 3
+_FEWEST_STREAMED, _SHORTEST_STREAM = 1 << 22, 2048
 _LONGEST_REPEATED_FOLD = 256
 _WORTH_STAGING = 10  # Operations that recomputing a value must take for storing it to be better.
 
@@ -86,6 +87,14 @@ class Loops(VectorCosts):
     def _accumulators(self, fold: Reduce) -> int:
         return sum(len(each.inits) for each in self.regions.siblings[fold])
 
+    def _streams(self, folds: Sequence[Reduce], axis: Value) -> bool:
+        """Whether one light sum goes down a huge matrix. Memory then likes the longest runs."""
+        region = self.regions.of_fold[folds[0]]
+        is_light = sum(map(self._accumulators, folds)) == 1 and not region.operations
+        is_plain = all(not x.mask and stride(x.offset, axis) in (0, 1) for x in region.loads)
+        is_huge = self.regions.trips(-1) >= _FEWEST_STREAMED and axis.extent >= _SHORTEST_STREAM
+        return is_light and is_plain and is_huge
+
     def grid_width(self, axis: Value | None, tile_axis: Value | None) -> int:
         main, folds = self.regions.main, self.regions.of_fold
         if axis and tile_axis:
@@ -99,6 +108,8 @@ class Loops(VectorCosts):
         carrying = [fold for fold in folds if fold.free & axis.free]
         if not carrying:
             return self._unrolled(axis, main, 4 if self.scans or (is_deep and most > 1) else most)
+        if self._streams(carrying, axis):
+            return self.width(axis) * self.target.registers // 2
         room = max(1, 4 * most // sum(map(self._accumulators, carrying)))
         most = 2 if is_deep else power_of_two_below(room)
         return min(self._unrolled(axis, folds[fold], most) for fold in carrying)

@@ -135,7 +135,9 @@ def _schedule(
             break
     # A panel of `b` stays in the first-level cache while the rows of `a` stream past it.
     fitting = target.l1_bytes * 2 // 3 // (lanes * vectors * p.a.dtype.itemsize)
-    depth, rows = min(max(fitting, 128), _DEEPEST_BLOCK), ceil_div(m, ceil_div(m, rows))
+    # With many rows, a large second-level cache feeds it as well, and sums are stored less often.
+    least = 256 if target.cached_bytes >= 1 << 20 and volume(p.m) >= _ROWS_PER_BLOCK else 128
+    depth, rows = min(max(fitting, least), _DEEPEST_BLOCK), ceil_div(m, ceil_div(m, rows))
     return PackedSchedule(last, rows, vectors, row_limit, panel_limit, depth, wanted >= 2)
 
 
