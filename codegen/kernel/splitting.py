@@ -55,10 +55,9 @@ def split_at_seams(nest: Nest, most: int = _MOST_PARTS) -> list[Nest]:
         return [nest]
     for axis in nest.grid:
         spans = list(itertools.pairwise(_seams(nest, axis)))
-        # Parts would repeat a reduction that is the same all along the axis.
-        is_shared = any(axis in fold.axes or not fold.free & axis.free for fold in folds)
+        is_folded = any(axis in fold.axes for fold in folds)
         is_short = axis is nest.grid[-1] and axis.extent < _SHORTEST_ROW * len(spans)
-        if 1 < len(spans) <= most and not is_shared and not is_short:
+        if 1 < len(spans) <= most and not is_folded and not is_short:
             parts = [part for span in spans if (part := _part(nest, axis, *span)).stores]
             if sum(map(_work, parts)) <= _WORTH_SPLITTING * work:
                 largest = max(parts, key=_work)

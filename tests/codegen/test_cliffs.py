@@ -222,6 +222,16 @@ def programs_of(function, *args):
     return [program for each in fusions for program in kernels.programs(kernels.number(each))]
 
 
+def test_a_product_that_only_even_rows_need_is_not_computed_for_odd_ones():
+    def function(x):
+        even, odd = ((0, 1, 1), (0, 0, 0), (0, 0, 0)), ((1, 0, 1), (0, 0, 0), (0, 0, 0))
+        return lax.pad(x @ x, 0, even) + lax.pad(x, 0, odd)
+
+    x = jax.ShapeDtypeStruct((3000, 4, 4), np.int32)
+    check_against_reference(module_of(function, x))
+    assert len(programs_of(function, x)) == 2
+
+
 def test_work_that_a_short_row_shares_stays_outside_its_loop():
     def function(x, row):
         return heavy(heavy(x).T[..., None] * row)

@@ -1,3 +1,9 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jax_kiln.codegen.cpu.target import cpu_target
+from tests import helpers
 from tests.codegen.passes.pipelines import copies_in, loop_over, optimized, ready_for
 
 
@@ -9,6 +15,19 @@ def test_arrays_with_short_rows_are_stored_with_a_long_dimension_innermost():
 def test_arrays_with_long_rows_stay_row_major():
     loop = loop_over("f32[64,8]", "new_a = f32[64,8] add(a, b)\n new_b = f32[64,8] abs(a)")
     assert str(loop.shape) == "(s32[], f32[64,8], f32[64,8])"
+
+
+@pytest.mark.parametrize(
+    "batch, step, has_planes",
+    [(4096, jnp.abs, False), (4000, jnp.abs, True), (4096, jnp.exp, True)],
+)
+def test_small_matrices_stay_in_rows_if_planes_would_thrash_and_work_is_light(
+    batch, step, has_planes
+):
+    matrices = jax.ShapeDtypeStruct((batch, 4, 4), "float32")
+    module = helpers.module_of(lambda x: (y := step(x @ x)) @ y @ y, matrices)
+    helpers.optimized(module, cpu_target("avx2"))
+    assert any(x.shape.layout for x in module.entry.instructions) == has_planes
 
 
 def test_a_kernel_writes_the_layout_that_is_asked_for_without_a_copy():
