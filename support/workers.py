@@ -85,6 +85,8 @@ def _end(worker: "subprocess.Popen[bytes]", patience: float = 5) -> int:
 
 def call_all(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) -> list[Result]:
     """`function` must be importable by name, from a module that is quick to import."""
+    if not threading.main_thread().is_alive():  # Python is exiting, and starts no more threads.
+        return [_call(function, args) for args in calls]
     with ThreadPoolExecutor(min(machine.usable_cores(), _MOST_WORKERS)) as pool:
         return list(pool.map(lambda args: _call(function, args), calls))
 

@@ -1,5 +1,6 @@
 import math
 import os
+import subprocess
 import sys
 
 import pytest
@@ -46,3 +47,10 @@ def test_workers_start_when_the_path_has_more_than_strings(tmp_path, monkeypatch
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path, None])
     workers._dismiss()
     assert workers.call_all(math.isqrt, [(9,)]) == [3]
+
+
+def test_workers_can_be_called_while_python_exits():
+    script = """import atexit, math
+from jax_kiln.support import workers
+atexit.register(lambda: print(workers.call_all(math.isqrt, [(9,), (16,)])))"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[3, 4]\n"
