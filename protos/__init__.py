@@ -13,8 +13,11 @@ Message = Any
 
 _DESCRIPTORS = (Path(__file__).parent / "descriptors.binpb").read_bytes()
 POOL = descriptor_pool.DescriptorPool()
-for _file in descriptor_pb2.FileDescriptorSet.FromString(_DESCRIPTORS).file:
+_FILES = descriptor_pb2.FileDescriptorSet.FromString(_DESCRIPTORS).file
+for _file in _FILES:
     POOL.Add(_file)
+# The pool holds classes weakly, and would make those of inner messages again for each compile.
+_CLASSES = message_factory.GetMessageClassesForFiles([each.name for each in _FILES], POOL)
 
 
 def _message(name: str) -> Any:
