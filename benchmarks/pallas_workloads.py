@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from benchmarks.inputs import normal
 from benchmarks.workloads import Program, Tree, Workload
 from jax_kiln.platforms import is_kiln
 
 
 def _normal(seed: int, *shape: int) -> Tree:
-    return np.random.RandomState(seed).standard_normal(shape).astype(np.float32)
+    return normal(np.random.RandomState(seed), *shape)
 
 
 def _like(x: Tree) -> Tree:

@@ -56,9 +56,8 @@ class Microkernel(NamedTuple):
             names = "ptr %ahead", "i64 %ahead_stride", "i64 %lines"
             args |= zip(names, map(str, ahead), strict=True)
         parts = self.dtype, self.lanes, self.rows, self.vectors, *general.strides, self.looks_ahead
-        name = f"product{self.packing}_" + "_".join(map(str, parts)).replace("-", "m").replace(
-            "%", ""
-        )
+        suffix = "_".join(map(str, parts)).replace("-", "m").replace("%", "")
+        name = f"product{self.packing}_{suffix}"
         helper = f.unit.helper(name, "void", ", ".join(args), general._write)
         f.do(f"call void {helper}({', '.join(f'{x.split()[0]} {args[x]}' for x in args)})")
 
@@ -109,10 +108,8 @@ class Microkernel(NamedTuple):
         starts = [(type_name, "zeroinitializer")] * self.vectors
         if self.packing == QUADS:  # The sums start below zero, by what the bias in `a` will add.
             with f.loop(0, "%depth", carried=starts) as k:
-                bias, terms = (
-                    literal(BIAS, scalar, self.lanes),
-                    zip(row_of_b(k.counter), k.carried, strict=True),
-                )
+                bias = literal(BIAS, scalar, self.lanes)
+                terms = zip(row_of_b(k.counter), k.carried, strict=True)
                 k.following = [self._multiply_add(f, bias, *each) for each in terms]
             starts = [
                 (type_name, f.emit(f"sub {type_name} zeroinitializer, {x}")) for x in k.following

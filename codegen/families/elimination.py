@@ -108,12 +108,8 @@ def _solve(t: _Task, fold: Elimination) -> list[Value]:
 
 def _lu(t: _Task, first_row: Value) -> list[Value]:
     b, a, i, j, step = t.b, t.a, t.i.to(S32), t.j.to(S32), t.b.new_axis(t.j.extent)
-    order, pivots, first_row, nowhere = (
-        t.kept(i, t.i),
-        t.kept(j, t.j),
-        t.kept(first_row),
-        t.i.extent,
-    )
+    order, pivots, first_row = t.kept(i, t.i), t.kept(j, t.j), t.kept(first_row)
+    nowhere = t.i.extent
     with t.p.loops((step,)):
         s = step.to(S32)
         r, column = first_row + s, t.picked(a, t.j, s)

@@ -75,6 +75,15 @@ def match(nest: Nest, target: Target) -> TensorProduct | None:
     return TensorProduct(product.swapped() if is_flat else product, target)
 
 
+def _shapes_that_fit(dtype: DType, work: int) -> list[tuple[int, int]]:
+    """Of `_SHAPES`, those whose sums leave enough registers for the other `work`."""
+    # Sums of 8-bit floats take twice the registers, as each step's are added apart.
+    has_room = dtype.itemsize == 2 or dtype is S8
+    if work <= _PLAIN_WORK:
+        return _SHAPES if has_room else _SHAPES[1:]
+    return _SHAPES[1:] if has_room and work <= _LIGHT_WORK else _SHAPES[2:]
+
+
 def schedules(tensor: TensorProduct) -> Iterator[TensorSchedule]:
     """First the largest tile that gives every multiprocessor work, and fits in its registers."""
     p, target = tensor
@@ -84,14 +93,8 @@ def schedules(tensor: TensorProduct) -> Iterator[TensorSchedule]:
     work = sum(bool(x.free) and (is_arithmetic(x) or isinstance(x, Load)) for x in values)
     is_plain = work <= _PLAIN_WORK
     uses_tensor_cores = itemsize <= 2 or p.precision != "highest"
-    # Sums of 8-bit floats take twice the registers, as each step's are added apart.
-    has_room = itemsize == 2 or p.a.dtype is S8
-    is_light = is_plain or (has_room and work <= _LIGHT_WORK)
-    largest = (
-        3 if not uses_tensor_cores else 2 if not is_light else 0 if has_room and is_plain else 1
-    )
     fewest_rows = _WARP_GROUP_ROWS if itemsize <= 2 else SMALLEST_TENSOR
-    for rows, columns in _SHAPES[largest:]:
+    for rows, columns in _shapes_that_fit(p.a.dtype, work) if uses_tensor_cores else _SHAPES[3:]:
         rows, columns = max(min(tensor_size(m), rows), fewest_rows), min(tensor_size(n), columns)
         if batch * ceil_div(m, rows) * ceil_div(n, columns) >= 0.9 * target.multiprocessors:
             break
@@ -162,23 +165,12 @@ def build(tensor: TensorProduct, s: TensorSchedule, p: ProgramBuilder) -> None:
         stores.append(store._replace(mask=mask if mask.args else None))
     left, right = _factor(product.a, m, k), _factor(product.b, n, k)
     adds, zero = b.constant(True, PRED), b.index(0)
+    axes = (m.within,), n.within, (k.within,)
     p.program.warps, p.program.stages = s.warps, s.stages
     with p.inside([]) as tile:
         add_nest(p, Nest(grid, [Store(sums.buffer, offset, (sums.like(0),))]), rows)
         with p.loops((step,)):
-            p.add(
-                Matmul(
-                    sums,
-                    left,
-                    right,
-                    grid[:1],
-                    n.within,
-                    (k.within,),
-                    adds,
-                    zero,
-                    product.precision,
-                )
-            )
+            p.add(Matmul(sums, left, right, *axes, adds, zero, product.precision))
         add_nest(p, Nest(grid, stores), rows)
     has_rows = b.within(group * together + member, down)
     with p.parallel(varying((*product.batch, group, column, member))):

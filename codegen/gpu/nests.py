@@ -102,11 +102,6 @@ class NestEmitter(TileEmitter):
         call = f"{self._function(function)}({_listed(args)})"
         return self._assign_all(len(function.results), call)
 
-    def _combined(
-        self, fold: Accumulation, totals: Sequence[str], inputs: Sequence[str]
-    ) -> list[str]:
-        return self._call(fold.combiner, [*totals, *inputs])
-
     def _filled(self, values: Sequence[Value], shape: list[int]) -> list[str]:
         return [self.assign(self.broadcast(_packed(self.value(x), x), shape)) for x in values]
 
@@ -137,7 +132,7 @@ class NestEmitter(TileEmitter):
     ) -> None:
         inputs = self._filled(fold.inputs, shape)
         if not isinstance(fold, Dot):
-            new = self._combined(fold, totals, inputs)
+            new = self._call(fold.combiner, [*totals, *inputs])
         elif fold.args[0].dtype.is_float:
             new = [self.assign(f"tl.fma({_listed([*inputs, *totals])})")]
         else:
@@ -180,7 +175,7 @@ class NestEmitter(TileEmitter):
             inputs = self._filled(scan.inputs, shape)
             names = self._collective("associative_scan", scan, inputs, block)
             if is_looped:
-                names = self._combined(scan, before, names)
+                names = self._call(scan.combiner, [*before, *names])
                 position = self.value(block.axis)
                 is_last = self.assign(f"{position} % {block.size} == {block.size - 1}")
                 for total, name, init in zip(before, names, inits, strict=True):

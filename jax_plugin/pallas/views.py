@@ -22,13 +22,11 @@ class Unsupported(Exception):
 def as_index(x: Any) -> Any:
     """As s32. A wider one that is out of range stays so."""
     if not isinstance(x, jax.core.Tracer):
-        return np.clip(np.asarray(x, np.int64), -1 - _LARGEST_INDEX, _LARGEST_INDEX).astype(
-            np.int32
-        )
+        wide = np.asarray(x, np.int64)
+        return np.clip(wide, -1 - _LARGEST_INDEX, _LARGEST_INDEX).astype(np.int32)
     if x.dtype.itemsize > 4:
-        x = jnp.clip(
-            x, -_LARGEST_INDEX * jnp.issubdtype(x.dtype, jnp.signedinteger), _LARGEST_INDEX
-        )
+        lowest = -_LARGEST_INDEX if jnp.issubdtype(x.dtype, jnp.signedinteger) else 0
+        x = jnp.clip(x, lowest, _LARGEST_INDEX)
     return lax.convert_element_type(x, np.int32)
 
 
