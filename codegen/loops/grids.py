@@ -103,7 +103,7 @@ def _without_stores(body: Sequence[Statement], loaded: set[int]) -> list[Stateme
 def _remove_dead_stores(program: LoopProgram) -> None:
     """Such as those of the scalars that are known."""
     before = None
-    while (loaded := {x.buffer for x in only(Load, reachable(program.values()))}) != before:
+    while (loaded := {x.buffer for x in only(Load, program.values())}) != before:
         program.body, before = _without_stores(program.body, loaded), loaded
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jax_kiln.codegen.kernel.ir import Buffer, Nest
-from jax_kiln.codegen.kernel.values import Combiner, Load
+from jax_kiln.codegen.kernel.values import Combiner, Load, reachable
 from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import power_of_two_above
 
@@ -177,8 +177,8 @@ class LoopProgram:
         return any(isinstance(each, (For, While)) and each.polls for each in walk(self.body))
 
     def values(self) -> list[Value]:
-        """Those that its statements name."""
-        return [value for each in walk(self.body) for value in values_of(each)]
+        """All that its statements compute."""
+        return reachable(value for each in walk(self.body) for value in values_of(each))
 
 
 def bodies_of(statement: Statement) -> list[list[Statement]]:

@@ -1,6 +1,7 @@
 """Shapes that are large or odd enough to reach each schedule's edges. NumPy has the answers."""
 
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,11 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jax_kiln.codegen.cpu import backend as cpu
 from jax_kiln.codegen.cpu.target import cpu_target
+from jax_kiln.codegen.gpu import backend as gpu
+from jax_kiln.codegen.gpu.target import gpu_target
+from jax_kiln.codegen.llvm.writer import Unit
 from jax_kiln.hlo.formats import read_module
 from jax_kiln.support import machine
 from jax_kiln.support.options import Options
@@ -18,7 +23,9 @@ from tests.helpers import (
     ON_GPU,
     check_against_reference,
     compile_module,
+    module_of,
     opcodes,
+    optimized,
     output_of,
     parse,
 )
@@ -227,3 +234,18 @@ def test_attention_is_the_same_when_every_score_is_far_from_zero(offset):
         expected = np.asarray(attention(q, k, v))
         q[:, 0] = offset
         np.testing.assert_allclose(attention(q, k, v), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("rows, is_wide", [(1 << 10, False), (1 << 22, True)])
+def test_a_small_result_is_gathered_from_a_huge_array_by_wide_indices(rows, is_wide):
+    def kernels_for(target):
+        shapes = jax.ShapeDtypeStruct((rows, 1000), "f"), jax.ShapeDtypeStruct((64,), "i")
+        module = module_of(lambda table, picks: table[picks, 7], *shapes)
+        return module, optimized(module, target), target
+
+    cpu.emit_unit(unit := Unit(), *kernels_for(cpu_target("avx2")))
+    text = unit.text(unit.functions.values())
+    assert bool(re.search(r"getelementptr float, ptr %\w+, <\d+ x i64>", text)) == is_wide
+    module, kernels, target = kernels_for(gpu_target("sm_90"))
+    programs = kernels.programs(kernels.number(module.entry.results[0]))
+    assert ("tl.int64" in gpu.listing("k", programs, target)) == is_wide
