@@ -27,6 +27,7 @@ class Store(Protocol):
         """Waits for the key."""
 
 
+_CLOSE_ON_EXEC = 1
 _rounds: collections.Counter[str] = collections.Counter()
 
 
@@ -61,7 +62,8 @@ def _private_copy(library: str) -> str:
         ctypes.CDLL(library)  # This finds what it depends on, which the copy could not.
     except OSError as error:
         raise FailedPrecondition(f"MPICH cannot be loaded: {error}") from None
-    path = f"/proc/self/fd/{os.memfd_create('kiln-mpi')}"
+    # Through the C library, since conda's Pythons are built without `os.memfd_create`.
+    path = f"/proc/self/fd/{ctypes.CDLL(None).memfd_create(b'kiln-mpi', _CLOSE_ON_EXEC)}"
     shutil.copyfile(library, path)
     return path
 
