@@ -90,6 +90,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.check_environment()
         with progress.shown():
             importlib.import_module(f"jax_kiln.commands.{arguments.command}").main(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # Its reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (KilnError, OSError) as error:
         print(f"kiln: {error}", file=sys.stderr)
         return 1

@@ -107,6 +107,14 @@ def test_info_names_the_library_and_the_features(kiln):
     assert Path(facts["PJRT library"].strip()).is_file() and "dlpack" in facts["features on"]
 
 
+def test_a_reader_that_stops_early_is_no_error(kiln):
+    line = [sys.executable, "-m", command.__name__, "opt", "model.mlir"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"pipe" not in process.stderr.read()
+    assert process.returncode == 141
+
+
 def test_a_dumped_snapshot_replays(kiln):
     options = {"kiln_dump": "dump", "kiln_dump_snapshots": True, "kiln_dump_passes": "^fuse$"}
     options |= {"kiln_dump_formats": "proto,html", "kiln_dump_compress": True}
