@@ -85,10 +85,10 @@ def is_greater(z: Value, w: Value) -> Value:
     return (z.real > w.real) | (z.real.eq(w.real) & (z.imag > w.imag))
 
 
-def _times_exp(x: Value, factor: Value) -> Value:
-    """exp(x) * factor, which may be finite although exp(x) is not."""
+def _times_exp(x: Value, factor: Value, scale: float = 1) -> Value:
+    """exp(x) * scale * factor, which may be finite although exp(x) is not."""
     whole, half = exponential.exp(x), exponential.exp(x * 0.5)
-    return is_infinite(whole).where(half * factor * half, whole * factor)
+    return is_infinite(whole).where(half * scale * factor * half, whole * scale * factor)
 
 
 def exp(z: Value) -> Value:
@@ -161,7 +161,7 @@ def _hyperbolic(y: Value, cosh_factor: Value, sinh_factor: Value) -> tuple[Value
     cosh = (grown + 1 + 1 / (grown + 1)) * 0.5
 
     def times(function: Value, factor: Value) -> Value:
-        product = (size < 20).where(function * factor, _times_exp(size, factor * 0.5))
+        product = (size < 20).where(function * factor, _times_exp(size, factor, 0.5))
         return factor.eq(0).where(factor, product)
 
     return times(cosh, cosh_factor), times(sinh, sinh_factor) * copy_sign(y.like(1), y)

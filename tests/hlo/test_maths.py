@@ -167,6 +167,12 @@ def test_complex_functions_overflow_only_where_their_values_do(name, dtype, edge
     np.testing.assert_allclose(got.view(parts), expected.view(parts), ulps * np.finfo(parts).eps)
 
 
+def test_a_complex_sine_keeps_the_smallest_real_part():
+    tiny = np.finfo(np.float32).tiny
+    got = np.asarray(jax.jit(jnp.sin)(np.complex64([tiny + 30j, tiny + 1e10j])))
+    np.testing.assert_allclose(got.real, [tiny * np.cosh(30), np.inf], 1e-6)
+
+
 def test_a_power_of_a_half_is_not_a_square_root():
     module = parse("""x = f32[2] parameter(0)
       half = f32[] constant(0.5)
