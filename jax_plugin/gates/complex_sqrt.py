@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax._src.interpreters import mlir
 
+from jax_kiln.traced_rules import traced_rule
+
 
 def _on_the_side_of(z: Any, root: Any) -> Any:
     return lax.complex(root.real, jnp.copysign(root.imag, z.imag))
@@ -20,7 +22,7 @@ def _lower(ctx: Any, z: Any, **params: Any) -> Any:
     if not jnp.issubdtype(ctx.avals_in[0].dtype, jnp.complexfloating):
         return roots
     both = ctx.replace(primitive=None, avals_in=[*ctx.avals_in, *ctx.avals_out])
-    return mlir.lower_fun(_on_the_side_of, multiple_results=False)(both, z, *roots)
+    return traced_rule(_on_the_side_of)(both, z, *roots)
 
 
 def open_gate(platforms: Sequence[str]) -> None:

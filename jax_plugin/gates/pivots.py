@@ -13,6 +13,7 @@ from jax._src.interpreters import mlir
 from jax._src.lax.linalg import lu_pivots_to_permutation_p
 
 from jax_kiln.platforms import is_gpu
+from jax_kiln.traced_rules import traced_rule
 
 
 def _permutation(pivots: Any, permutation_size: int) -> Any:
@@ -31,7 +32,7 @@ def _lower(ctx: Any, pivots: Any, **params: Any) -> Any:
     (aval,) = ctx.avals_in
     if any(aval.sharding.spec) or not all(isinstance(n, int) and n for n in aval.shape):
         return mlir._lowerings[lu_pivots_to_permutation_p].rule(ctx, pivots, **params)
-    return mlir.lower_fun(_permutation, multiple_results=False)(ctx, pivots, **params)
+    return traced_rule(_permutation)(ctx, pivots, **params)
 
 
 def open_gate(platforms: Sequence[str]) -> None:

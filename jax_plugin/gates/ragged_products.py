@@ -16,6 +16,7 @@ from jax._src.interpreters import mlir
 from jax._src.lax.lax import ragged_dot_general_p
 
 from jax_kiln.support.integers import power_of_two_below, round_up
+from jax_kiln.traced_rules import traced_rule
 
 _SHORTEST_TILE, _TALLEST_TILE = 16, 128
 
@@ -100,7 +101,7 @@ def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
     if tiled is None or params.get("group_offset") is not None or params.get("out_sharding"):
         return mlir._lowerings[ragged_dot_general_p].rule(ctx, *args, **params)
     options = {"precision": params["precision"], "preferred_element_type": ctx.avals_out[0].dtype}
-    return mlir.lower_fun(functools.partial(tiled, **options), multiple_results=False)(ctx, *args)
+    return traced_rule(tiled)(ctx, *args, **options)
 
 
 def open_gate(platforms: Sequence[str]) -> None:

@@ -17,6 +17,7 @@ from jaxlib.mlir.dialects import func
 from jax_kiln.pallas.primitives import own_call
 from jax_kiln.pallas.tracing import Program, refusal, temporary_refs
 from jax_kiln.pallas.views import View, as_index
+from jax_kiln.traced_rules import traced_rule
 
 _WRITES = (types.WriteEffect, types.AccumEffect)
 
@@ -130,7 +131,7 @@ def _function(ctx: Any, body: Callable[..., list[Any]], avals: Sequence[Any]) ->
     module.symbol_table.insert(function)
     with ir.InsertionPoint(block := function.add_entry_block()):
         inner = ctx.replace(primitive=None, avals_in=avals, avals_out=[], const_lowering={})
-        mlir.lower_fun(body)(inner, *block.arguments)
+        traced_rule(body, multiple_results=True)(inner, *block.arguments)
         func.return_([])
     return str(function.name.value)
 

@@ -39,3 +39,10 @@ def test_a_batch_of_them_takes_the_general_rule():
     x, matrices = integers(3, 2, 9, 4), integers(3, 2, 2, 4, 5)
     result = jax.vmap(lax.ragged_dot)(x, matrices, np.int32([[9, 0], [0, 9]]))
     np.testing.assert_array_equal(result, x @ matrices[[0, 1], [0, 1]])
+
+
+def test_bans_on_promotion_do_not_reach_the_tiles():
+    x, matrices = integers(3, 256, 4, dtype=np.float32), integers(3, 8, 4, 5, dtype=np.float32)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        result, *_ = jax.jit(with_gradients)(x, matrices, np.full(8, 32, np.int32))
+    np.testing.assert_array_equal(result.reshape(8, 32, 5), x.reshape(8, 32, 4) @ matrices)
