@@ -34,6 +34,7 @@ GATES = (
     "pallas_calls",
     "platform_dependent",
     "ragged_products",
+    "xla_passes",
 )
 
 closed: dict[str, str] = {}

@@ -17,7 +17,10 @@ def open_gate(platforms: Sequence[str]) -> None:
 
     # A factory would not do: NVIDIA's plugin, if it is installed, may register later.
     def start_kiln_instead(platform: str) -> Any:
-        return xla_bridge._backends.get(platform) or start(modes.get(platform, platform))
+        is_replaced = modes.get(platform) in xla_bridge._backend_factories  # Tests mock the table.
+        return xla_bridge._backends.get(platform) or start(
+            modes[platform] if is_replaced else platform
+        )
 
     xla_bridge._init_backend = start_kiln_instead
     for name, mode in modes.items():

@@ -98,3 +98,27 @@ def test_kiln_info_says_who_cpu_is():
 def test_without_a_gpu_kiln_as_cuda_says_so_and_does_not_fall_back():
     done = run_python("import jax\njax.devices()", JAX_PLATFORMS="kiln_as_cuda")
     assert done.returncode == 1 and "kiln_cuda needs" in done.stderr
+
+
+@pytest.mark.parametrize("platforms, count", [("kiln_as_cpu", 1), ("kiln", 1), ("cpu", 0)])
+def test_a_pass_for_xla_is_not_dropped_in_silence(platforms, count):
+    code = """
+import warnings, jax.extend.xla
+jax.devices()
+with warnings.catch_warnings(record=True) as caught:
+    jax.extend.xla.register_hlo_module_transformation(print, name="mine", platforms="cpu")
+print(sum("'mine' is for XLA's compiler" in str(each.message) for each in caught))
+"""
+    assert as_cpu(code, platforms) == str(count)
+
+
+def test_a_program_that_mocks_the_backends_gets_its_mocks():
+    code = """
+from unittest import mock
+from jax._src import xla_bridge
+jax.devices()
+with mock.patch.multiple(xla_bridge, _backend_factories={}, _backends={}):
+    xla_bridge.register_backend_factory("cpu", lambda: mock.Mock(platform_version="a mock"))
+    print(xla_bridge._init_backend("cpu").platform_version)
+"""
+    assert as_cpu(code) == "a mock"
