@@ -14,4 +14,5 @@ def traced_rule(function: Callable[..., Any], multiple_results: bool = False) ->
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return function(*args, **params)
 
-    return mlir.lower_fun(lenient, multiple_results=multiple_results)
+    rule: Callable[..., Any] = mlir.lower_fun(lenient, multiple_results=multiple_results)
+    return rule
