@@ -27,11 +27,8 @@ def _compile_pallas() -> None:
 def pytest_configure(config: Any) -> None:
     import jax
     import jax._src.pallas
-    import jax._src.test_util  # Defines the flag.
     from jax._src import compiler
 
-    if device := os.environ.get("CONFORMANCE_DEVICE_UNDER_TEST"):
-        jax.config.update("jax_test_dut", device)
     if os.environ.get("CONFORMANCE_COMPILES_PALLAS"):
         _compile_pallas()
     # JAX's wheel leaves out modules that some tests import.

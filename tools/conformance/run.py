@@ -1,7 +1,7 @@
 """Runs a JAX checkout's tests on kiln, and holds the failures against the list of known ones.
 
-Each file runs in three ways: on XLA:CPU; on kiln with JAX told that the device is a CPU, so that
-both get the same cases and tolerances; and on kiln under its own name, as other plugins count.
+Each file runs in three ways: on XLA:CPU; under `kiln_as_cpu`, so that both get the same cases and
+tolerances and no test can reach XLA; and on kiln under its own name, as other plugins count.
 JAX's CPU tests of Pallas ask for its interpreter; on kiln their kernels are compiled instead.
 Reports that are in the output folder already are kept, so an interrupted run can go on.
 """
@@ -20,15 +20,15 @@ from xml.etree import ElementTree
 HERE = Path(__file__).resolve().parent
 SETTINGS = tomllib.loads((HERE / "known_failures.toml").read_text())
 
-# JAX_PLATFORMS, and what JAX is told that it is testing.
-WAYS = {"xla": ("cpu", ""), "as_cpu": ("kiln,cpu", "cpu"), "as_kiln": ("kiln,cpu", "")}
+WAYS = {"xla": "cpu", "as_cpu": "kiln_as_cpu", "as_kiln": "kiln,cpu"}
+"""What each sets `JAX_PLATFORMS` to."""
 
 
 class Report(NamedTuple):
     passed: set[str]
     failed: set[str]
     pinned: set[str]
-    """Those that compiled for XLA's `cpu` backend and for nothing else."""
+    """Those that compiled for `cpu` and for nothing else. Under kiln's own name, that is XLA."""
 
 
 def read_report(path: Path) -> Report:
@@ -45,12 +45,11 @@ def read_report(path: Path) -> Report:
 
 def run_file(test_file: Path, way: str, out: Path) -> Report:
     """In a worker process, which pytest-xdist replaces if it crashes."""
-    path, (platforms, device) = out / way / f"{test_file.stem}.xml", WAYS[way]
+    path = out / way / f"{test_file.stem}.xml"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         environment = os.environ | {
-            "JAX_PLATFORMS": platforms,
-            "CONFORMANCE_DEVICE_UNDER_TEST": device,
+            "JAX_PLATFORMS": WAYS[way],
             "CONFORMANCE_COMPILES_PALLAS": "1"
             * (way != "xla" and test_file.parent.name == "pallas"),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.getenv("PYTHONPATH")])),
@@ -78,7 +77,7 @@ def _row(name: str, reports: dict[str, Report]) -> str:
     xla, as_cpu, as_kiln = (reports.get(way, Report(set(), set(), set())) for way in WAYS)
     beside = _share(len(xla.passed & as_cpu.passed), len(xla.passed))
     own = _share(len(as_kiln.passed), len(as_kiln.passed | as_kiln.failed))
-    return f"| {name} | {beside} | {own} | {len(as_cpu.pinned & as_cpu.passed)} |"
+    return f"| {name} | {beside} | {own} | {len(as_kiln.pinned & as_kiln.passed)} |"
 
 
 def main() -> int:
@@ -107,7 +106,7 @@ def main() -> int:
                 totals[way] = Report(*map(set.union, totals[way], report))
     print(_row("All", totals))
     xla, as_cpu, as_kiln = totals.values()
-    (out / "pinned.txt").write_text("".join(f"{test}\n" for test in sorted(as_cpu.pinned)))
+    (out / "pinned.txt").write_text("".join(f"{test}\n" for test in sorted(as_kiln.pinned)))
     missed = (xla.passed - as_cpu.passed if as_cpu.passed else set()) | as_kiln.failed
     unknown = sorted(test for test in missed if not is_known(test))
     print(*(f"Not a known failure: {test}\n" for test in unknown), sep="", end="")
