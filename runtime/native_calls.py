@@ -11,6 +11,21 @@ from jax_kiln.support.errors import Code, InvalidArgument, KilnError
 CData = Any
 
 
+def _build_types() -> None:
+    """cffi builds each type on first use, and aborts if another thread gets there meanwhile.
+
+    On Python 3.11 one can: any allocation may start a collection, whose callbacks yield the GIL.
+    """
+    typedefs, structs, _ = ffi.list_types()
+    for name in [*typedefs, *(f"struct {name}" for name in structs)]:
+        dir(ffi.cast(f"{name} *", 0))  # Builds the fields too, unless the type is opaque.
+    for name in dir(lib):
+        getattr(lib, name)
+
+
+_build_types()
+
+
 class Owner:
     """Makes C data, and keeps it alive for as long as it lives itself."""
 

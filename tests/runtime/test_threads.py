@@ -38,3 +38,30 @@ def digests(threads):
 @pytest.mark.parametrize("threads", [3, 16, 64])
 def test_any_number_of_threads_gives_the_bits_of_one(threads):
     assert len(digests(1)) == 1 and digests(threads) == digests(1)
+
+
+SWITCHES_IN_COLLECTIONS = """
+import gc, threading
+from jax_kiln.runtime.native_calls import ffi
+
+def use(name):
+    dir(ffi.cast(f"{name} *", 0))
+
+def let_another_thread_in(*_):
+    if pending:
+        thread = threading.Thread(target=use, args=[pending.pop()])
+        thread.start()
+        thread.join()
+
+pending = []
+gc.callbacks.append(let_another_thread_in)
+gc.set_threshold(1)
+for name in ffi.list_types()[0]:
+    pending[:] = [name]
+    use(name)
+print("survived")
+"""
+
+
+def test_two_threads_can_be_the_first_to_use_a_c_type():
+    assert output_of(SWITCHES_IN_COLLECTIONS) == "survived"
