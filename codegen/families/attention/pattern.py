@@ -116,6 +116,18 @@ def _total(result: Result, grid: Index, stages: dict[Value, int]) -> Total | Non
     return Total(result, fold, summand, (*factors, None)[0], features, stages[result])
 
 
+def _narrowed(totals: list[Total], nest: Nest) -> list[Total]:
+    """Without the features along which some other total is stored: tasks have to split those."""
+    spread = 0
+    for store in nest.stores:
+        made = down_to_results(store.values)
+        own = mask_of(axis for x in totals if x.result in made for axis in x.features)
+        spread |= store.offset.free & ~own
+    return [
+        x._replace(features=tuple(y for y in x.features if not y.free & spread)) for x in totals
+    ]
+
+
 def match(nest: Nest, target: Target) -> Attention | None:
     folds = only(Fold, nest.values)
     outer = [fold for fold in only(Reduce, folds) if not _is_product(fold)]
@@ -132,7 +144,10 @@ def match(nest: Nest, target: Target) -> Attention | None:
     found_products = [_product(x, mask_of(positions)) for x in results if x.fold.axes != positions]
     found_totals = [_total(x, nest.grid, stages) for x in results if x.fold.axes == positions]
     products, totals = list(filter(None, found_products)), list(filter(None, found_totals))
-    if len(products) + len(totals) < len(results):
+    totals = _narrowed(totals, nest)
+    if len(products) + len(totals) < len(results) or any(
+        x.factor and not x.features for x in totals
+    ):
         return None
     kept = mask_of(total.summand for total in totals)
     weighed = (x.factor for x in totals if x.factor)
@@ -143,5 +158,6 @@ def match(nest: Nest, target: Target) -> Attention | None:
     if not (rows and is_per_row and is_tiled):
         return None
     row = max(rows, key=lambda axis: axis.extent)
-    batch = tuple(axis for axis in nest.grid if axis.free & kept and axis is not row)
+    features = mask_of(axis for total in totals for axis in total.features)
+    batch = tuple(axis for axis in nest.grid if not axis.free & features and axis is not row)
     return Attention(nest, batch, row, positions, products, totals, target)

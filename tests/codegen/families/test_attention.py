@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,23 @@ def test_results_and_gradients_are_right_with_no_scores_stored(name):
     compiled = build(module, TARGET, Options(verify=True))
     assert_same(direct.run(compiled.binary, args), expected, rtol=2e-5)
     assert stores_no_scores(module)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, with_gradients], ids=["results", "gradients"])
+@pytest.mark.parametrize("shared", list(itertools.product([False, True], repeat=3)), ids=str)
+@pytest.mark.parametrize("axis", [2, 3], ids=["heads", "features"])
+def test_any_of_the_inputs_may_be_a_broadcast(axis, shared, wrap):
+    def function(*qkv):
+        first = (jnp.broadcast_to(jax.lax.index_in_dim(x, 0, axis), x.shape) for x in qkv)
+        q, k, v = (
+            y if is_shared else x for x, y, is_shared in zip(qkv, first, shared, strict=True)
+        )
+        return weighed(jax.nn.softmax(jnp.where(triangle(q, k), scores_of(q, k), -jnp.inf)), v)
+
+    module, args = program(wrap(function))
+    expected = reference(module, args)
+    compiled = build(module, TARGET, Options(verify=True))
+    assert_same(direct.run(compiled.binary, args), expected, rtol=2e-5)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
