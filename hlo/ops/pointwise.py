@@ -102,6 +102,8 @@ class _Function(Elementwise):
         wide = [widen(x) for x in args]
         if self.is_transcendental and wide[0].dtype.kind in "fc":
             wide = [x.astype(np.promote_types(x.dtype, np.float64)) for x in wide]
+        if self.opcode == "remainder":  # It is exact, even where it is subnormal.
+            return cast(np.asarray(self._meaning(*wide)), instruction.dtype)
         return narrow(self._meaning(*wide), instruction.dtype)
 
     def work(self, instruction: Instruction) -> float:

@@ -10,7 +10,7 @@ from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Module
 from jax_kiln.hlo.shape import Shape
-from tests.helpers import ON_GPU, compile_and_run, parse, reference
+from tests.helpers import ON_GPU, compile_and_run, module_of, parse, reference
 from tests.oracle import assert_same
 from tools.measure_ulp import FUNCTIONS, worst_error
 
@@ -192,6 +192,16 @@ def test_a_remainder_is_exact_next_to_every_multiple(dtype):
     order = np.argsort(np.abs(x / y))  # So that whole vectors have small quotients.
     with jax.enable_x64(True):
         np.testing.assert_array_equal(jax.lax.rem(x[order], y[order]), np.fmod(x, y)[order])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_subnormal_remainder_is_exact_in_the_reference_too(dtype):
+    tiny = np.finfo(dtype).tiny
+    args = [np.array([3, 2.5 * tiny], dtype), np.array([1.1 * tiny, 2 * tiny], dtype)]
+    with jax.enable_x64(True):
+        module = module_of(jax.lax.rem, *args)
+    for (result,) in (reference(module, args), compile_and_run(module, args)):
+        np.testing.assert_array_equal(result, np.fmod(*args))
 
 
 @pytest.mark.parametrize("name, bound", [("sin", 2), ("cos", 2), ("tan", 4)])
