@@ -181,6 +181,28 @@ for device in jax.devices():
     assert len(resident) == 8 and resident[-1] - resident[0] < 2 * 64
 
 
+def test_memory_that_is_no_longer_kept_goes_back_to_the_system():
+    code = """
+import numpy as np
+from tests.fuzzing.soak import resident_mib
+
+np.ones(30 << 20, np.uint8)  # From now on glibc serves anything smaller from its heap.
+array, arrays, neighbours = np.ones(8 << 20, np.uint8), [], []
+too_large = jax.jit(lambda x: lax.broadcast(x, (1 << 24, 1 << 24))).lower(1.0).compile()
+for _ in range(32):
+    arrays.append(jax.device_put(array).block_until_ready())
+    neighbours.append(np.empty(4 << 20, np.uint8))  # So that the heap cannot shrink.
+print(resident_mib())
+arrays.clear()
+try:
+    too_large(1.0).block_until_ready()  # Running out of memory lets go of all that is kept.
+except jax.errors.JaxRuntimeError:
+    print(resident_mib())
+"""
+    full, emptied = map(int, output_of(PRELUDE + code).split())
+    assert full - emptied > 200
+
+
 def test_an_untested_jax_gets_one_warning():
     code = """
 import warnings, jax

@@ -51,12 +51,20 @@ static int size_class(size_t *size) {
   return shift * 8 + (int)eighths - 9;
 }
 
+/* Not from malloc, which keeps freed blocks in each thread's arena, so that a long run's memory creeps up. */
+static char *map_huge_pages(size_t size) {
+  char *mapped = mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return NULL;
+  size_t before = -(uintptr_t)mapped % HUGE_PAGE;
+  if (before) munmap(mapped, before);
+  munmap(mapped + before + size, HUGE_PAGE - before);
+  madvise(mapped + before, size, MADV_HUGEPAGE);
+  return mapped + before;
+}
+
 static char *allocate(kiln_memory *memory, size_t size) {
   if (memory->device->gpu) return kiln_cuda_allocate(memory, size);
-  void *start;
-  if (posix_memalign(&start, size >= HUGE_PAGE ? HUGE_PAGE : LINE, size)) return NULL;
-  if (size >= HUGE_PAGE) madvise(start, size, MADV_HUGEPAGE);
-  return start;
+  return size >= HUGE_PAGE ? map_huge_pages(size) : aligned_alloc(LINE, size);
 }
 
 static bool is_idle(kiln_memory *memory, kiln_block *block) {
@@ -67,6 +75,7 @@ static bool is_idle(kiln_memory *memory, kiln_block *block) {
 static void free_block(kiln_memory *memory, kiln_block *block) {
   if (!is_idle(memory, block)) kiln_error_release(kiln_stream_synchronize(kiln_stream_of(memory->device, KILN_COMPUTE)));
   if (memory->device->gpu) kiln_cuda_free(memory, block->start, block->size);
+  else if (block->size >= HUGE_PAGE) munmap(block->start, block->size);
   else free(block->start);
   free(block);
 }
