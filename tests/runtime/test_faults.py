@@ -203,6 +203,28 @@ except jax.errors.JaxRuntimeError:
     assert full - emptied > 200
 
 
+@pytest.mark.parametrize("kib", [512, 8192])
+def test_memory_kept_for_an_earlier_program_is_let_go(kib):
+    code = f"""
+import time
+import numpy as np
+from tests.fuzzing.soak import resident_mib
+
+np.ones(30 << 20, np.uint8)  # From now on glibc serves anything smaller from its heap.
+array, arrays, neighbours = np.ones({kib} << 10, np.uint8), [], []
+for _ in range((256 << 10) // {kib}):
+    arrays.append(jax.device_put(array).block_until_ready())
+    neighbours.append(np.empty(64 << 10, np.uint8))  # So that the heap cannot shrink.
+arrays.clear()
+print(resident_mib())
+time.sleep(6)
+jax.device_put(array[: 64 << 10]).block_until_ready()
+print(resident_mib())
+"""
+    kept, let_go = map(int, output_of(PRELUDE + code).split())
+    assert kept - let_go > 200
+
+
 def test_an_untested_jax_gets_one_warning():
     code = """
 import warnings, jax

@@ -171,6 +171,7 @@ typedef struct {
   pthread_mutex_t lock; /* Also guards the lists of used blocks of the memories that draw on it. */
   struct kiln_block *blocks[KILN_SIZE_CLASSES];
   size_t spare_bytes, used_bytes, peak_used_bytes;
+  int64_t swept_at; /* The second in which stale blocks were last looked for. */
 } kiln_spares;
 
 struct kiln_memory {

@@ -3,6 +3,7 @@
 #include "core.h"
 
 #include <errno.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,7 @@ enum {
   SMALLEST_GPU_BLOCK = 512,
   MOST_SPARE_HOST_BYTES = 1 << 30,
   SPARE_TIMES_PEAK = 4,
+  SPARE_SECONDS = 5,
   MOST_NAMED_DIMS = 8,
   MOST_NAMED_BLOCKS = 3,
 };
@@ -27,6 +29,7 @@ typedef struct kiln_block {
   size_t size;
   int size_class, colour;
   uint64_t last_use;   /* On a GPU, a mark of the compute stream that follows all programs that used it. */
+  int64_t freed_at;    /* In seconds, while it is spare. */
   size_t nbytes, rank; /* Of the array in it. The rank is 0 for a program's temporaries. */
   int64_t dims[MOST_NAMED_DIMS];
 } kiln_block;
@@ -128,6 +131,27 @@ void kiln_memory_free_spares(kiln_memory *memory) {
   pthread_mutex_unlock(&spares_of(memory)->lock);
 }
 
+static int64_t seconds(void) { return kiln_nanoseconds() / 1000000000; }
+
+/* A long run would otherwise hold blocks for every program that it has ever had. */
+static void free_stale_blocks(kiln_memory *memory) {
+  kiln_spares *spares = spares_of(memory);
+  int64_t now = seconds();
+  if (memory->device->gpu || now - spares->swept_at < SPARE_SECONDS) return;
+  spares->swept_at = now;
+  size_t before = spares->spare_bytes;
+  for (int n = 0; n < KILN_SIZE_CLASSES; n++) {
+    kiln_block **stale = &spares->blocks[n]; /* The latest to be freed come first. */
+    while (*stale && now - (*stale)->freed_at <= SPARE_SECONDS) stale = &(*stale)->next;
+    for (kiln_block *block; (block = pop(stale));) {
+      spares->spare_bytes -= block->size;
+      free_block(memory, block);
+    }
+  }
+  /* The smaller ones went to malloc, which keeps their pages unless it is asked. */
+  if (spares->spare_bytes < before) malloc_trim(0);
+}
+
 static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes, bool must_be_idle) {
   kiln_spares *spares = spares_of(memory);
   int class = size_class(&size);
@@ -136,6 +160,7 @@ static kiln_block *take_block(kiln_memory *memory, size_t size, size_t nbytes, b
   if (block) {
     spares->spare_bytes -= size;
   } else {
+    free_stale_blocks(memory);
     char *start = allocate(memory, size);
     if (!start) {
       free_spare_blocks(memory);
@@ -177,6 +202,7 @@ static void return_block(kiln_memory *memory, kiln_block *block) {
   if ((*block->link = block->next)) block->next->link = block->link;
   if (is_kept) {
     if (spares->spare_bytes + block->size > limit) free_spare_blocks(memory);
+    block->freed_at = seconds();
     push(memory, &spares->blocks[block->size_class], block);
     spares->spare_bytes += block->size;
   }
