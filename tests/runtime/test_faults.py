@@ -181,17 +181,23 @@ for device in jax.devices():
     assert len(resident) == 8 and resident[-1] - resident[0] < 2 * 64
 
 
-def test_memory_that_is_no_longer_kept_goes_back_to_the_system():
-    code = """
+def holding_256_mib(array_kib, neighbour_kib):
+    """Code that fills `arrays`, among other allocations that keep the heap from shrinking."""
+    return f"""{PRELUDE}
 import numpy as np
 from tests.fuzzing.soak import resident_mib
 
 np.ones(30 << 20, np.uint8)  # From now on glibc serves anything smaller from its heap.
-array, arrays, neighbours = np.ones(8 << 20, np.uint8), [], []
-too_large = jax.jit(lambda x: lax.broadcast(x, (1 << 24, 1 << 24))).lower(1.0).compile()
-for _ in range(32):
+array, arrays, neighbours = np.ones({array_kib} << 10, np.uint8), [], []
+for _ in range((256 << 10) // {array_kib}):
     arrays.append(jax.device_put(array).block_until_ready())
-    neighbours.append(np.empty(4 << 20, np.uint8))  # So that the heap cannot shrink.
+    neighbours.append(np.empty({neighbour_kib} << 10, np.uint8))
+"""
+
+
+def test_memory_that_is_no_longer_kept_goes_back_to_the_system():
+    code = """
+too_large = jax.jit(lambda x: lax.broadcast(x, (1 << 24, 1 << 24))).lower(1.0).compile()
 print(resident_mib())
 arrays.clear()
 try:
@@ -199,29 +205,21 @@ try:
 except jax.errors.JaxRuntimeError:
     print(resident_mib())
 """
-    full, emptied = map(int, output_of(PRELUDE + code).split())
+    full, emptied = map(int, output_of(holding_256_mib(8192, 4096) + code).split())
     assert full - emptied > 200
 
 
 @pytest.mark.parametrize("kib", [512, 8192])
 def test_memory_kept_for_an_earlier_program_is_let_go(kib):
-    code = f"""
+    code = """
 import time
-import numpy as np
-from tests.fuzzing.soak import resident_mib
-
-np.ones(30 << 20, np.uint8)  # From now on glibc serves anything smaller from its heap.
-array, arrays, neighbours = np.ones({kib} << 10, np.uint8), [], []
-for _ in range((256 << 10) // {kib}):
-    arrays.append(jax.device_put(array).block_until_ready())
-    neighbours.append(np.empty(64 << 10, np.uint8))  # So that the heap cannot shrink.
 arrays.clear()
 print(resident_mib())
 time.sleep(6)
 jax.device_put(array[: 64 << 10]).block_until_ready()
 print(resident_mib())
 """
-    kept, let_go = map(int, output_of(PRELUDE + code).split())
+    kept, let_go = map(int, output_of(holding_256_mib(kib, 64) + code).split())
     assert kept - let_go > 200
 
 
