@@ -33,12 +33,16 @@ class CpuTarget(VectorTarget):
     def for_llvm(self) -> Processor:
         return Processor(self.triple, self.processor, self.features, self.lacks)
 
+    @property
+    def is_zen(self) -> bool:
+        return self.processor.startswith("znver")
+
     def packings(self) -> list[str]:
         needed = {
             8: {QUADS: "avxvnni", PAIRS: "avx2"},
             16: {QUADS: "avx512vnni", PAIRS: "avx512bw"},
         }.get(self.lanes, {})
-        if self.processor.startswith("znver"):  # On Intel's, it may lose to widening first.
+        if self.is_zen:  # On Intel's, it may lose to widening first.
             needed[BF16_PAIRS] = "avx512bf16"
         return [packing for packing, feature in needed.items() if feature in self.features]
 
@@ -56,8 +60,12 @@ class CpuTarget(VectorTarget):
             return 16384 if sizes.batch * sizes.m * sizes.n <= 128 * 128 else sizes.k
         if is_contiguous:
             return 8192
-        # Down the columns of a large matrix, the processor keeps up with only so many rows.
-        return 64 if min(sizes.m, sizes.n) == 1 and sizes.m * sizes.n * sizes.k >= 1 << 19 else 1024
+        narrow, row = sorted((sizes.m, sizes.n))
+        if narrow != 1 or row * sizes.k < 1 << 19:
+            return 1024
+        # Down the columns of a large matrix, the prefetcher keeps up with only so many rows. Short
+        # rows are one stream to it, and a few rows are not worth a second stage.
+        return 16 if self.is_zen and row >= 256 and sizes.k > 64 else 64
 
     def scan_chunk(self, length: int, rows: int, is_contiguous: bool) -> int:
         return length if length <= 16384 else 4096

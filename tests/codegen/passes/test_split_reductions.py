@@ -1,4 +1,7 @@
+import dataclasses
 import functools
+
+import pytest
 
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.passes.split_reductions import split_reductions
@@ -33,3 +36,22 @@ def test_a_long_dot_becomes_a_batch_of_short_ones():
     )
     assert apply_pass(split, module, reorders_sums=True)
     assert [each.dims for each in module.entry.instructions if each.opcode == "dot"] == [(4,)]
+
+
+@pytest.mark.parametrize(
+    "processor, rows, columns, parts",
+    [("znver3", 576, 1024, 36), ("icelake-server", 576, 1024, 9), ("znver3", 16384, 32, 256)],
+)
+def test_a_vector_meets_as_many_rows_at_once_as_the_processor_follows(
+    processor, rows, columns, parts
+):
+    target = dataclasses.replace(cpu_target("avx2"), processor=processor)
+    module = parse(
+        f"""x = f32[{rows}] parameter(0)
+        w = f32[{rows},{columns}] parameter(1)
+        ROOT r = f32[{columns}] dot(x, w), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}"""
+    )
+    pass_ = functools.partial(split_reductions, target=target)
+    assert apply_pass(pass_, module, reorders_sums=True)
+    dots = [each.dims for each in module.entry.instructions if each.opcode == "dot"]
+    assert dots == [(parts, columns)]
