@@ -26,6 +26,7 @@ _LIBRARY_CALL = 60  # Instructions, for each lane.
 _ROW_OVERHEAD = 4  # Instructions for each total of a row, when a block of rows ends together.
 _FEWEST_ROWS = 64  # Fewer do not pay for the longer code.
 _LONGEST_ROW = 128  # Vectors. Beside more, the end of a row costs little.
+_LONG_ROW_BYTES = 1024
 
 
 def access_cost(stride: int | None, width: int) -> float:
@@ -124,16 +125,24 @@ class VectorCosts:
 
         None unless that is cheaper than vectors across the rows, along `axis` of the grid.
         """
-        if axis not in self.nest.grid or self.scans or self.nest.serial or self._nested(fold):
+        if axis is None or axis not in self.nest.grid:
+            return None
+        if self.scans or self.nest.serial or self._nested(fold):
             return None
         siblings, (cost, own) = self.regions.siblings[fold], self.own_axis(fold)
         rows, totals = self.regions.trips(fold.free), [x for each in siblings for x in each.inits]
         if not own or fold not in self._outermost or mask_of(totals) or rows < _FEWEST_ROWS:
             return None
-        if volume(fold.axes) > _LONGEST_ROW * self.lanes:
+        if volume(fold.axes) > _LONGEST_ROW * self.lanes or self._rereads_long_rows(fold, axis):
             return None
         cost += rows * (_ROW_OVERHEAD * len(totals) - self._across_lanes(fold, self.width(own)))
         return cost if cost < self._fold(fold, axis) else None
+
+    def _rereads_long_rows(self, fold: Reduce, axis: Value) -> bool:
+        """Those come from the second-level cache, which serves one stream faster than several."""
+        rows = (x for x in self.regions.of_fold[fold].loads if x.free & axis.free)
+        sizes = (x.dtype.itemsize for x in rows if fold.free & ~x.free)
+        return volume(fold.axes) * max(sizes, default=0) >= _LONG_ROW_BYTES
 
     def by_lane(self, axis: Value | None) -> list[Reduce]:
         folds = self.regions.of_fold

@@ -216,8 +216,8 @@ def test_a_nest_that_is_cut_at_its_seams_is_right(case):
     assert max(len(kernels.programs(kernels.number(each))) for each in fusions) > 1
 
 
-def programs_of(function, *args):
-    kernels = optimized(module := module_of(function, *args), TARGET)
+def programs_of(function, *args, target=TARGET):
+    kernels = optimized(module := module_of(function, *args), target)
     fusions = (each for each in module.entry.instructions if each.opcode == "fusion")
     return [program for each in fusions for program in kernels.programs(kernels.number(each))]
 
@@ -292,13 +292,17 @@ def test_vectors_do_not_overlap_in_rows_of_five():
     assert program.body[0].tiling.blocks[0].axis.extent == 6400
 
 
-def test_distances_between_long_rows_take_vectors_along_the_rows():
-    (program,) = programs_of(lambda a, b: ((a[:, None] - b) ** 2).sum(-1), *[f32(384, 384)] * 2)
-    tiling = program.body[0].tiling
-    ((fold, block),) = tiling.fold_blocks
-    assert block.axis in fold.axes and block.size >= TARGET.lanes
-    # A block of the grid would put its lanes across the rows, unless the sum goes row by row.
-    assert not tiling.blocks or tiling.by_lane == (fold,)
+@pytest.mark.parametrize("cpu", ["avx2", "avx512"])
+def test_distances_between_long_rows_take_one_row_at_a_time_in_vectors(cpu):
+    def tiling(length):
+        def distances(a, b):
+            return ((a[:, None] - b) ** 2).sum(-1)
+
+        (program,) = programs_of(distances, *[f32(384, length)] * 2, target=cpu_target(cpu))
+        return program.body[0].tiling
+
+    assert not tiling(384).blocks and tiling(384).fold_blocks
+    assert tiling(64).by_lane
 
 
 def growing(x, count, axis):
