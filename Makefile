@@ -28,9 +28,11 @@ endif
 
 setup: $(READY)
 
+# An editable install has no bytecode, and under PYTHONDONTWRITEBYTECODE would never get any.
 $(READY): pyproject.toml setup.cfg $(NATIVE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]" $(PINS)
+	$(BIN)/python -m compileall -q jax_plugin $(PACKAGES)
 	touch $@
 
 wheels:
