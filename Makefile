@@ -24,7 +24,7 @@ INSTALLED := $(READY)
 RUN := $(BIN)/python
 endif
 
-.PHONY: setup wheels demo test test-arm test-arm-host demo-arm lint bench bench-scaling libraries bench-jobs bench-peers bench-libraries cliffs replay conformance stablehlo-data fuzz soak gpu-check gpu-limits gpu-test protos clean
+.PHONY: setup wheels demo test test-arm test-arm-host demo-arm lint bench bench-scaling libraries bench-jobs bench-peers bench-libraries cliffs replay conformance library-suites stablehlo-data fuzz soak gpu-check gpu-limits gpu-test protos clean
 
 setup: $(READY)
 
@@ -129,6 +129,11 @@ conformance: $(READY)
 	@test -n "$(JAX)" || { echo "Name a checkout of JAX: make conformance JAX=PATH" >&2; exit 2; }
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r tools/conformance/requirements.txt
 	$(BIN)/python tools/conformance/run.py "$(JAX)" $(FILES)
+
+library-suites: libraries
+	@test -n "$(FOLDERS)" || { echo "Name folders of tests: make library-suites FOLDERS=PATH" >&2; exit 2; }
+	build/libraries/bin/python -m pip install --quiet --disable-pip-version-check -r benchmarks/library-requirements.txt -r tools/conformance/library-requirements.txt
+	build/libraries/bin/python -m tools.conformance.libraries $(FOLDERS) $(ARGS)
 
 stablehlo-data: $(READY)
 	@test -n "$(DATA)" || { echo "Name a folder of it: make stablehlo-data DATA=PATH" >&2; exit 2; }

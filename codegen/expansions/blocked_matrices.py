@@ -4,7 +4,8 @@ All matrices are [batch, rows, columns]. A loop's steps have one shape, with mas
 so that they share their kernels. Large matrices are halved first, which bounds that wasted work.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from jax_kiln.codegen.expansions.sorts import take_along
 from jax_kiln.hlo.builder import Builder
@@ -34,6 +35,11 @@ def transposed(b: Builder, x: Instruction) -> Instruction:
 def lower_or(b: Builder, x: Instruction, other: Instruction | int = 0) -> Instruction:
     """`x` on and below the diagonal, and `other` above it."""
     return b.select(b.compare(b.iota(x.dims, 1), "GE", b.iota(x.dims, 2)), x, other)
+
+
+def take_rows(b: Builder, x: Instruction, rows: Instruction) -> Instruction:
+    by_row = GatherNumbers((2,), (1,), (1,), 2, (0,), (0,))
+    return b.make("gather", [x, rows], numbers=by_row, sizes=(1, 1, x.dims[2]))
 
 
 def _product(b: Builder, x: Instruction, y: Instruction) -> Instruction:
@@ -87,15 +93,24 @@ def _eliminated(
     return b.select(is_below, less_product(b, x, columns, rows), done)
 
 
+def solve_by_halves(
+    b: Builder,
+    lower: Instruction,
+    rhs: Instruction,
+    solve_half: Callable[[Instruction, Instruction], Instruction],
+) -> Instruction:
+    (first, _), (below, last) = (_halves(b, x, 2) for x in _halves(b, lower, 1))
+    top, bottom = _halves(b, rhs, 1)
+    top = solve_half(first, top)
+    return b.concatenate([top, solve_half(last, less_product(b, bottom, below, top))], 1)
+
+
 def solve(b: Builder, lower: Instruction, rhs: Instruction, is_unit: bool = False) -> Instruction:
     """Forward substitution. What is above the diagonal of `lower` is ignored."""
     if (n := lower.dims[1]) <= _TILE:
         return _solve_in_tiles(b, lower, rhs, is_unit)
     if n > _LARGEST_LOOP:
-        (first, _), (below, last) = (_halves(b, x, 2) for x in _halves(b, lower, 1))
-        top, bottom = _halves(b, rhs, 1)
-        top = solve(b, first, top, is_unit)
-        return b.concatenate([top, solve(b, last, less_product(b, bottom, below, top), is_unit)], 1)
+        return solve_by_halves(b, lower, rhs, functools.partial(solve, b, is_unit=is_unit))
 
     def step(b: Builder, number: Instruction, lower: Instruction, x: Instruction) -> Arrays:
         start = b.apply("multiply", number, _TILE)
@@ -142,14 +157,10 @@ def _lu_by_panels(b: Builder, a: Instruction, first_row: Instruction, widths: li
         row = b.apply("add", first_row, column)
         panel, moves, own = _lu_by_panels(b, b.dynamic_slice(a, 2, column, width), row, narrower)
 
-        def moved(moves: Instruction) -> Instruction:
-            by_row = GatherNumbers((2,), (1,), (1,), 2, (0,), (0,))
-            return b.make("gather", [a, moves], numbers=by_row, sizes=(1, 1, n))
-
         def is_beyond(x: Instruction, dim: int, start: Instruction) -> Instruction:
             return b.compare(b.iota(x.dims, dim), "GE", b.apply("add", start, width))
 
-        rows, rest = moved(b.dynamic_slice(moves, 1, row, width)), moved(moves)
+        rows, rest = (take_rows(b, a, x) for x in (b.dynamic_slice(moves, 1, row, width), moves))
         upper = solve(b, b.dynamic_slice(panel, 1, row, width), rows, is_unit=True)
         is_left = b.apply("and", is_beyond(rest, 1, row), is_beyond(rest, 2, column))
         rest = b.select(is_left, less_product(b, rest, panel, upper), rest)

@@ -1,9 +1,9 @@
-"""JAX's calls of LAPACK that kiln does itself: small ones, Cholesky, solves, and on a GPU more."""
+"""JAX's calls of LAPACK that kiln does itself: small ones, Cholesky, LU, solves, on a GPU more."""
 
 import functools
 from collections.abc import Callable, Sequence
 
-from jax_kiln.codegen.expansions import blocked_matrices, panel_cholesky, small_matrices
+from jax_kiln.codegen.expansions import blocked_matrices, panel_cholesky, panel_lu, small_matrices
 from jax_kiln.codegen.expansions.blocked_matrices import lower_or, transposed
 from jax_kiln.codegen.expansions.linear_algebra import (
     as_batch,
@@ -19,6 +19,7 @@ from jax_kiln.support.version import has_scipys_lapack
 
 _IN_ONE_CACHE = range(16, panel_cholesky.WIDEST_PANEL + 1)  # Rows of a CPU's Cholesky.
 _IN_PANELS = range(1024, 16385)  # Fewer would not pay for the compile, and more have too many.
+_LU_IN_PANELS = range(2000, _IN_PANELS.stop)
 
 
 def _diagonal(b: Builder, a: Instruction) -> Instruction:
@@ -40,6 +41,11 @@ def _suits_cpu(rows: int) -> bool:
     return rows in _IN_ONE_CACHE or (rows in _IN_PANELS and not has_scipys_lapack())
 
 
+def _suits_panels(rows: int, columns: int) -> bool:
+    """Whether to generate most of an LU factorisation."""
+    return rows == columns and rows in _LU_IN_PANELS and not has_scipys_lapack()
+
+
 def _cholesky(
     b: Builder,
     a: Instruction,
@@ -53,8 +59,7 @@ def _cholesky(
     return [transposed(b, factor) if is_upper else factor, info]
 
 
-def _lu(b: Builder, a: Instruction) -> list[Instruction]:
-    factors, pivots = blocked_matrices.lu(b, a)
+def _lu(b: Builder, factors: Instruction, pivots: Instruction) -> list[Instruction]:
     return [
         factors,
         b.apply("add", pivots, 1),
@@ -90,6 +95,9 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
         chunk = 2 * target.lanes_of(a.dtype)
         factorise = functools.partial(panel_cholesky.cholesky, chunk=chunk)
         return _shaped(b, x, _cholesky(b, as_batch(b, a), flags["uplo"] == "U", factorise))
+    if routine == "getrf" and isinstance(target, VectorTarget) and _suits_panels(*a.dims[-2:]):
+        chunk = 2 * target.lanes_of(a.dtype)
+        return _shaped(b, x, _lu(b, *panel_lu.lu(b, as_batch(b, a), x, chunk)))
     if small := small_matrices.expand(b, x, target):
         return small
     if routine == "trsm":
@@ -106,4 +114,6 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     if routine == "orgqr":
         factors = b.reshape(x.operands[1], (a.dims[0], x.operands[1].dims[-1]))
         return _shaped(b, x, [blocked_matrices.householder_product(b, a, factors)])
-    return _shaped(b, x, _lu(b, a) if routine == "getrf" else blocked_matrices.qr(b, a))
+    if routine == "getrf":
+        return _shaped(b, x, _lu(b, *blocked_matrices.lu(b, a)))
+    return _shaped(b, x, blocked_matrices.qr(b, a))

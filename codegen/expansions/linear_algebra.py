@@ -1,5 +1,6 @@
 """StableHLO's triangular solves and Cholesky factors: in blocks where that suits, or by rows."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,8 +11,10 @@ from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import F32, F64
 from jax_kiln.hlo.ir import Instruction
 
-_SOLVED_IN_ONE_CACHE = range(16, 2049)  # Rows.
+_SOLVED_IN_BLOCKS = range(16, 16385)  # Rows.
+_MOST_IN_ONE_KERNEL = 2048
 _FEWEST_COLUMNS = 6
+_LONG_SIDE = 1024  # Copying such a matrix for LAPACK takes longer than solving with idle lanes.
 _FEWEST_STEPS = 1 << 19  # A smaller solve would not pay for its compile.
 
 
@@ -26,9 +29,9 @@ def suits_microkernel(solve: Instruction, target: Target) -> bool:
         return False
     *batch, n = a.dims[:-1]
     rows, columns = rhs.dims[-2:][:: 1 if solve["left_side"] else -1]
-    if a.dims[-1] != n or (*batch, n) != (*rhs.dims[:-2], rows) or n not in _SOLVED_IN_ONE_CACHE:
+    if a.dims[-1] != n or (*batch, n) != (*rhs.dims[:-2], rows) or n not in _SOLVED_IN_BLOCKS:
         return False
-    return columns >= _FEWEST_COLUMNS and n * rhs.shape.size >= _FEWEST_STEPS
+    return (columns >= _FEWEST_COLUMNS or n >= _LONG_SIDE) and n * rhs.shape.size >= _FEWEST_STEPS
 
 
 def as_batch(b: Builder, x: Instruction) -> Instruction:
@@ -62,6 +65,15 @@ def _spread(b: Builder, line: Instruction, dims: Sequence[int], along: int) -> I
     return b.broadcast(line, dims, [*range(rank - 2), along % rank][: line.shape.rank])
 
 
+def _solve_in_blocks(
+    b: Builder, is_unit: bool, width: int, lower: Instruction, rhs: Instruction
+) -> Instruction:
+    if lower.dims[1] <= _MOST_IN_ONE_KERNEL:
+        return blocked_matrices.solve_in_chunks(b, lower, rhs, is_unit, width)
+    solve_half = functools.partial(_solve_in_blocks, b, is_unit, width)
+    return blocked_matrices.solve_by_halves(b, lower, rhs, solve_half)
+
+
 def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instruction:
     """Everything is first turned into a lower triangle on the left."""
     a, rhs = x.operands
@@ -84,9 +96,9 @@ def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instr
         return [a, _by_step(b, rows, n, rest, solved, b.apply("subtract", rest, share))]
 
     if in_chunks and isinstance(target, VectorTarget):
-        lanes, batches = target.lanes_of(a.dtype), (as_batch(b, a), as_batch(b, rhs))
+        lanes = target.lanes_of(a.dtype)
         width = lanes if rhs.dims[-1] <= lanes else 2 * lanes
-        result = blocked_matrices.solve_in_chunks(b, *batches, x["unit_diagonal"], width)
+        result = _solve_in_blocks(b, x["unit_diagonal"], width, as_batch(b, a), as_batch(b, rhs))
     elif _suits_blocks(a, target):
         result = blocked_matrices.solve(b, as_batch(b, a), as_batch(b, rhs), x["unit_diagonal"])
     else:

@@ -13,7 +13,7 @@ WIDEST_PANEL = 512
 _PANELS = 6  # Or more, if these would be too wide. Each has its own kernels to compile.
 
 
-def _panel_width(n: int) -> int:
+def panel_width(n: int) -> int:
     return round_up(ceil_div(n, max(_PANELS, ceil_div(n, WIDEST_PANEL))), 32)
 
 
@@ -22,7 +22,7 @@ def cholesky(b: Builder, a: Instruction, chunk: int) -> Instruction:
     if (n := a.dims[1]) <= WIDEST_PANEL:
         return b.make("eliminate", [a], method="cholesky")
     panels, done, a = [], None, transposed(b, a)  # `done` is the factor's rows, right of the panel.
-    for start in range(0, n, width := _panel_width(n)):
+    for start in range(0, n, width := panel_width(n)):
         own, rest = min(width, n - start), n - start
         panel = b.slice(b.slice(a, 1, start, start + own), 2, start, n)
         if done:

@@ -59,18 +59,25 @@ def _is_square_with_its_info(x: Instruction) -> bool:
     return a.dims[-1] == a.dims[-2] and [(y.dtype, y.dims) for y in x.shape.leaves()] == wanted
 
 
+def is_column_major(x: Instruction) -> bool:
+    """Whether a call lays out its arrays as LAPACK reads them. One through `jax.ffi` need not."""
+    shapes = [*(y.shape for y in x.operands), *x.shape.leaves()]
+    rank = max(each.rank for each in shapes)
+    by_columns = rank - 2, rank - 1, *reversed(range(rank - 2))
+    wanted = [by_columns if each.rank == rank else None for each in shapes]
+    return [*x["operand_layouts"], *x["result_layouts"]] == wanted
+
+
 def routine_of(x: Instruction) -> tuple[str, dict[str, str]] | None:
     """Its name and its flags, for a call of one that kiln knows."""
     if not (named := _TARGET.fullmatch(x["target"])) or not x.operands:
         return None
-    if not all(y.shape.size for y in x.operands):
+    if not all(y.shape.size for y in x.operands) or not is_column_major(x):
         return None
     if any(len(y.dims) < 2 for y in x.operands[: 1 if named[1] == "orgqr" else None]):
         return None
-    if named[1] == "potrf" and not _is_square_with_its_info(
-        x
-    ):  # Its handler will say what is wrong.
-        return None
+    if named[1] == "potrf" and not _is_square_with_its_info(x):
+        return None  # Its handler will say what is wrong.
     return named[1], {name: chr(int(code)) for name, code in _FLAG.findall(x["config"])}
 
 

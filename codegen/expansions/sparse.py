@@ -66,6 +66,8 @@ def expand(b: Builder, x: Instruction) -> Instruction | None:
     """Its operands are the values, each row's start, the column numbers and the dense matrix."""
     if len(x.operands) != 4 or not all(0 < y.shape.size < S32.highest for y in (x, *x.operands)):
         return None
+    if any(x["operand_layouts"]) or any(x["result_layouts"]):
+        return None
     *sparse, dense = x.operands
     rows, columns = x.dims[0], x.shape.size // x.dims[0]
     tiles = ceil_div(columns * x.dtype.itemsize, _WIDEST_TILE_BYTES)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from jax_kiln.codegen.expansions.lapack import first_failure
+from jax_kiln.codegen.expansions.small_matrices import is_column_major
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import F32, F64, PRED, S32
@@ -89,7 +90,9 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     """For a call whose first three results, the factors, are unused."""
     if x["target"] not in _TARGETS or not isinstance(target, VectorTarget):
         return None
-    if not _is_well_formed(x) or x.operands[3].shape.size < _FEWEST_ELEMENTS:
+    if not _is_well_formed(x) or not is_column_major(x):
+        return None
+    if x.operands[3].shape.size < _FEWEST_ELEMENTS:
         return None
     *batch, n, columns = x.operands[3].dims
     if (count := math.prod(batch)) * columns < _FEWEST_LANES or n < 3:

@@ -207,3 +207,11 @@ def test_the_expansion_compiles_to_what_it_means():
 @pytest.mark.parametrize("shape, dtype", [((2, 513, 513), "f4"), ((9, 9), "f4"), ((2, 2), "c8")])
 def test_large_and_complex_matrices_stay_with_lapack(shape, dtype):
     assert calls_lapack(jnp.linalg.cholesky, np.zeros(shape, dtype))
+
+
+def test_a_call_with_rows_in_the_place_of_columns_factorises_the_transpose():
+    a = np.array([[1, 2], [3, 4]], np.float32)
+    lax.linalg.lu(a)  # JAX loads LAPACK when it first lowers a call.
+    shapes = a, jax.ShapeDtypeStruct((2,), np.int32), jax.ShapeDtypeStruct((), np.int32)
+    factors, _, _ = jax.ffi.ffi_call("lapack_sgetrf_ffi", shapes)(a)
+    np.testing.assert_array_equal(factors, [[2, 0.5], [4, 1]])

@@ -48,6 +48,15 @@ def test_sizes(shape, dtype, lanes):
     check_solve(lambda *args: run_with_lanes(*args, lanes), *shape, dtype, **flags)
 
 
+@pytest.mark.parametrize("values", list(itertools.product([False, True], repeat=4))[::3])
+@pytest.mark.parametrize("columns", [1, 20])
+def test_a_large_matrix_goes_by_halves(monkeypatch, values, columns):
+    monkeypatch.setattr(linear_algebra, "_MOST_IN_ONE_KERNEL", 128)
+    monkeypatch.setattr(linear_algebra, "_LONG_SIDE", 128)
+    flags = dict(zip(FLAGS, values, strict=True))
+    check_solve(lambda *args: run_with_lanes(*args, 8), (2,), 301, columns, np.float32, **flags)
+
+
 def test_its_loop_program():
     flags = dict(zip(FLAGS, (True, False, False, False), strict=True))
     check_solve(lambda *x: run_interpreted(*x, cpu_target("avx2")), (), 19, 9, np.float32, **flags)
