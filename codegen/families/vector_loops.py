@@ -40,6 +40,7 @@ from jax_kiln.support.records import record
 SECONDS_PER_TASK = 5e-6  # Handing work to a spinning thread takes about a microsecond.
 _SHORTEST_SHARED = SECONDS_PER_TASK / 2
 MOST_TASKS = 256
+_USUAL_THREADS = 4  # The real number must not choose vectors, which could change a sum's order.
 _LONG_RUN = 1 << 27  # Operations.
 _LONGEST_STAGED_ROW = 8192
 _LONGEST_SHORT_ROW = 7
@@ -77,6 +78,15 @@ class Loops(VectorCosts):
         self.target = target
         self.cost = functools.cache(self.instructions)
         self.stages = functools.cache(self._stages)
+
+    def shared_cost(self, axis: Value | None) -> float:
+        """Lanes that each scatter into an array of their own could have been threads."""
+        nest = self.nest
+        if not axis or not nest.serial or all(is_contiguous(x, axis) for x in nest.stores):
+            return self.cost(axis)
+        independent = volume([x for x in nest.grid if x not in nest.serial])
+        blocks = max(independent // self.width(axis), 1)
+        return self.cost(axis) * min(independent, _USUAL_THREADS) / min(blocks, _USUAL_THREADS)
 
     def _unrolled(self, axis: Value | None, region: Region, most: int) -> int:
         """Up to `most` machine vectors at once, which hides latency, if few lanes are wasted."""
@@ -347,7 +357,7 @@ def match(nest: Nest, target: Target) -> Loops | None:
 
 def schedules(loops: Loops) -> Iterator[VectorSchedule]:
     candidates = [axis for axis in reversed(loops.nest.grid) if axis not in loops.nest.serial]
-    for axis in sorted((*candidates, None), key=loops.cost)[: max(len(candidates), 1)]:
+    for axis in sorted((*candidates, None), key=loops.shared_cost)[: max(len(candidates), 1)]:
         tile_axis = loops.tile_axis(axis)
         tasks = task_count(loops.seconds(axis), loops.target)
         yield VectorSchedule(axis, loops.grid_width(axis, tile_axis), tile_axis, tasks)

@@ -20,6 +20,7 @@ from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.op import Family
 from jax_kiln.hlo.ops import OPS
+from jax_kiln.hlo.ops.indexing import scatter_window
 from jax_kiln.hlo.scalar import Index
 from jax_kiln.support import interrupts
 
@@ -218,7 +219,7 @@ class Planner:
         stored = (1 + repeats) * memory_seconds(target, x.shape.nbytes) + target.launch_seconds
         # In a loop that takes turns, an instruction does the work of only a few lanes.
         turns = (d for d in demands if d.together and not is_atomic(d.group.results[0], target))
-        lanes = min((each.together for each in turns), default=2 * target.lanes)
+        lanes = min(map(self._lanes_in_turns, turns), default=2 * target.lanes)
         slower = max(2 * target.lanes / lanes - 1, 0) * compute_seconds(
             target, (weight.work - _HIDDEN_WORK) * size
         )
@@ -227,6 +228,12 @@ class Planner:
         if (repeats - 1) * once <= stored or self.policy == "always":
             return None
         return f"its users would compute it {repeats:.3g} times, and storing it is cheaper"
+
+    def _lanes_in_turns(self, demand: Demand) -> int:
+        """A CPU gives a batch of scatters of single elements to threads, and not to lanes."""
+        root = demand.group.results[0]
+        is_scalar = root.opcode == "scatter" and max(scatter_window(root), default=1) == 1
+        return 1 if is_scalar and self.target.has_fast_threads else demand.together
 
     def _repeats(self, demand: Demand) -> int:
         """A CPU writes out short axes too, where a reduction's loop lies inside them."""

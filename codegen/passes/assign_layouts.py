@@ -147,6 +147,7 @@ class _Assigner:
     def assign(self, computation: Computation, results: list[Shape]) -> None:
         """The parameters have their layouts already."""
         b, preferred = Builder(), self._preferences(computation, results)
+        only_read: dict[tuple[Instruction, Shape], Instruction] = {}  # Copies that users can share.
         for each in computation.instructions:
             inputs, required = inputs_of(each), required_inputs(each, self.target)
             if each.opcode in ("fusion", "conditional"):
@@ -154,11 +155,13 @@ class _Assigner:
                 required = {
                     n: preferred.get(Array(each, k), inputs[n].shape) for k, n in overwritten
                 }
-            copies = {
-                n: dataflow.copy(b, inputs[n], shape, _CAUSE, each.source)
-                for n, shape in required.items()
-                if not _fits(inputs[n], shape)
-            }
+            copies = {}
+            for n, shape in required.items():
+                if not _fits(inputs[n], shape):
+                    made = {} if n in overwritten_inputs(each).values() else only_read
+                    if (key := (inputs[n], shape)) not in made:
+                        made[key] = dataflow.copy(b, *key, _CAUSE, each.source)
+                    copies[n] = made[key]
             dataflow.replace_inputs(b, each, copies)
             self._assign_results(each, preferred)
             b.append(each)

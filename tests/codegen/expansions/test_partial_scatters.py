@@ -1,5 +1,7 @@
 """Scatters with many updates of few places, which a CPU does in parts."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from jax import lax
 
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.expansions import partial_scatters
+from jax_kiln.codegen.loops.counting import task_count
 from tests.helpers import compile_and_run, module_of, optimized
 
 UFUNCS = {"add": np.add, "min": np.minimum, "max": np.maximum, "multiply": np.multiply}
@@ -63,3 +66,11 @@ def test_only_a_small_array_is_worth_copies(bins, copies):
     assert scatter_shapes(lambda at, w: jnp.zeros(bins).at[at].add(w), at, weights) == [
         (*copies, bins)
     ]
+
+
+@pytest.mark.parametrize("cpu", ["avx2", "avx512"])
+def test_the_parts_go_to_threads_and_not_to_lanes(cpu):
+    module = module_of(lambda at: jnp.bincount(at, length=77), np.zeros(1_000_000, np.int32))
+    kernels = optimized(module, dataclasses.replace(cpu_target(cpu), threads=16))
+    (scatter,) = (x for x in module.entry.instructions if x.name.startswith("scatter"))
+    assert task_count(*kernels.programs(kernels.number(scatter))) == 16

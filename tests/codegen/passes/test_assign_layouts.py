@@ -43,3 +43,13 @@ def test_a_parameter_is_copied_only_if_a_custom_call_wants_it_laid_out_otherwise
         module, assign_layouts = ready_for("assign_layouts", entry)
         assign_layouts(module)
         assert copies_in(module.entry) == copies
+
+
+def test_calls_that_only_read_a_matrix_share_its_copy():
+    def solve(factor, x):
+        return jax.scipy.linalg.cho_solve((factor, True), x)
+
+    factor, x = jnp.tri(300) + 300 * jnp.eye(300), jnp.ones(300)
+    compiled = jax.jit(solve).lower(factor, x).compile()
+    assert compiled.as_text().count("f32[300,300]{0,1} fusion") == 1
+    assert jnp.allclose(factor @ (factor.T @ compiled(factor, x)), x)
