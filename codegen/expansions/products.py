@@ -13,6 +13,7 @@ from jax_kiln.hlo.ops.contraction import DotNumbers
 from jax_kiln.hlo.ops.movement import Padding
 from jax_kiln.hlo.shape import Shape
 
+_SHORTEST_MASKED_RUN = 32  # Features. Without masks, a whole row of the window is one run.
 _MOST_SEPARATE_ROWS = 6
 
 
@@ -72,8 +73,8 @@ def _with_stored_input(b: Builder, x: Instruction, target: Target) -> Instructio
     """A CPU packs each input element once for every tap, and is slow at gathering under masks.
 
     So an input that is dilated, or has a spatial dimension innermost, is first stored padded, and
-    with its batch or features innermost if they can fill a vector. One that is not packed keeps
-    its order.
+    with its batch or features innermost if they can fill a vector. One that is not packed, or has
+    only a few features, is padded in its own order.
     """
     if x.dtype.is_complex:
         return expand_complex(b, x, target)
@@ -85,8 +86,13 @@ def _with_stored_input(b: Builder, x: Instruction, target: Target) -> Instructio
         if minor not in spatial or not is_worth_padding(x, window[spatial.index(minor)], target):
             return None
         order = list(range(image.shape.rank))
-    elif all(each.size == 1 for each in window) or not (is_dilated or minor in spatial):
+    elif all(each.size == 1 for each in window):
         return None
+    elif not (is_dilated or minor in spatial):
+        is_short = image.dims[minor] < _SHORTEST_MASKED_RUN
+        if not is_short or not spatial or not is_worth_padding(x, window[-1], target):
+            return None
+        order = list(range(image.shape.rank))
     else:
         if minor in spatial:
             minor = next((dim for dim in (features, batch) if image.dims[dim] >= 8), minor)

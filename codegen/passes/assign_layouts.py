@@ -66,6 +66,13 @@ def _scatters_rows(x: Instruction) -> bool:
     return scatter_window(root)[-1:] > (1,)
 
 
+def _packed_images(x: Instruction, target: Target) -> list[Instruction]:
+    """Its operands that a convolution copies patches from, a row of the window at a time."""
+    members = x.called[0].instructions if x.opcode == "fusion" else ()
+    images = (y.operands[0] for y in members if y.opcode == "convolution" and target.is_tiled(y))
+    return [x.operands[y["number"]] for y in images if y.opcode == "parameter"]
+
+
 def _thrashes(shape: Shape) -> bool:
     """Whether rows that fill a short vector are spread over planes that share a cache's sets."""
     if not shape.layout or shape.dims[-1] != _SHORTEST_VECTOR:
@@ -136,6 +143,8 @@ class _Assigner:
             if _scatters_rows(each) and self.target.shortest_row:
                 for array in made_by(each):
                     preferred.setdefault(array, array.shape.without_layout())
+            for array in map(array_of, _packed_images(each, self.target)):
+                preferred.setdefault(array, array.shape.without_layout())
             for leaf, number in overwritten_inputs(each).items():
                 if Array(each, leaf) in preferred:
                     preferred[array_of(inputs[number])] = preferred[Array(each, leaf)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jax_kiln.codegen.cpu.target import cpu_target
-from tests.helpers import module_of, optimized
+from tests.helpers import check_against_reference, module_of, optimized
 
 LONG, DEPTH = 3001, 400
 
@@ -47,3 +47,18 @@ def test_more_rows_and_a_matrix_that_lies_across_stay_one_product(rows, spelling
 def test_a_row_times_a_huge_matrix_of_awkward_width():
     x, w = integers((1, 1030), "f"), integers((1030, 4099), "f")
     np.testing.assert_array_equal(jax.jit(jnp.matmul)(x, w), x @ w)
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_an_image_with_few_features_is_packed_from_whole_rows_without_masks(padding):
+    def stem(x, kernel):
+        x = jax.lax.optimization_barrier(x - 1)
+        names = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(x, kernel, (2, 2), padding, dimension_numbers=names)
+
+    rng = np.random.default_rng(0)
+    args = [rng.integers(-4, 5, x).astype(np.float32) for x in ((2, 33, 30, 3), (7, 7, 3, 32))]
+    optimized(module := module_of(stem, *args), cpu_target())
+    (conv,) = (x for x in module.instructions() if x.opcode == "convolution")
+    assert not conv.operands[0].shape.layout and not any(x.padding_low for x in conv["window"])
+    check_against_reference(module_of(stem, *args), args)
