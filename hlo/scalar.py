@@ -150,7 +150,7 @@ class ScalarBuilder(Protocol):
     has_scale: bool
     """Whether the machine has `scale`, which is x * 2**n for a float n that is whole."""
     inline_functions: Collection[str]
-    """Functions of f32 that the library inlines, with special instructions that beat our own."""
+    """Functions that the library inlines, and so may do better than our own."""
 
     def constant(self, number: Number, dtype: DType) -> Value: ...
 

@@ -11,7 +11,7 @@ NEAR_ZERO = mp.mpf("1e-12")  # The quotients below are 0 / 0 at zero itself.
 HALF_LOG_2 = 0.3467
 QUARTER_PI_SQUARED = 0.63
 # For a large f32, the multiple of pi / 2 that is taken off is not quite the nearest.
-WIDER = {("SIN", "F32"): 0.92, ("COS", "F32"): 0.92}
+WIDER = {("SIN", "F32"): 0.92, ("COS", "F32"): 0.92, ("LOG_ERFC", "F64"): 5}
 
 
 def of_square(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -31,6 +31,12 @@ FITS: dict[str, tuple[str, Callable[[Any], Any], tuple[Any, Any], dict[str, int]
         of_square(lambda s: (2 * mp.atanh(s) - 2 * s) / s**3),
         (NEAR_ZERO, 0.02944),
         {"F32": 3, "F64": 7},
+    ),
+    "LOG_TAIL": (
+        "the same series from its term in s**7 on, over s**7",
+        of_square(lambda s: (2 * mp.atanh(s) - 2 * (s + s**3 / 3 + s**5 / 5)) / s**7),
+        (NEAR_ZERO, 0.02944),
+        {"F64": 8},
     ),
     "SIN": (
         "(sin(r) - r) / r**3, in r**2",
@@ -54,13 +60,19 @@ FITS: dict[str, tuple[str, Callable[[Any], Any], tuple[Any, Any], dict[str, int]
         "erf(x) / x - 1, in x**2 up to 1",
         of_square(lambda x: mp.erf(x) / x - 1),
         (NEAR_ZERO, 1),
-        {"F32": 7},
+        {"F32": 7, "F64": 13},
     ),
     "LOG_ERFC": (
-        "log(erfc(x)), in x - 1 for x from 1 to 4",
+        "log(erfc(x)), in x - 1 for x from 1 to 4, or to 6 in f64",
         lambda t: mp.log(mp.erfc(t + 1)),
         (0, 3),
-        {"F32": 9},
+        {"F32": 9, "F64": 26},
+    ),
+    "LGAMMA": (
+        "lgamma(2 + u) less the first two terms of its series, over u**3, in u up to 1/2",
+        lambda u: (mp.loggamma(2 + u) - (1 - mp.euler) * u - (mp.zeta(2) - 1) / 2 * u**2) / u**3,
+        (-0.5, 0.5 + NEAR_ZERO),
+        {"F64": 19},
     ),
 }
 

@@ -82,7 +82,7 @@ def gpu_target(architecture: str) -> GpuTarget:
         joins_programs=True,
         lanes=32,
         native_floats=(F16, BF16),
-        inline_functions=("exp", "log", "log1p", "rsqrt", "tanh"),
+        inline_functions=("exp", "log", "log1p", "rsqrt", "tanh", "erf", "lgamma", "pow"),
         operations_per_second=multiprocessors * 128 * 1.5e9,
         matrix_flops_per_second=flops,
         bandwidths=((cache_bytes, 2 * bandwidth), (math.inf, bandwidth)),

@@ -79,8 +79,8 @@ def _custom_call(b: Builder, op: Operation) -> Instruction | Sequence[Instructio
     if target == "LayoutConstraint":
         shape = op.shapes[0].with_layout(_layouts(op, "result_layouts", op.shapes)[0])
         return b.make("layout-constraint", op.operands, layout=shape.minor_to_major)
-    if target in _GAMMA_FUNCTIONS and op.shapes[0].dtype is not F64:
-        return b.make(_GAMMA_FUNCTIONS[target], op.operands)
+    if (name := _GAMMA_FUNCTIONS.get(target)) and (name, op.shapes[0].dtype) != ("digamma", F64):
+        return b.make(name, op.operands)
     if target == "ApproxTopK":
         return _approximate_top_k(b, op)
     config = op.attribute("mhlo.backend_config") or op.attribute("backend_config")

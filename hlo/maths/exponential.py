@@ -3,11 +3,11 @@
 import math
 
 from jax_kiln.hlo.dtypes import F32, F64
-from jax_kiln.hlo.maths import coefficients
+from jax_kiln.hlo.maths import coefficients, double_words
 from jax_kiln.hlo.maths.floats import (
+    LOG_2,
     at_least,
     at_most,
-    bits,
     copy_sign,
     fma,
     is_infinite,
@@ -15,23 +15,20 @@ from jax_kiln.hlo.maths.floats import (
     nearest_multiple,
     polynomial,
     power_of_two,
+    scaled,
+    split_exponent,
     split_polynomial,
     unless_inlined,
 )
 from jax_kiln.hlo.scalar import Value
 
-# log(2) as a short head, whose product with any exponent is exact, and the rest.
-_LOG_2 = {
-    F32: (0.693145751953125, 1.428606820309417e-06),
-    F64: (0.6931471803691238, 1.9082149292705877e-10),
-}
 # Beyond these, exp has certainly overflowed or underflowed.
 _EXP_RANGE = {F32: (-105.0, 89.0), F64: (-746.0, 710.0)}
 
 
 def _split_exp(x: Value) -> tuple[Value, Value, Value]:
     """n as a float and as an integer, and q, such that exp(x) = 2**n * (1 + q)."""
-    head, tail = _LOG_2[x.dtype]
+    head, tail = LOG_2[x.dtype]
     multiple, exponent = nearest_multiple(x, 1 / math.log(2))
     r = fma(multiple, -tail, fma(multiple, -head, x))
     return multiple, exponent, fma(polynomial(r, coefficients.EXP[x.dtype]), r * r, r)
@@ -42,9 +39,8 @@ def exp(x: Value) -> Value:
     low, high = _EXP_RANGE[x.dtype]
     multiple, exponent, q = _split_exp(at_most(at_least(x, low), high))
     if x.builder.has_scale:
-        return x.builder.apply("scale", q + 1, multiple)
-    # Two factors, because 2**exponent itself is out of range at both ends.
-    half = exponent >> 1
+        return scaled(q + 1, multiple, exponent)
+    half = exponent >> 1  # As `scaled` does it, with the addition in the first product.
     first = power_of_two(half, x.dtype)
     return fma(q, first, first) * power_of_two(exponent - half, x.dtype)
 
@@ -60,9 +56,7 @@ def exp2(x: Value) -> Value:
     limit = 2 * x.dtype.finfo.maxexp - 8
     x = at_most(at_least(x, -limit), limit)
     multiple, exponent = nearest_multiple(x, 1)
-    half = exponent >> 1
-    scaled = exp((x - multiple) * math.log(2)) * power_of_two(half, x.dtype)
-    return scaled * power_of_two(exponent - half, x.dtype)
+    return scaled(exp((x - multiple) * math.log(2)), multiple, exponent)
 
 
 @unless_inlined
@@ -79,13 +73,11 @@ def logistic(x: Value) -> Value:
 
 def _split_log(x: Value) -> tuple[Value, Value]:
     """(e, y) such that log(x) = e * log(2) + y, for a positive, normal, finite x."""
-    mantissa_bits = x.dtype.finfo.nmant
-    exponent = (bits(x) - bits(x.like(math.sqrt(0.5)))) >> mantissa_bits
-    f = (bits(x) - (exponent << mantissa_bits)).view(x.dtype) - 1
+    exponent, f = split_exponent(x)
     # log(1 + f) = 2 atanh(s) = 2s + s * series, and 2s = f - s * f keeps the large term exact.
     s = f / (f + 2)
     series = s * s * polynomial(s * s, coefficients.LOG[x.dtype])
-    return exponent.to(x.dtype), fma(s, series - f, f)
+    return exponent, fma(s, series - f, f)
 
 
 def _with_log_specials(x: Value, result: Value) -> Value:
@@ -95,7 +87,7 @@ def _with_log_specials(x: Value, result: Value) -> Value:
 
 
 def _log_of_normal(x: Value, correction: Value | None = None) -> Value:
-    head, tail = _LOG_2[x.dtype]
+    head, tail = LOG_2[x.dtype]
     exponent, rest = _split_log(x)
     small = exponent * tail if correction is None else fma(exponent, tail, correction)
     return fma(exponent, head, rest + small)
@@ -118,12 +110,19 @@ def log1p(x: Value) -> Value:
     return rounded.eq(1).where(x, _with_log_specials(rounded, _log_of_normal(rounded, lost)))
 
 
+def _power_of_positive(x: Value, y: Value) -> Value:
+    """exp magnifies the rounding error of y * log(x) by that product, so it needs more bits."""
+    if x.dtype is F32:
+        return exp(y.to(F64) * log(x.to(F64))).to(F32)
+    (high, low), (least, most) = double_words.log(x), _EXP_RANGE[F64]
+    product = double_words.multiply(double_words.DoubleWord(_with_log_specials(x, high), low), y)
+    clamped = at_most(at_least(product.high, least), most)
+    low = clamped.eq(product.high).where(product.low, 0)
+    return double_words.exp(double_words.DoubleWord(clamped, low))
+
+
 def power(x: Value, y: Value) -> Value:
-    b = x.builder
-    if x.dtype is F64:
-        return b.library("pow", x, y)
-    # In f32, the product's rounding error would be magnified up to 88 times.
-    size = exp(y.to(F64) * log(abs(x).to(F64))).to(F32)
+    b, size = x.builder, _power_of_positive(abs(x), y)
     is_whole = b.apply("floor", y).eq(y)
     is_odd = is_whole & b.apply("floor", y * 0.5).ne(y * 0.5)
     result = (is_negative(x) & is_odd).where(-size, size)
@@ -146,10 +145,8 @@ def cbrt(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    if x.dtype is F64:
-        return x.builder.library("erf", x)
-    size = at_most(abs(x), 4)
-    near_zero = fma(split_polynomial(size * size, coefficients.ERF[F32]), size, size)
-    _, exponent, q = _split_exp(split_polynomial(size - 1, coefficients.LOG_ERFC[F32]))
-    scale = power_of_two(exponent, F32)
+    size = at_most(abs(x), 4 if x.dtype is F32 else 6)
+    near_zero = fma(split_polynomial(size * size, coefficients.ERF[x.dtype]), size, size)
+    _, exponent, q = _split_exp(split_polynomial(size - 1, coefficients.LOG_ERFC[x.dtype]))
+    scale = power_of_two(exponent, x.dtype)
     return copy_sign((size >= 1).where(1 - fma(q, scale, scale), near_zero), x)

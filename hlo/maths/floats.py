@@ -7,6 +7,12 @@ from collections.abc import Callable, Sequence
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.scalar import Operand, Value
 
+# log(2) as a short head, whose product with any exponent is exact, and the rest.
+LOG_2 = {
+    dtypes.F32: (0.693145751953125, 1.428606820309417e-06),
+    dtypes.F64: (0.6931471803691238, 1.9082149292705877e-10),
+}
+
 
 def unless_inlined(own: Callable[[Value], Value]) -> Callable[[Value], Value]:
     """Takes the library's function of the same name, on a machine where that is the faster."""
@@ -23,11 +29,16 @@ def fma(a: Value, b: Operand, c: Operand) -> Value:
     return a.builder.apply("fma", a, b, c)
 
 
-def sum_rounded_to_odd(x: Value, y: Value) -> Value:
-    """An inexact sum gets an odd last bit, so rounding it to fewer bits does not round twice."""
+def two_sum(x: Value, y: Value) -> tuple[Value, Value]:
+    """The rounded sum and its error, by Knuth's method. The error is NaN on overflow."""
     total = x + y
     share = total - x
-    error = (x - (total - share)) + (y - share)  # Knuth's two-sum. It is NaN on overflow.
+    return total, (x - (total - share)) + (y - share)
+
+
+def sum_rounded_to_odd(x: Value, y: Value) -> Value:
+    """An inexact sum gets an odd last bit, so rounding it to fewer bits does not round twice."""
+    total, error = two_sum(x, y)
     is_too_large = is_negative(error).ne(is_negative(total))
     odd = (bits(total) - is_too_large.to(bits(total).dtype)) | 1
     return (abs(error) > 0).where(odd.view(x.dtype), total)
@@ -100,6 +111,22 @@ def power_of_two(exponent: Value, dtype: dtypes.DType) -> Value:
     """2**exponent, for an integer exponent in the normal range."""
     biased: Value = exponent + (1 - dtype.finfo.minexp)
     return (biased << int(dtype.finfo.nmant)).view(dtype)
+
+
+def scaled(x: Value, multiple: Value, exponent: Value) -> Value:
+    """x * 2**n, with n as `nearest_multiple` gives it. 2**n itself may be out of range."""
+    if x.builder.has_scale:
+        return x.builder.apply("scale", x, multiple)
+    half = exponent >> 1
+    return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
+
+
+def split_exponent(x: Value) -> tuple[Value, Value]:
+    """(e, f) such that x = 2**e * (1 + f) and f is nearest to 0, for a positive, normal x."""
+    mantissa_bits = x.dtype.finfo.nmant
+    exponent = (bits(x) - bits(x.like(math.sqrt(0.5)))) >> mantissa_bits
+    f = (bits(x) - (exponent << mantissa_bits)).view(x.dtype) - 1
+    return exponent.to(x.dtype), f
 
 
 def hypot(x: Value, y: Value) -> Value:

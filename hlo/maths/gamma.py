@@ -1,10 +1,13 @@
-"""lgamma and digamma of an f32, by Stirling's series in f64."""
+"""lgamma and digamma of an f32, by Stirling's series in f64, and lgamma of an f64."""
 
 import math
+from fractions import Fraction
 
 from jax_kiln.hlo.dtypes import F32, F64
+from jax_kiln.hlo.maths import coefficients, double_words
+from jax_kiln.hlo.maths.double_words import DoubleWord
 from jax_kiln.hlo.maths.exponential import log
-from jax_kiln.hlo.maths.floats import fma, is_infinite, polynomial
+from jax_kiln.hlo.maths.floats import fma, is_infinite, polynomial, two_sum
 from jax_kiln.hlo.maths.trigonometric import sine_and_cosine_of_small
 from jax_kiln.hlo.scalar import Value
 
@@ -13,6 +16,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 _LGAMMA = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, start=1)][::-1]
 _DIGAMMA = [b / (2 * k) for k, b in enumerate(_BERNOULLI, start=1)][::-1]
 _EULER, _ZETA_2, _ZETA_3 = 0.5772156649015329, math.pi**2 / 6, 1.2020569031595942
+_TERMS_AT_2 = Fraction("0.322467033424113218236207583"), Fraction("0.422784335098467139393487910")
 _NEAR_A_ROOT = 2.0**-10
 
 
@@ -30,14 +34,43 @@ def _sine_and_cosine_of_pi_times(x: Value) -> tuple[Value, Value]:
     return sine * cosine * 2, (cosine - sine) * (cosine + sine)
 
 
+def _stirling_terms(z: Value) -> Value:
+    """lgamma(z) - (z - 1/2) (log(z) - 1)."""
+    inverse = 1 / z
+    return fma(polynomial(inverse * inverse, _LGAMMA), inverse, math.log(2 * math.pi) / 2 - 0.5)
+
+
+def _lgamma_of_double(x: Value) -> Value:
+    """A small x is moved by whole steps to 2 + u, where the series has the root as a factor."""
+    b, is_large, zero = x.builder, x >= _SHIFT, x.like(0)
+    whole = b.apply("round", x)
+    product, u = DoubleWord(x.like(1), zero), x - whole
+    for step in range(1, _SHIFT - 1):
+        product = double_words.multiply(product, (whole >= step + 2).where(x - step, 1))
+    # Steps up divide by x, or by x (x + 1). Stirling's series needs the logarithm of x too.
+    is_product, second = (whole >= 2) & ~is_large, (whole < 1).where(x, 0)
+    argument = is_product.where(product.high, fma(x, second, x))
+    lost = is_product.where(product.low, fma(x, second, x - argument))
+    high, low = double_words.log(argument)
+    series = DoubleWord(polynomial(u, coefficients.LGAMMA[F64]), zero)
+    for term in _TERMS_AT_2:
+        series = double_words.horner_step(series, DoubleWord(u, zero), term)
+    sign, shifted = (whole < 2).where(-1, x.like(1)), double_words.multiply(series, u)
+    total, error = two_sum(shifted.high, sign * high)
+    near = total + fma(sign, fma(lost, 1 / argument, low), error + shifted.low)
+    far = fma(x - 0.5, high - 1, fma(x - 0.5, low, _stirling_terms(argument)))
+    is_ordinary = (x >= float(F64.finfo.tiny)) & (x < math.inf)
+    return b.rarely(~is_ordinary, b.library("lgamma", x), is_large.where(far, near))
+
+
 def lgamma(narrow: Value) -> Value:
+    if narrow.dtype is F64:
+        return _lgamma_of_double(narrow)
     x = narrow.to(F64)
     (z, product, _), (sine, _) = _shifted(abs(x)), _sine_and_cosine_of_pi_times(x)
-    inverse = 1 / z
-    series = fma(polynomial(inverse * inverse, _LGAMMA), inverse, math.log(2 * math.pi) / 2 - 0.5)
     # Below zero, the reflection formula's factor shares the logarithm.
     divisor = (x < 0).where(product * math.pi / abs(x * sine), product)
-    result = fma(z - 0.5, log(z) - 1, series) - log(divisor)
+    result = fma(z - 0.5, log(z) - 1, _stirling_terms(z)) - log(divisor)
     result = is_infinite(narrow).where(math.inf, (x < 0).where(-result, result).to(F32))
     # Beside 1 and 2 nearly all of that cancels, and a few terms of the Taylor series do better.
     is_two = x > 1.5

@@ -167,6 +167,7 @@ function(
     _power_of,
     work=120,
     transcendental=True,
+    library="pow",
     integer=_integer_power,
     float=exponential.power,
     complex=cx.power,
@@ -302,8 +303,10 @@ _maths(
     "logistic", 1, lambda x: 1 / (1 + np.exp(-x)), float=exponential.logistic, complex=cx.logistic
 )
 _maths("tanh", 1, np.tanh, float=exponential.tanh, complex=cx.tanh)
-_maths("erf", 1, np.vectorize(math.erf, otypes=[float]), work=35, float=exponential.erf)
-_maths("lgamma", 1, _special("gammaln"), work=220, float=gamma.lgamma)
+_maths(
+    "erf", 1, np.vectorize(math.erf, otypes=[float]), work=35, library="erf", float=exponential.erf
+)
+_maths("lgamma", 1, _special("gammaln"), work=220, library="lgamma", float=gamma.lgamma)
 _maths("digamma", 1, _special("digamma"), work=160, float=gamma.digamma)
 _maths("sine", 1, np.sin, work=30, float=trigonometric.sin, complex=cx.sin)
 _maths("cosine", 1, np.cos, work=30, float=trigonometric.cos, complex=cx.cos)

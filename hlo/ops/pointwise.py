@@ -41,6 +41,9 @@ class Elementwise(Op):
         return [self.expand(instruction, [b.read(x, index) for x in instruction.operands])]
 
 
+_FEWEST_IN_VECTORS = 4
+
+
 def flush_subnormals(x: Array) -> Array:
     """Compiled code treats subnormal f32 and f64 as zero, so the reference does too."""
     if x.dtype.kind == "c":
@@ -82,7 +85,9 @@ class _Function(Elementwise):
         expansions: dict[str, Expansion],
         work: float,
         result: Callable[[DType], DType],
+        library: str | None,
     ) -> None:
+        self._library = library
         self._meaning = meaning
         self._expansions = expansions
         self._work = work
@@ -112,6 +117,10 @@ class _Function(Elementwise):
         return self._work * (4 if dtype.is_complex else 1) + rounding
 
     def expand(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        if self._library and args[0].dtype is dtypes.F64:
+            b = args[0].builder
+            if instruction.shape.size < _FEWEST_IN_VECTORS or self._library in b.inline_functions:
+                return b.library(self._library, *args)
         expansion = self._expansions[args[0].dtype.kind]
         return expansion(*[x.widened() for x in args]).to(instruction.dtype)
 
@@ -124,14 +133,16 @@ def function(
     work: float = 1,
     transcendental: bool = False,
     result: Callable[[DType], DType] = lambda dtype: dtype,
+    library: str | None = None,
     **expansions: Expansion,
 ) -> None:
     """Defines an op by its NumPy meaning and an expansion for each kind of type it accepts.
 
-    The keywords are `pred`, `integer`, `float` and `complex`.
+    The keywords are `pred`, `integer`, `float` and `complex`. `library` names the C function that
+    is sooner for a few f64s, since it can branch and use tables.
     """
     if integer := expansions.pop("integer", None):
         expansions.update(signed=integer, unsigned=integer)
-    op = OPS[opcode] = _Function(meaning, expansions, work, result)
+    op = OPS[opcode] = _Function(meaning, expansions, work, result, library)
     op.opcode, op.family, op.arity = opcode, Family.ELEMENTWISE, arity
     op.is_transcendental = transcendental

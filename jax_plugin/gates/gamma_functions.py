@@ -1,4 +1,4 @@
-"""kiln's own `lgamma` and `digamma`, for all types but f64.
+"""kiln's own `lgamma`, and its `digamma` for all types but f64.
 
 JAX 0.12 expands each into over a thousand ops, except for `cpu`, where it writes a custom call.
 kiln reads that call as one op.
@@ -16,7 +16,8 @@ from jax._src.interpreters import mlir
 def _lower(primitive: Any, for_cpu: Any, usual: Any, ctx: Any, x: Any) -> Any:
     if ctx.module_context.lowering_parameters.for_export:
         return usual.rule(ctx, x)
-    entry = mlir._lowerings[primitive] if ctx.avals_in[0].dtype == np.float64 else for_cpu
+    is_expanded = primitive is lax.digamma_p and ctx.avals_in[0].dtype == np.float64
+    entry = mlir._lowerings[primitive] if is_expanded else for_cpu
     return entry.rule(ctx, x)
 
 

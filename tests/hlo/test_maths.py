@@ -49,7 +49,7 @@ GAMMA_FUNCTIONS = {"lgamma": scipy.special.gammaln, "digamma": scipy.special.dig
 
 def applied(opcode, x):
     b = Builder()
-    result = b.apply(opcode, b.parameter(Shape(dtypes.F32, x.shape)))
+    result = b.apply(opcode, b.parameter(Shape(dtypes.BY_NUMPY[x.dtype], x.shape)))
     return Module(opcode, b.finish("main", result))
 
 
@@ -61,6 +61,33 @@ def test_the_gamma_functions_are_within_an_ulp_even_beside_their_roots(name):
     x = np.concatenate(spread, dtype=np.float32)
     (got,), want = compile_and_run(applied(name, x), [x]), GAMMA_FUNCTIONS[name](np.float64(x))
     assert (np.abs(got - want) <= np.spacing(np.abs(np.float32(want)))).all()
+
+
+def test_lgamma_of_doubles_is_within_an_ulp_even_beside_its_roots():
+    rng = np.random.default_rng(0)
+    beside = np.add.outer([1, 2], rng.normal(size=50) * 1e-9).ravel()
+    x = np.concatenate([rng.uniform(0, 12, 600), 2 ** rng.uniform(-1000, 1000, 200), beside])
+    (got,) = compile_and_run(applied("lgamma", x), [x])
+    with mpmath.workprec(200):
+        errors = [float(abs(mpmath.loggamma(a) - b)) for a, b in zip(x, got, strict=True)]
+    assert (errors <= (4 if ON_GPU else 1) * np.spacing(np.abs(got))).all()
+    x = np.array([0, -3, np.inf, np.nan, 1, 2, -2.5, 1e308])
+    want = [np.inf, np.inf, np.inf, np.nan, 0, 0, -0.05624371649767405, np.inf]
+    np.testing.assert_allclose(compile_and_run(applied("lgamma", x), [x])[0], want, rtol=1e-14)
+
+
+@pytest.mark.parametrize("count", [3, 600])
+def test_a_power_of_doubles_is_right_where_exp_magnifies_most(count):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0.7, 1.42, count)
+    y = rng.uniform(-700, 700, count) / np.log(x)
+    with jax.enable_x64(True):
+        got = np.asarray(lax.pow(x, y))
+        exact = lax.pow(10.0, np.arange(23.0)).tolist()
+    assert ON_GPU or exact == [10**n for n in range(23)]
+    with mpmath.workprec(200):
+        errors = [float(abs(mpmath.power(a, b) / c - 1)) for a, b, c in zip(x, y, got, strict=True)]
+    assert (errors <= (4 if ON_GPU else 0.53) * (np.spacing(got) / got)).all()
 
 
 @pytest.mark.parametrize(
