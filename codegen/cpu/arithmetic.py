@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jax_kiln.codegen.cpu import avx512
+from jax_kiln.codegen.cpu import avx512, division
 from jax_kiln.codegen.kernel.values import Bitcast, Constant, Convert, Library, Primitive, Select
 from jax_kiln.codegen.llvm.writer import Function, literal, scalar_type, vector
 from jax_kiln.hlo.dtypes import F16, F32, DType
@@ -65,9 +65,9 @@ def _primitive(f: Function, value: Primitive, args: Sequence[str], width: int) -
     op, dtype = value.opcode, value.args[-1].dtype
     scalar = scalar_type(dtype)
     type_name = vector(scalar, width)
-    is_small_integer = not dtype.is_float and dtype.bits <= 32
-    if op in ("div", "rem") and is_small_integer and width > 1 and args[1][0] == "%":
-        return _divide_as_floats(f, op, dtype, args, width)
+    is_division = op in ("div", "rem") and not dtype.is_float and width > 1
+    if is_division and (divided := division.divide(f, value, args, width)):
+        return divided
     if op in _INSTRUCTIONS:
         return f.emit(f"{_INSTRUCTIONS[op][_kind(dtype)]} {type_name} {args[0]}, {args[1]}")
     is_extreme = op in ("min", "max") and dtype.is_float
@@ -99,18 +99,6 @@ def _against_constant(f: Function, value: Primitive, args: Sequence[str], width:
     relation = ("ol" if is_max else "og") + ("e" if wins_ties else "t")
     loses = f.emit(f"fcmp {relation} {type_name} {args[0]}, {args[1]}")
     return f.select(loses, type_name, args[1], args[0], width)
-
-
-def _divide_as_floats(f: Function, op: str, dtype: DType, args: Sequence[str], width: int) -> str:
-    """Vector units cannot divide integers, but a double holds a 32-bit quotient exactly enough."""
-    integers = vector(scalar_type(dtype), width)
-    doubles = vector("double", width)
-    sign = "su"[not dtype.is_signed]
-    x, y = (f.emit(f"{sign}itofp {integers} {arg} to {doubles}") for arg in args)
-    quotient = f.emit(f"fpto{sign}i {doubles} {f.emit(f'fdiv {doubles} {x}, {y}')} to {integers}")
-    if op == "div":
-        return quotient
-    return f.emit(f"sub {integers} {args[0]}, {f.emit(f'mul {integers} {quotient}, {args[1]}')}")
 
 
 def _convert(f: Function, name: str, source: DType, dtype: DType, width: int) -> str:

@@ -251,3 +251,24 @@ def test_large_angles_keep_the_bound(name, bound):
     want = getattr(np, name)(x.astype(np.float64))
     error = abs(np.asarray(jax.jit(getattr(lax, name))(x)) - want)
     assert (error / np.spacing(abs(want).astype(np.float32))).max() <= bound
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_division_of_long_integers_by_constants_is_exact(dtype):
+    info, rng = np.iinfo(dtype), np.random.default_rng(0)
+    divisors = [3, 7, 10, 641, 10**9 + 7, 2**32 + 1, 2**62 - 1, info.max // 2 + 2, info.max]
+    divisors += [-3, -(10**12), info.min + 1, info.min] if info.min else []
+    x = rng.integers(info.min, info.max, 200, dtype) >> rng.integers(0, 64, 200).astype(dtype)
+    beside = (n * d + k for d in divisors for n in (0, 1, -1, info.max // d) for k in (-1, 0, 1))
+    edges = [info.min, info.max, *(each for each in beside if info.min <= each <= info.max)]
+    x = np.concatenate([x, np.array(edges, dtype)])
+
+    def divided(x):
+        return [(lax.div(x, dtype(d)), lax.rem(x, dtype(d))) for d in divisors]
+
+    with jax.enable_x64(True):
+        results = jax.jit(divided)(x)
+    for d, (quotients, remainders) in zip(divisors, results, strict=True):
+        want = [abs(n) // abs(d) * (-1 if n * d < 0 else 1) for n in x.tolist()]
+        assert quotients.tolist() == want
+        assert remainders.tolist() == [n - q * d for n, q in zip(x.tolist(), want, strict=True)]
