@@ -18,6 +18,7 @@ _DIGAMMA = [b / (2 * k) for k, b in enumerate(_BERNOULLI, start=1)][::-1]
 _EULER, _ZETA_2, _ZETA_3 = 0.5772156649015329, math.pi**2 / 6, 1.2020569031595942
 _TERMS_AT_2 = Fraction("0.322467033424113218236207583"), Fraction("0.422784335098467139393487910")
 _NEAR_A_ROOT = 2.0**-10
+_LEAST_AFTER_CANCELLING = 1 / 128
 
 
 def _shifted(y: Value) -> tuple[Value, Value, Value]:
@@ -40,27 +41,36 @@ def _stirling_terms(z: Value) -> Value:
     return fma(polynomial(inverse * inverse, _LGAMMA), inverse, math.log(2 * math.pi) / 2 - 0.5)
 
 
+def _steps_to_two(whole: Value, u: Value) -> DoubleWord:
+    """The product that relates gamma(whole + u) to gamma(2 + u). Only 1 + u can be inexact."""
+    is_below, first = whole < 2, u + 1
+    product = DoubleWord(is_below.where(first, 1), is_below.where(u - (first - 1), 0))
+    start, count = is_below.where(u, u + 2), is_below.where(1 - whole, whole - 2)
+    direction = is_below.where(-1, u.like(1))
+    for step in range(_SHIFT):
+        factor = (count > step).where(fma(direction, step, start), 1)
+        product = double_words.multiply(product, factor)
+    return product
+
+
 def _lgamma_of_double(x: Value) -> Value:
     """A small x is moved by whole steps to 2 + u, where the series has the root as a factor."""
     b, is_large, zero = x.builder, x >= _SHIFT, x.like(0)
     whole = b.apply("round", x)
-    product, u = DoubleWord(x.like(1), zero), x - whole
-    for step in range(1, _SHIFT - 1):
-        product = double_words.multiply(product, (whole >= step + 2).where(x - step, 1))
-    # Steps up divide by x, or by x (x + 1). Stirling's series needs the logarithm of x too.
-    is_product, second = (whole >= 2) & ~is_large, (whole < 1).where(x, 0)
-    argument = is_product.where(product.high, fma(x, second, x))
-    lost = is_product.where(product.low, fma(x, second, x - argument))
-    high, low = double_words.log(argument)
+    product = _steps_to_two(whole, u := x - whole)
+    argument = is_large.where(x, product.high)
+    high, low = double_words.log(abs(argument))
     series = DoubleWord(polynomial(u, coefficients.LGAMMA[F64]), zero)
     for term in _TERMS_AT_2:
         series = double_words.horner_step(series, DoubleWord(u, zero), term)
     sign, shifted = (whole < 2).where(-1, x.like(1)), double_words.multiply(series, u)
     total, error = two_sum(shifted.high, sign * high)
-    near = total + fma(sign, fma(lost, 1 / argument, low), error + shifted.low)
+    near = total + fma(sign, fma(product.low, 1 / argument, low), error + shifted.low)
     far = fma(x - 0.5, high - 1, fma(x - 0.5, low, _stirling_terms(argument)))
-    is_ordinary = (x >= float(F64.finfo.tiny)) & (x < math.inf)
-    return b.rarely(~is_ordinary, b.library("lgamma", x), is_large.where(far, near))
+    result = argument.eq(0).where(math.inf, is_large.where(far, near))
+    is_beside_root = (x < 0) & (abs(result) < _LEAST_AFTER_CANCELLING)
+    is_ordinary = (whole > -_SHIFT) & (x < math.inf) & ~is_beside_root
+    return b.rarely(~is_ordinary, b.library("lgamma", x), result)
 
 
 def lgamma(narrow: Value) -> Value:

@@ -66,13 +66,15 @@ def test_the_gamma_functions_are_within_an_ulp_even_beside_their_roots(name):
 def test_lgamma_of_doubles_is_within_an_ulp_even_beside_its_roots():
     rng = np.random.default_rng(0)
     beside = np.add.outer([1, 2], rng.normal(size=50) * 1e-9).ravel()
-    x = np.concatenate([rng.uniform(0, 12, 600), 2 ** rng.uniform(-1000, 1000, 200), beside])
+    x = np.concatenate([rng.uniform(-2, 12, 600), 2 ** rng.uniform(-1000, 1000, 200), beside])
     (got,) = compile_and_run(applied("lgamma", x), [x])
     with mpmath.workprec(200):
-        errors = [float(abs(mpmath.loggamma(a) - b)) for a, b in zip(x, got, strict=True)]
+        errors = [float(abs(mpmath.loggamma(a).real - b)) for a, b in zip(x, got, strict=True)]
     assert (errors <= (4 if ON_GPU else 1) * np.spacing(np.abs(got))).all()
-    x = np.array([0, -3, np.inf, np.nan, 1, 2, -2.5, 1e308])
-    want = [np.inf, np.inf, np.inf, np.nan, 0, 0, -0.05624371649767405, np.inf]
+    x = np.array([0, -3, np.inf, np.nan, 1, 2, 1e308, -2.4570247, *rng.uniform(-12, -2, 200)])
+    with mpmath.workprec(200):
+        want = [np.inf, np.inf, np.inf, np.nan, 0, 0, np.inf]
+        want += [float(mpmath.loggamma(each).real) for each in x[len(want) :]]
     np.testing.assert_allclose(compile_and_run(applied("lgamma", x), [x])[0], want, rtol=1e-14)
 
 
