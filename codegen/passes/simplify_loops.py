@@ -49,7 +49,8 @@ def _is_movable(x: Instruction, is_sure_to_run: bool) -> bool:
 def _worth_hoisting(loop: Instruction, is_sure_to_run: bool, target: Target) -> list[Instruction]:
     """The last real work on each invariant path.
 
-    One that is larger than its inputs must be slower to compute than to read, and fit a budget.
+    One that is larger than its inputs must fit a budget, and be slower to compute than to read, or
+    be a copy that `pack_invariants` asked for.
     """
     body, invariant = loop.called[1], invariant_numbers(loop)
     input_bytes: dict[Instruction, int] = {}
@@ -71,10 +72,9 @@ def _worth_hoisting(loop: Instruction, is_sure_to_run: bool, target: Target) -> 
         if each in needed and each in input_bytes and state_number(body, each) is None:
             nbytes = each.shape.nbytes
             is_small = nbytes <= max(input_bytes[each], 4096)
-            is_slow = nbytes <= room and seconds[each] > _LEAST_GAIN * memory_seconds(
-                target, nbytes
-            )
-            if each.opcode not in _FREE and each.shape.is_array and (is_small or is_slow):
+            is_slow = seconds[each] > _LEAST_GAIN * memory_seconds(target, nbytes)
+            is_wanted = is_small or (nbytes <= room and (is_slow or each.opcode == "copy"))
+            if each.opcode not in _FREE and each.shape.is_array and is_wanted:
                 hoisted.append(each)
                 room -= 0 if is_small else nbytes
             else:

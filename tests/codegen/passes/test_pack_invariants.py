@@ -43,6 +43,16 @@ def test_a_matrix_that_panels_do_not_divide(columns):
     check_against_reference(*recurrence(9, 8, columns=columns), rtol=1e-5)
 
 
+def test_a_transposed_matrix_is_padded_to_whole_vectors_before_the_loop():
+    def steps(x, w):
+        return jax.lax.fori_loop(0, 9, lambda _, x: jnp.tanh(x @ w.T), x)
+
+    module = module_of(steps, np.zeros((5, 204), np.float32), np.zeros((204, 204), np.float32))
+    compile_module(module, cpu_target("avx2"), Options())
+    (loop,) = (x for x in module.entry.instructions if x.opcode == "while")
+    assert (204, 208) in [x.dims for x in loop.shape.leaves()]
+
+
 @pytest.mark.parametrize(
     ("dims", "step", "stored"),
     [
