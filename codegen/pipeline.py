@@ -45,6 +45,12 @@ def _has_loops_and_products(module: Module, present: Collection[str]) -> bool:
     return "while" in present and ("dot" in present or "convolution" in present)
 
 
+def _has_stacking_loops(module: Module, present: Collection[str]) -> bool:
+    return "while" in present and any(
+        x in present for x in ("dynamic-slice", "dynamic-update-slice")
+    )
+
+
 def _has_donors(module: Module, present: Collection[str]) -> bool:
     return bool(module.donors)
 
@@ -102,6 +108,7 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         Pass("flatten_tuples"),
         Pass("remove_empty_arrays"),
         Pass("simplify"),
+        Pass("unstack_invariants", _has_stacking_loops),
         Pass("find_scans", on_gpu, target=target),
         Pass("merge_concatenates", _has("concatenate")),
         Pass("narrow_results", on_gpu, target=target),

@@ -30,7 +30,7 @@ def _is_filled_in(x: Instruction) -> bool:
     return x.opcode == "iota" or splat_value(x) is not None
 
 
-def _is_movable(x: Instruction, is_sure_to_run: bool) -> bool:
+def is_movable(x: Instruction, is_sure_to_run: bool) -> bool:
     """Work that might fail or never end moves only out of a loop that would have done it."""
     if x.after or x.has_side_effect:
         return False
@@ -41,7 +41,7 @@ def _is_movable(x: Instruction, is_sure_to_run: bool) -> bool:
         inside = (each for callee in x.called for each in callee.instructions)
         ends = is_sure_to_run or x.opcode == "conditional" or "trips" in x.attrs
         return ends and all(
-            y.opcode == "parameter" or _is_movable(y, is_sure_to_run) for y in inside
+            y.opcode == "parameter" or is_movable(y, is_sure_to_run) for y in inside
         )
     return OPS[x.opcode].family is not Family.HOST or x.opcode in ("tuple", "get-tuple-element")
 
@@ -58,7 +58,7 @@ def _worth_hoisting(loop: Instruction, is_sure_to_run: bool, target: Target) -> 
     for each in body.instructions:
         if state_number(body, each) in invariant or each.opcode == "constant":
             input_bytes[each] = each.shape.nbytes
-        elif all(x in input_bytes for x in each.operands) and _is_movable(each, is_sure_to_run):
+        elif all(x in input_bytes for x in each.operands) and is_movable(each, is_sure_to_run):
             input_bytes[each] = sum(input_bytes[x] for x in each.operands)
             is_opaque = each.opcode in ("custom-call", "while", "conditional")
             own = math.inf if is_opaque else work_seconds(target, each) if each.shape.nbytes else 0
@@ -82,7 +82,7 @@ def _worth_hoisting(loop: Instruction, is_sure_to_run: bool, target: Target) -> 
     return hoisted
 
 
-def _copy_chain(b: Builder, x: Instruction, known: dict[Instruction, Instruction]) -> Instruction:
+def copy_chain(b: Builder, x: Instruction, known: dict[Instruction, Instruction]) -> Instruction:
     for each in post_order([x], lambda each: () if each in known else each.operands):
         if each not in known:
             known[each] = b.append(each.clone([known[operand] for operand in each.operands]))
@@ -107,7 +107,7 @@ def _simplify(b: Builder, loop: Instruction, target: Target) -> Instruction | No
     kept = [n for n, x in enumerate(state) if n not in invariant or not _is_filled_in(x)]
     places = {old: new for new, old in enumerate(kept)}
     extras = {each: len(kept) + n for n, each in enumerate(hoisted)}
-    start = b.tuple([*(state[n] for n in kept), *(_copy_chain(b, x, outside) for x in hoisted)])
+    start = b.tuple([*(state[n] for n in kept), *(copy_chain(b, x, outside) for x in hoisted)])
 
     for callee in (condition, body):
         (parameter,) = callee.parameters
@@ -126,7 +126,7 @@ def _simplify(b: Builder, loop: Instruction, target: Target) -> Instruction | No
                 return None
             if n in places:
                 return inner.element(parameter, places[n])
-            return _copy_chain(inner, state[n], {})
+            return copy_chain(inner, state[n], {})
 
         callee.instructions.remove(parameter)
         callee.instructions.insert(0, parameter)

@@ -1,0 +1,124 @@
+"""Keeps one copy of what a loop stacks the same at every step.
+
+JAX's gradient of a scan saves whatever its body made from the weights, such as `w.T`, once for
+each step. Such a stack is a broadcast, and a loop that reads slices of it needs only the one.
+"""
+
+from jax_kiln.codegen.analysis.loop_state import invariant_numbers, state_number, trips_of
+from jax_kiln.codegen.analysis.splats import splat_value
+from jax_kiln.codegen.passes.simplify import simplify
+from jax_kiln.codegen.passes.simplify_loops import copy_chain, is_movable
+from jax_kiln.hlo.builder import Builder, remove_dead_code, rewrite, rewrite_all
+from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.shape import tuple_shape
+
+
+def _readers(computation: Computation) -> dict[int, list[Instruction]]:
+    """Of each element of the state."""
+    users, readers = computation.users(), dict[int, list[Instruction]]()
+    for x in computation.instructions:
+        if (number := state_number(computation, x)) is not None:
+            readers.setdefault(number, []).extend(users[x])
+    return readers
+
+
+def _as_line(loop: Instruction, x: Instruction) -> tuple[int, int] | None:
+    """An index's value in the first trip, and what each trip adds to it."""
+    body = loop.called[1]
+    if (constant := splat_value(x)) is not None:
+        return int(constant), 0
+    if (number := state_number(body, x)) is not None:
+        start, following = splat_value(loop.operands[0].operands[number]), body.results[number]
+        counts = following.opcode == "add" and following.operands[0] is x
+        step = splat_value(following.operands[1]) if counts else None
+        return None if start is None or step is None else (int(start), int(step))
+    if x.opcode in ("add", "subtract") and (constant := splat_value(x.operands[1])) is not None:
+        line, sign = _as_line(loop, x.operands[0]), 1 if x.opcode == "add" else -1
+        return line and (line[0] + sign * int(constant), line[1])
+    if x.opcode == "subtract" and (constant := splat_value(x.operands[0])) is not None:
+        line = _as_line(loop, x.operands[1])
+        return line and (int(constant) - line[0], -line[1])
+    return None
+
+
+def _fills_stack(loop: Instruction, update: Instruction, trips: int) -> bool:
+    """Whether the trips write each of its slices whole."""
+    stack, part, *starts = update.operands
+    if not starts or stack.dims != (trips, *part.dims[1:]) or part.dims[0] != 1:
+        return False
+    fits = trips <= starts[0].dtype.highest
+    return fits and _as_line(loop, starts[0]) in ((0, 1), (trips - 1, -1))
+
+
+def _as_broadcasts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
+    """The stacks that the loop need not write, and no longer does."""
+    (condition, body), state = loop.called, loop.operands[0].operands
+    if not (trips := trips_of(loop)):
+        return {}
+    invariant, users, readers = invariant_numbers(loop), body.users(), _readers(body)
+    outside = {x: state[n] for x in body.instructions if (n := state_number(body, x)) in invariant}
+    same, stacks, tested = set(outside), {}, _readers(condition)
+    for x in body.instructions:
+        if x.opcode != "parameter" and same.issuperset(x.operands) and is_movable(x, True):
+            same.add(x)
+    for number, x in enumerate(body.results):
+        if x.opcode != "dynamic-update-slice" or state_number(body, x.operands[0]) != number:
+            continue
+        is_only_written = readers[number] == [x] and users[x] == [body.root]
+        is_only_written &= number not in tested and body.results.count(x) == 1
+        if is_only_written and x.operands[1] in same and _fills_stack(loop, x, trips):
+            part = b.reshape(copy_chain(b, x.operands[1], outside), x.dims[1:])
+            stacks[number] = b.broadcast(part, x.dims, range(1, x.shape.rank))
+    for number in stacks:
+        body.root.operands[number] = body.results[number].operands[0]
+    remove_dead_code(body)
+    return stacks
+
+
+def _repeated_part(x: Instruction) -> Instruction | None:
+    if x.opcode == "get-tuple-element" and x.operands[0].opcode == "tuple":
+        x = x.operands[0].operands[x["index"]]
+    if x.opcode != "broadcast" or x["dimensions"] != tuple(range(1, x.shape.rank)):
+        return None
+    return x.operands[0] if x.operands[0].dims == x.dims[1:] != () else None
+
+
+def _with_single_parts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
+    """The stacks in whose place the loop now carries one slice."""
+    (condition, body), state = loop.called, list(loop.operands[0].operands)
+    readers, tested, stacks = _readers(body), _readers(condition), {}
+    for number in sorted(invariant_numbers(loop) - tested.keys()):
+        if (part := _repeated_part(state[number])) and body.results.count(body.results[number]) < 2:
+            slices = [x for x in readers[number] if x is not body.root]
+            if slices and all(x.opcode == "dynamic-slice" for x in slices):
+                if all(x.dims == (1, *part.dims) for x in slices):
+                    stacks[number], state[number] = state[number], part
+    if not stacks:
+        return {}
+    loop.operands = [b.tuple(state)]
+    loop.shape = body.root.shape = tuple_shape(x.shape for x in state)
+    condition.parameters[0].shape = body.parameters[0].shape = loop.shape
+
+    def read(b: Builder, x: Instruction) -> Instruction | None:
+        if (number := state_number(body, x)) in stacks:
+            x.shape = state[number].shape
+        is_slice = x.opcode == "dynamic-slice" and state_number(body, x.operands[0]) in stacks
+        return b.reshape(x.operands[0], x.dims) if is_slice else None
+
+    rewrite(body, read)
+    return stacks
+
+
+def _unstack(b: Builder, loop: Instruction) -> Instruction | None:
+    if loop.opcode != "while":
+        return None
+    if not (stacks := _with_single_parts(b, loop) | _as_broadcasts(b, loop)):
+        return None
+    results = b.unpack(b.append(loop.clone(loop.operands)))
+    return b.tuple([stacks.get(number, x) for number, x in enumerate(results)])
+
+
+def unstack_invariants(module: Module) -> bool:
+    if is_changed := rewrite_all(module, _unstack, ["while"]):
+        simplify(module)
+    return is_changed
