@@ -16,7 +16,6 @@ from jax_kiln.hlo.ops import OPS
 
 _FEWEST_TRIPS = 8
 _MOST_ROWS = 96  # With more on the other side, packing is a small part of the product.
-_FEW_ROWS = 16  # So few read a matrix where it lies, if its rows run across the panels.
 _MOST_BYTES = 16 << 20  # For each loop. A large model's weights must not be held twice.
 _LONG_ROW = 8  # Vectors. Beside so many, the end of a row costs little.
 
@@ -95,9 +94,7 @@ def _pack(loop: Instruction, target: VectorTarget) -> bool:
                 source is matrix and inner == (0,) and (columns > width or not columns % lanes)
             )
             rows = x.shape.size // columns
-            if rows > _MOST_ROWS or (
-                columns % width and (is_ready or rows > min(_FEW_ROWS, columns))
-            ):
+            if rows > _MOST_ROWS or (columns % width and (is_ready or rows > columns)):
                 continue
             if (way := (matrix, inner[0], width)) not in copies and nbytes <= room:
                 copies[way], room = _packed(b, *way, lanes), room - nbytes
