@@ -39,6 +39,8 @@ _FREE = (*_GENERATED, "reshape", "transpose", "slice", "reverse", "dynamic-slice
 
 _NEEDED = "it must be in memory: it is a result, or control flow, a call or an update reads it"
 
+Masks = dict[Instruction, int]
+
 
 class _Weight(NamedTuple):
     """The cost of computing an instruction from what is likely to be in memory."""
@@ -96,6 +98,7 @@ class Planner:
         self.pinned |= {x for x in computation.instructions if x.has_side_effect}
         self.root = computation.root
         self.weights = self._weigh(computation)
+        self.bits, self.sources = _overwritten_sources(computation)
         for instruction in reversed(computation.instructions):
             interrupts.check()
             self._place(instruction)
@@ -397,21 +400,25 @@ class Planner:
 
     def _protect_updated_operands(self, x: Instruction, group: Group) -> None:
         """An update in place must not read what it overwrites, so those are stored first."""
-        count = OPS[x.opcode].updated_operands(x)
-        updated = x.operands[:count]
-        stored = [each for each in updated if each.opcode not in _GENERATED]
-        for operand in x.operands if count else ():
-            if operand in updated or _may_read(operand, stored):
+        updated = _updated_by(x)
+        overwritten = sum({self.bits.get(each, 0) for each in updated})
+        for operand in x.operands if updated else ():
+            if operand in updated or self.sources.get(operand, 0) & overwritten:
                 self.readers[operand].append(group)
 
 
-def _may_read(x: Instruction, arrays: list[Instruction], patience: int = 200) -> bool:
-    seen, pending = {x}, [x]
-    while pending and len(seen) < patience:
-        top = pending.pop()
-        if top in arrays:
-            return True
-        if _is_fusible(top) and OPS[top.opcode].family is not Family.WHOLE:
-            pending += [operand for operand in top.operands if operand not in seen]
-            seen.update(top.operands)
-    return False
+def _updated_by(x: Instruction) -> list[Instruction]:
+    return x.operands[: OPS[x.opcode].updated_operands(x)]
+
+
+def _overwritten_sources(computation: Computation) -> tuple[Masks, Masks]:
+    """A bit for each array that is updated in place, and those that each value may read."""
+    arrays = (y for x in computation.instructions for y in _updated_by(x))
+    stored = dict.fromkeys(x for x in arrays if x.opcode not in _GENERATED)
+    bits, sources = {x: 1 << n for n, x in enumerate(stored)}, Masks()
+    for x in computation.instructions if bits else ():
+        sources[x] = bits.get(x, 0)
+        if _is_fusible(x) and OPS[x.opcode].family is not Family.WHOLE:
+            for operand in x.operands:
+                sources[x] |= sources[operand]
+    return bits, sources

@@ -348,3 +348,17 @@ def test_many_long_columns_are_stacked_as_rows(dims, count, along):
     optimized(module, TARGET)
     assert [x["dimension"] for x in module.instructions() if x.opcode == "concatenate"] == [along]
     check_against_reference(module_of(features, f32(*dims)))
+
+
+def test_flipping_one_spin_by_its_neighbours_does_not_copy_the_lattice():
+    def step(spins, key):
+        at = jax.random.randint(key, (), 0, len(spins))
+        flips = jax.random.uniform(key) < jnp.exp(-spins[at] * spins[at - 1])
+        return spins.at[at].multiply(jnp.where(flips, -1, 1)), None
+
+    def sweep(spins, keys):
+        return lax.scan(step, spins, keys)[0]
+
+    keys = jax.ShapeDtypeStruct((100, 2), np.uint32)
+    small, large = (instructions(sweep, f32(n), keys) for n in (1000, 100_000))
+    assert large - small < 100_000
