@@ -51,10 +51,6 @@ def _has_stacking_loops(module: Module, present: Collection[str]) -> bool:
     )
 
 
-def _has_updates_in_loops(module: Module, present: Collection[str]) -> bool:
-    return "while" in present and _UPDATES(module, present)
-
-
 def _has_donors(module: Module, present: Collection[str]) -> bool:
     return bool(module.donors)
 
@@ -113,7 +109,7 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         Pass("remove_empty_arrays"),
         Pass("simplify"),
         Pass("unstack_invariants", _has_stacking_loops),
-        Pass("accumulate_in_place", _has_updates_in_loops),
+        Pass("accumulate_in_place", _has_all("while", "add")),
         Pass("find_scans", on_gpu, target=target),
         Pass("merge_concatenates", _has("concatenate")),
         Pass("narrow_results", on_gpu, target=target),

@@ -14,6 +14,7 @@ from jax_kiln.codegen.expansions.atomic_scatters import is_atomic
 from jax_kiln.codegen.expansions.factors import is_narrowing
 from jax_kiln.codegen.fusion.demands import Demand, Probe
 from jax_kiln.codegen.fusion.groups import Group
+from jax_kiln.codegen.fusion.overwrites import Overwrites
 from jax_kiln.codegen.kernel.lowering import without_reshapes, writes_own_loops
 from jax_kiln.codegen.kernel.values import Axis, mask_of, terms, varying, volume
 from jax_kiln.codegen.target import Target, TileTarget
@@ -39,8 +40,6 @@ _FREE = (*_GENERATED, "reshape", "transpose", "slice", "reverse", "dynamic-slice
 
 _NEEDED = "it must be in memory: it is a result, or control flow, a call or an update reads it"
 
-Masks = dict[Instruction, int]
-
 
 class _Weight(NamedTuple):
     """The cost of computing an instruction from what is likely to be in memory."""
@@ -50,6 +49,10 @@ class _Weight(NamedTuple):
     input_bytes: float
     follows_product: bool
     """Whether it could be the epilogue of a tiled product."""
+
+
+def _passes_reads_on(x: Instruction) -> bool:
+    return _is_fusible(x) and OPS[x.opcode].family is not Family.WHOLE
 
 
 def _subject(x: Instruction) -> Instruction:
@@ -98,7 +101,7 @@ class Planner:
         self.pinned |= {x for x in computation.instructions if x.has_side_effect}
         self.root = computation.root
         self.weights = self._weigh(computation)
-        self.bits, self.sources = _overwritten_sources(computation)
+        self.overwrites = Overwrites(computation, _passes_reads_on, _GENERATED)
         for instruction in reversed(computation.instructions):
             interrupts.check()
             self._place(instruction)
@@ -269,6 +272,8 @@ class Planner:
         has_few_pieces = x.opcode == "concatenate" and len(x.operands) <= _MOST_INLINED_PIECES
         if writes_own_loops(x) and not has_few_pieces:
             return "it has loops of its own"
+        if self.overwrites.is_too_late(x, (y for each in demands for y in each.group.results)):
+            return "its user runs after the array that it reads has been updated in place"
         code_size, is_long_fold = _code_size(subject), self._is_long_fold(subject)
         for demand in demands:
             if x.operands and self._is_too_deep(x, demand):
@@ -400,25 +405,5 @@ class Planner:
 
     def _protect_updated_operands(self, x: Instruction, group: Group) -> None:
         """An update in place must not read what it overwrites, so those are stored first."""
-        updated = _updated_by(x)
-        overwritten = sum({self.bits.get(each, 0) for each in updated})
-        for operand in x.operands if updated else ():
-            if operand in updated or self.sources.get(operand, 0) & overwritten:
-                self.readers[operand].append(group)
-
-
-def _updated_by(x: Instruction) -> list[Instruction]:
-    return x.operands[: OPS[x.opcode].updated_operands(x)]
-
-
-def _overwritten_sources(computation: Computation) -> tuple[Masks, Masks]:
-    """A bit for each array that is updated in place, and those that each value may read."""
-    arrays = (y for x in computation.instructions for y in _updated_by(x))
-    stored = dict.fromkeys(x for x in arrays if x.opcode not in _GENERATED)
-    bits, sources = {x: 1 << n for n, x in enumerate(stored)}, Masks()
-    for x in computation.instructions if bits else ():
-        sources[x] = bits.get(x, 0)
-        if _is_fusible(x) and OPS[x.opcode].family is not Family.WHOLE:
-            for operand in x.operands:
-                sources[x] |= sources[operand]
-    return bits, sources
+        for operand in self.overwrites.at_risk(x):
+            self.readers[operand].append(group)

@@ -4,6 +4,9 @@ JAX's gradient of a scan saves whatever its body made from the weights, such as 
 each step. Such a stack is a broadcast, and a loop that reads slices of it needs only the one.
 """
 
+import functools
+from collections.abc import Callable
+
 from jax_kiln.codegen.analysis.loop_state import invariant_numbers, state_number, trips_of
 from jax_kiln.codegen.analysis.splats import splat_value
 from jax_kiln.codegen.passes.simplify import simplify
@@ -11,6 +14,9 @@ from jax_kiln.codegen.passes.simplify_loops import copy_chain, is_movable
 from jax_kiln.hlo.builder import Builder, remove_dead_code, rewrite, rewrite_all
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.shape import tuple_shape
+
+Change = Callable[[Builder, Instruction], dict[int, Instruction]]
+"""Changes a loop, and gives what now stands for some of its results."""
 
 
 def _readers(computation: Computation) -> dict[int, list[Instruction]]:
@@ -75,24 +81,22 @@ def _as_broadcasts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
     return stacks
 
 
-def _repeated_part(x: Instruction) -> Instruction | None:
-    if x.opcode == "get-tuple-element" and x.operands[0].opcode == "tuple":
-        x = x.operands[0].operands[x["index"]]
-    if x.opcode != "broadcast" or x["dimensions"] != tuple(range(1, x.shape.rank)):
-        return None
-    return x.operands[0] if x.operands[0].dims == x.dims[1:] != () else None
+def _repeats_one_slice(x: Instruction) -> bool:
+    return x.opcode == "broadcast" and min(x["dimensions"], default=0) > 0
 
 
 def _with_single_parts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
-    """The stacks in whose place the loop now carries one slice."""
+    """The stacks in whose place the loop now carries what they repeat."""
     (condition, body), state = loop.called, list(loop.operands[0].operands)
     readers, tested, stacks = _readers(body), _readers(condition), {}
     for number in sorted(invariant_numbers(loop) - tested.keys()):
-        if (part := _repeated_part(state[number])) and body.results.count(body.results[number]) < 2:
+        if (
+            _repeats_one_slice(stack := state[number])
+            and body.results.count(body.results[number]) < 2
+        ):
             slices = [x for x in readers[number] if x is not body.root]
-            if slices and all(x.opcode == "dynamic-slice" for x in slices):
-                if all(x.dims == (1, *part.dims) for x in slices):
-                    stacks[number], state[number] = state[number], part
+            if {(x.opcode, x.dims) for x in slices} == {("dynamic-slice", (1, *stack.dims[1:]))}:
+                stacks[number], state[number] = stack, stack.operands[0]
     if not stacks:
         return {}
     loop.operands = [b.tuple(state)]
@@ -102,23 +106,27 @@ def _with_single_parts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
     def read(b: Builder, x: Instruction) -> Instruction | None:
         if (number := state_number(body, x)) in stacks:
             x.shape = state[number].shape
-        is_slice = x.opcode == "dynamic-slice" and state_number(body, x.operands[0]) in stacks
-        return b.reshape(x.operands[0], x.dims) if is_slice else None
+        if x.opcode == "dynamic-slice" and (number := state_number(body, x.operands[0])) in stacks:
+            kept = [dim - 1 for dim in stacks[number]["dimensions"]]
+            return b.reshape(b.broadcast(x.operands[0], x.dims[1:], kept), x.dims)
+        return None
 
     rewrite(body, read)
     return stacks
 
 
-def _unstack(b: Builder, loop: Instruction) -> Instruction | None:
-    if loop.opcode != "while":
-        return None
-    if not (stacks := _with_single_parts(b, loop) | _as_broadcasts(b, loop)):
+def _unstack(change: Change, b: Builder, loop: Instruction) -> Instruction | None:
+    if loop.opcode != "while" or not (stacks := change(b, loop)):
         return None
     results = b.unpack(b.append(loop.clone(loop.operands)))
     return b.tuple([stacks.get(number, x) for number, x in enumerate(results)])
 
 
 def unstack_invariants(module: Module) -> bool:
-    if is_changed := rewrite_all(module, _unstack, ["while"]):
-        simplify(module)
+    """Each round gets through one level of a nest of loops."""
+    is_changed = False
+    for change in (_as_broadcasts, _with_single_parts):
+        while rewrite_all(module, functools.partial(_unstack, change), ["while"]):
+            simplify(module)
+            is_changed = True
     return is_changed

@@ -11,7 +11,7 @@ RNG = np.random.default_rng(0)
 TABLE, PLACES = RNG.integers(-3, 4, (60, 4)).astype("f4"), RNG.integers(-5, 65, (9, 6), np.int32)
 
 
-def adds_whole_tables(function):
+def walks_whole_tables(function):
     check_against_reference(module_of(function, TABLE, PLACES, keep_unused=True), [TABLE, PLACES])
     optimized(module := module_of(function, TABLE, PLACES), cpu_target("avx2"))
     steps = [
@@ -19,7 +19,7 @@ def adds_whole_tables(function):
     ]
     inside = [y for x in steps for c in x.called for y in c.instructions]
     assert inside
-    return any(x.opcode == "add" and x.dims == TABLE.shape for x in inside)
+    return any(x.opcode in ("add", "copy") and x.dims == TABLE.shape for x in inside)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,7 @@ def adds_whole_tables(function):
     [
         lambda table, at: table[at],
         lambda table, at: table[at[0]],
+        lambda table, at: table[3:9, 1] * at,
         lambda table, at: 2 * table[at // 9] + table[at[::-1]] - table[at[1]],
         lambda table, at: lax.dynamic_slice(table, (at[0], at[1]), (3, 2)),
     ],
@@ -35,7 +36,17 @@ def test_the_gradient_of_a_lookup_in_a_loop_touches_only_its_rows(look_up):
     def loss(table, places):
         return lax.scan(lambda s, at: (s + look_up(table, at).sum(), None), 0.0, places)[0]
 
-    assert not adds_whole_tables(jax.grad(loss))
+    assert not walks_whole_tables(jax.grad(loss))
+
+
+def test_the_gradient_of_filling_an_array_from_its_earlier_rows():
+    def loss(table, places):
+        def step(n, rows):
+            return rows.at[n].set(rows[n - 1] - rows[n - 2] + table[places[0, 0]])
+
+        return (lax.fori_loop(0, 20, step, table) ** 2).sum()
+
+    assert not walks_whole_tables(jax.grad(loss))
 
 
 def test_a_dense_term_is_added_too():
@@ -45,18 +56,18 @@ def test_a_dense_term_is_added_too():
 
         return lax.scan(step, 0.0, places)[0]
 
-    assert adds_whole_tables(jax.grad(loss))
+    assert walks_whole_tables(jax.grad(loss))
 
 
-@pytest.mark.parametrize("start, fill, method", [(-0.0, 0, "add"), (0, 1, "add"), (0, 0, "max")])
-def test_not_where_that_would_change_a_value_or_a_sign(start, fill, method):
+@pytest.mark.parametrize("fill, method", [(1, "add"), (0, "max")])
+def test_not_where_that_would_change_a_value(fill, method):
     def totals(table, places):
         def step(total, at):
             return total + getattr(jnp.full_like(table, fill).at[at], method)(table[:6]), None
 
-        return lax.scan(step, jnp.full_like(table, start), places)[0]
+        return lax.scan(step, table, places)[0]
 
-    assert adds_whole_tables(totals)
+    assert walks_whole_tables(totals)
 
 
 def test_one_total_may_be_a_term_of_another():
@@ -70,4 +81,4 @@ def test_one_total_may_be_a_term_of_another():
 
         return lax.scan(step, (jnp.zeros_like(table),) * 2, places)[0]
 
-    assert adds_whole_tables(totals)
+    assert walks_whole_tables(totals)

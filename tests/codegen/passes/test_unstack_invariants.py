@@ -17,7 +17,7 @@ def has_stack(function):
     optimized(module := module_of(function, W, XS), cpu_target("avx2"))
     loops = [x for x in module.instructions() if x.opcode == "while"]
     assert loops
-    return any(x.dims == (STEPS, 6, 6) for loop in loops for x in loop.shape.leaves())
+    return any(x.dims[-3:] == (STEPS, 6, 6) for loop in loops for x in loop.shape.leaves())
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -32,6 +32,16 @@ def test_a_stack_of_one_matrix_goes_from_one_loop_to_the_next_as_that_matrix(rev
 def test_the_gradient_of_a_scan_keeps_one_transpose():
     def loss(w, xs):
         return lax.scan(lambda h, x: (jnp.maximum(h @ w.T, x), None), xs[0], xs)[0].sum()
+
+    assert not has_stack(jax.grad(loss))
+
+
+def test_so_does_that_of_a_scan_in_a_scan():
+    def loss(w, xs):
+        def inner(h, _):
+            return lax.scan(lambda h, x: (jnp.maximum(h @ w.T / 2, x), None), h, xs)
+
+        return lax.scan(inner, xs[0], length=3)[0].sum()
 
     assert not has_stack(jax.grad(loss))
 
