@@ -66,6 +66,8 @@ def main() -> None:
         os.environ.update(JAX_PLATFORMS="kiln", KILN_CACHE=store)
         # Otherwise a peer's large results are fresh pages, and their faults are what is timed.
         os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 32))
+        os.environ.pop("OPENBLAS_CORETYPE", None)  # It can keep NumPy from its best kernels.
+        os.environ.pop("OPENBLAS_L2_SIZE", None)
         for name in names:
             seconds = _seconds(name, workers)
             own, best = seconds.pop("kiln"), min(seconds, key=seconds.__getitem__)
