@@ -51,6 +51,11 @@ def _has_stacking_loops(module: Module, present: Collection[str]) -> bool:
     )
 
 
+def _has_counted_loops_of_large_arrays(module: Module, present: Collection[str]) -> bool:
+    loops = (x for x in module.host_instructions() if "trips" in x.attrs)
+    return "while" in present and any(x.shape.nbytes >= 1 << 16 for x in loops)
+
+
 def _has_donors(module: Module, present: Collection[str]) -> bool:
     return bool(module.donors)
 
@@ -139,6 +144,7 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         Pass("add_checks", _given(options.check), is_wanted=options.check, folder=dump.folder),
         Pass("optimize_grids", _has("grid"), target=target),
         Pass("schedule"),
+        Pass("tile_time", _has_counted_loops_of_large_arrays, target=target, policy=policy),
         Pass(
             "overlap_transfers", _has(*TRANSFERS), seconds=timer, extra_bytes=options.overlap_bytes
         ),

@@ -112,6 +112,8 @@ class VectorTarget(Target):
     registers: int
     """How many vector registers there are."""
     l1_bytes: int
+    shared_cache_bytes: int
+    """Of the last level, as far as it is much faster than memory."""
     table_bytes: int = 0
     """Up to this size, permuting registers looks up a table sooner than a gather does."""
 

@@ -17,6 +17,7 @@ from jax_kiln.support.records import record
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _MOST_BLOCKS = 18
+_LARGEST_FAST_CACHE = 32 << 20  # A larger one is spread over a mesh that other machines use too.
 _NAMED = {
     "avx2": ("x86_64-unknown-linux-gnu", "x86-64-v3", _AVX2),
     "avx512": ("x86_64-unknown-linux-gnu", "x86-64-v4", _AVX512),
@@ -109,9 +110,9 @@ def cpu_target(name: str = "native") -> CpuTarget:
     if is_arm:  # A core's name would bring SVE, which a hypervisor may have hidden.
         processor = "generic"
     lanes = 16 if set(_AVX512) <= set(features) else 8 if "avx2" in features else 4
-    l1_bytes, l2_bytes = (
+    l1_bytes, l2_bytes, l3_bytes = (
         machine.NEOVERSE_CACHE_BYTES[n] if name == "aarch64" else machine.cache_bytes(n)
-        for n in (1, 2)
+        for n in (1, 2, 3)
     )
     return CpuTarget(
         name=name,
@@ -139,5 +140,6 @@ def cpu_target(name: str = "native") -> CpuTarget:
         lacks=() if name in _NAMED else host_features(present=False),
         registers=32 if is_arm or lanes == 16 else 16,
         l1_bytes=l1_bytes,
+        shared_cache_bytes=min(l3_bytes, _LARGEST_FAST_CACHE),
         table_bytes=256 if lanes == 16 else 0,
     )

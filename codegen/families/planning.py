@@ -24,6 +24,7 @@ from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.grids import GridKernel, lower_grid
 from jax_kiln.codegen.loops.ir import LoopProgram
 from jax_kiln.codegen.loops.lowering import LoopKernel, loop_in, lower_loop
+from jax_kiln.codegen.loops.stencils import StencilKernel, lower_stencil
 from jax_kiln.codegen.target import Target, TileTarget, VectorTarget
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops.grids import grid_in
@@ -68,7 +69,8 @@ FAMILIES: list[tuple[str, type[Target], type[Value]]] = [
 ]
 """Each module here, with the kind of target and of value without which it is not even imported.
 
-A nest gets the first that matches, and the last two leave none. A loop gets `recurrence`.
+A nest gets the first that matches, and the last two leave none. A loop gets `recurrence`, or
+`wavefront` if it is tiled in time.
 """
 
 
@@ -94,6 +96,8 @@ def _first_match(nest: Nest, target: Target) -> tuple[Family, Any]:
 def _recognised(kernel: Kernel, target: Target) -> Iterator[tuple[Family, Any]]:
     if isinstance(kernel, GridKernel):
         yield (grid := _family("grid")), grid.match(kernel, target)
+    if isinstance(kernel, StencilKernel):
+        yield (wavefront := _family("wavefront")), wavefront.match(kernel, target)
     if isinstance(kernel, LoopKernel):
         yield (recurrence := _family("recurrence")), recurrence.match(kernel.program, target)
     for nest in kernel.nests:
@@ -109,8 +113,9 @@ def lower_fusion(fusion: Instruction, target: Target) -> Kernel:
         return lower_joined(fusion, parts, target)
     if programs := grid_in(fusion):
         return lower_grid(fusion, programs, target)
-    loop = loop_in(fusion)
-    return lower_loop(fusion, loop, target) if loop else lower(fusion, target)
+    if loop := loop_in(fusion):
+        return (lower_stencil if "wavefront" in loop.attrs else lower_loop)(fusion, loop, target)
+    return lower(fusion, target)
 
 
 def candidates(kernel: Kernel, target: Target) -> list[list[str]]:

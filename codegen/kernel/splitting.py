@@ -47,6 +47,12 @@ def _part(nest: Nest, axis: Value, start: int, stop: int) -> Nest:
     return Nest(part.grid, [x for store in part.stores for x in store.unless_known()])
 
 
+def split_along(nest: Nest, axis: Value) -> list[Nest]:
+    """A part between each two seams of `axis`."""
+    parts = (_part(nest, axis, *span) for span in itertools.pairwise(_seams(nest, axis)))
+    return [part for part in parts if part.stores]
+
+
 def split_at_seams(nest: Nest, most: int = _MOST_PARTS) -> list[Nest]:
     folds = only(Fold, nest.values)
     if nest.serial or len(only(Reduce, folds)) < len(folds) or not only(Within, nest.values):
@@ -54,11 +60,11 @@ def split_at_seams(nest: Nest, most: int = _MOST_PARTS) -> list[Nest]:
     if (work := _work(nest)) < _LEAST_WORK:
         return [nest]
     for axis in nest.grid:
-        spans = list(itertools.pairwise(_seams(nest, axis)))
+        spans = len(_seams(nest, axis)) - 1
         is_folded = any(axis in fold.axes for fold in folds)
-        is_short = axis is nest.grid[-1] and axis.extent < _SHORTEST_ROW * len(spans)
-        if 1 < len(spans) <= most and not is_folded and not is_short:
-            parts = [part for span in spans if (part := _part(nest, axis, *span)).stores]
+        is_short = axis is nest.grid[-1] and axis.extent < _SHORTEST_ROW * spans
+        if 1 < spans <= most and not is_folded and not is_short:
+            parts = split_along(nest, axis)
             largest = max(parts, key=_work)  # Its masks may go only with the next axis's seams.
             finer = split_at_seams(largest, most + 1 - len(parts))
             parts = [*(part for part in parts if part is not largest), *finer]

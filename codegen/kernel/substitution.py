@@ -27,6 +27,8 @@ from jax_kiln.hlo.scalar import Index, Value
 
 AxisMap = Callable[[Index], Index]
 Rule = Callable[[Value], Value]
+Placing = Callable[[int, Value], tuple[int, Value]]
+"""From the buffer and offset of a load or store, to its new ones."""
 
 
 def builder_of(value: Value) -> ValueBuilder:
@@ -122,3 +124,19 @@ def replace_axes(nest: Nest, axes: Mapping[Value, tuple[Value, Index]]) -> Nest:
         return varying(dict.fromkeys(listed))
 
     return substitute_nest(nest, {axis: index for axis, (index, _) in axes.items()}, new_axes)
+
+
+def moving(place: Placing) -> Rule:
+    def moved(x: Value) -> Value:
+        if not isinstance(x, Load):
+            return x
+        buffer, offset = place(x.buffer, x.offset)
+        return builder_of(x).load(buffer, x.dtype, offset, x.mask, x.pinned)
+
+    return moved
+
+
+def move_accesses(nest: Nest, place: Placing) -> Nest:
+    nest = substitute_nest(nest, {}, rule=moving(place))
+    stores = [Store(*place(x.buffer, x.offset), x.values, x.mask) for x in nest.stores]
+    return Nest(nest.grid, stores, nest.serial)

@@ -17,7 +17,7 @@ from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, rewrite
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 
-_WHOLE_ROWS = ("argsort", "eliminate", "fft-rows", "grid", "merge-pairs", "sort-keys", "sort-rows")
+_WHOLE_KERNELS = "argsort eliminate fft-rows grid merge-pairs sort-keys sort-rows while".split()
 _MOST_KERNELS = 400
 _FEWEST_TRIPS = 4
 _LONG_TRIP = 2000  # Ops. Beside so many, the calls of a few kernels cost next to nothing.
@@ -52,7 +52,7 @@ def _rules_out(x: Instruction, target: Target) -> bool:
     """What the family would refuse, seen without the cost of lowering the loop."""
     is_total = x.opcode == "reduce" and x.shape.leaves()[0].size == 1
     is_large_total = is_total and x.operands[0].shape.size > MOST_STEP_WORK // 4
-    return is_large_total or x.opcode in _WHOLE_ROWS or target.is_tiled(x)
+    return is_large_total or x.opcode in _WHOLE_KERNELS or target.is_tiled(x)
 
 
 def _is_for_sharing(loop: Instruction, target: Target) -> bool:

@@ -23,10 +23,13 @@ from jax_kiln.hlo.shape import tuple_shape
 _FREE = "broadcast constant iota load reshape reverse slice transpose".split()
 _MOST_EXTRA_BYTES = 128 << 20  # For each loop.
 _LEAST_GAIN = 2
+_MOST_INDICES = 8
 
 
 def _is_filled_in(x: Instruction) -> bool:
     """Whether kernels can make `x` from nothing, which beats reading it."""
+    if x.opcode == "concatenate" and x.shape.size <= _MOST_INDICES:  # As in `x.at[1:, 2]`.
+        return all(splat_value(each) is not None for each in x.operands)
     return x.opcode == "iota" or splat_value(x) is not None
 
 
@@ -74,7 +77,8 @@ def _worth_hoisting(loop: Instruction, is_sure_to_run: bool, target: Target) -> 
             is_small = nbytes <= max(input_bytes[each], 4096)
             is_slow = seconds[each] > _LEAST_GAIN * memory_seconds(target, nbytes)
             is_wanted = is_small or (nbytes <= room and (is_slow or each.opcode == "copy"))
-            if each.opcode not in _FREE and each.shape.is_array and is_wanted:
+            is_free = each.opcode in _FREE or _is_filled_in(each)
+            if not is_free and each.shape.is_array and is_wanted:
                 hoisted.append(each)
                 room -= 0 if is_small else nbytes
             else:

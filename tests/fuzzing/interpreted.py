@@ -7,6 +7,7 @@ import numpy as np
 from jax_kiln.codegen.analysis.dataflow import overwritten_inputs
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.loops.interpreter import interpret
+from jax_kiln.codegen.loops.lowering import constants_in
 from jax_kiln.codegen.loops.parser import parse
 from jax_kiln.codegen.loops.text import to_text
 from jax_kiln.codegen.loops.verifier import verify
@@ -30,8 +31,9 @@ def run_fusion(fusion, programs, args):
     results = [np.zeros(shape.size, shape.dtype.numpy) for shape in shapes]
     for leaf, number in overwritten_inputs(fusion).items():
         results[leaf] = operands[number].copy()
+    constants = [in_memory(x["literal"].array, x.shape) for x in constants_in(fusion)]
     for program in programs:
-        arrays = zip(operands + results, program.buffers, strict=True)
+        arrays = zip(operands + results + constants, program.buffers, strict=True)
         interpret(program, [x.view(buffer.dtype.numpy) for x, buffer in arrays])
     results = tuple(map(from_memory, results, shapes))
     return results if fusion.shape.is_tuple else results[0]

@@ -17,7 +17,7 @@ from jax_kiln.codegen.families.recurrence.schedule import (
 from jax_kiln.codegen.families.recurrence.staging import Staging
 from jax_kiln.codegen.kernel.axes import simplify_axes
 from jax_kiln.codegen.kernel.ir import Nest, Store
-from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
+from jax_kiln.codegen.kernel.substitution import builder_of, moving, substitute, substitute_nest
 from jax_kiln.codegen.kernel.unrolling import unroll, unrolled_size
 from jax_kiln.codegen.kernel.values import Load, Scan, only
 from jax_kiln.codegen.loops.builder import ProgramBuilder
@@ -121,16 +121,11 @@ class _Loops:
                 offset = offset // (step * extent) * step + offset % step if step else offset
             return offset * self._lanes(buffer).extent + self._lanes(buffer)
 
-        def localized(x: Value) -> Value:
-            if not isinstance(x, Load):
-                return x
-            return self.b.load(x.buffer, x.dtype, compact(x.buffer, x.offset), x.mask, x.pinned)
-
         def new_axes(axes: Index) -> Index:
             kept = (self.lane if x in across else x for x in axes if x in across or x not in own)
             return tuple(dict.fromkeys(kept))
 
-        nest = substitute_nest(nest, {}, rule=localized)
+        nest = substitute_nest(nest, {}, rule=moving(lambda n, offset: (n, compact(n, offset))))
         stores = [
             Store(x.buffer, compact(x.buffer, x.offset + n), (value,), x.mask)
             for x in nest.stores
