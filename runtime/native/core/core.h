@@ -357,7 +357,7 @@ kiln_error *kiln_storage_fill(kiln_storage *, const kiln_shape *, const void *da
 kiln_error *kiln_buffer_send(kiln_buffer *, kiln_device *peer, kiln_event **done);
 kiln_error *kiln_buffer_receive(const kiln_shape *, kiln_memory *, kiln_device *peer, kiln_buffer **);
 
-/* running programs: dispatch.c, execute.c, exchange.c, thread_pool.c, ffi.c */
+/* running programs: dispatch.c, execute.c, exchange.c, thread_pool.c, sharing_trials.c, ffi.c */
 
 /* What the members of one call share, if they exchange anything. Each has one reference. */
 typedef struct kiln_team kiln_team;
@@ -376,6 +376,7 @@ typedef struct kiln_run {
   uint64_t callers_float_mode;
   bool is_traced;
   kiln_tally *tallies;
+  kiln_trials *trials; /* Its program's, if it has taken them. */
   struct execution *execution;
   kiln_mark guard_written; /* Set from when guarded launches begin until the host reads their guard. */
 } kiln_run;
@@ -395,9 +396,14 @@ void kiln_team_leave(kiln_team *, const kiln_member *, kiln_error *);
 int32_t kiln_exchange_start(kiln_context *, int64_t number, void **args);
 int32_t kiln_exchange_await(kiln_context *, int64_t number, void **args);
 
+/* `args` is in the run's table of buffers. */
 void kiln_parallel_for(kiln_context *, kiln_kernel *, void **args, int64_t tasks);
+void kiln_give_back_trials(kiln_run *);
+/* Runs the tasks from `first` on, with whichever threads of the pool are free. */
+void kiln_share_tasks(kiln_run *, kiln_kernel *, void **args, int64_t first, int64_t tasks);
 /* `scratch` has `scratch_bytes` for each thread. `busy_cores` counts the caller's. */
-void kiln_pool_run(kiln_kernel *, void **args, int64_t tasks, void *scratch, size_t scratch_bytes, int busy_cores);
+void kiln_pool_run(kiln_kernel *, void **args, int64_t first, int64_t tasks, void *scratch, size_t scratch_bytes,
+                   int busy_cores);
 void kiln_copy_on_pool(void *target, const void *source, size_t nbytes);
 
 void kiln_ffi_destroy_state(ffi_state *);

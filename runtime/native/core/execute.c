@@ -32,6 +32,7 @@ void kiln_program_release(kiln_program *program) {
   for (size_t n = 0; n < program->member_count; n++)
     for (size_t k = 0; k < program->constants_count; k++) kiln_storage_release(program->members[n].constants[k].storage);
   for (size_t n = 0; n < program->custom_call_count; n++) kiln_ffi_destroy_state(&program->custom_calls[n].state);
+  free(program->trials);
   pthread_mutex_lock(&unused_lock);
   program->next_unused = unused_programs;
   unused_programs = program;
@@ -133,6 +134,7 @@ static kiln_error *call_entry_point(execution *e) {
   if (program->is_interruptible) STORE(e->watch.started_at, kiln_nanoseconds());
   int64_t start = program->is_timed ? kiln_nanoseconds() : 0;
   int32_t status = kiln_run_program(&run);
+  kiln_give_back_trials(&run);
   if (start) STORE(program->was_brief, !status && kiln_nanoseconds() - start < KILN_BRIEF_NANOSECONDS);
   kiln_restore_float_mode(run.callers_float_mode);
   if (!status) return NULL;

@@ -345,7 +345,7 @@ static void invoke_on_part(void **argument, int64_t task, void *scratch) {
 /* Of several errors it returns the first task's, as one thread would. */
 static kiln_error *invoke_in_tasks(ffi_context *context, void **args) {
   batch whole = {.context = context, .args = args};
-  kiln_parallel_for(context->run, invoke_on_part, (void **)&whole, context->call->tasks);
+  kiln_share_tasks((kiln_run *)context->run, invoke_on_part, (void **)&whole, 0, context->call->tasks);
   kiln_error *first = NULL;
   for (int64_t task = 0; task < context->call->tasks; task++) {
     if (first) kiln_error_release(whole.errors[task]);

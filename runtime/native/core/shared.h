@@ -278,6 +278,8 @@ enum { KILN_BRIEF_NANOSECONDS = 100000 }; /* Handing a program to another thread
 
 /* Python owns a program's memory. Once nothing refers to it, it waits to be collected, because the
    last reference may go on a thread that must not enter Python. */
+typedef struct kiln_trials kiln_trials;
+
 typedef struct kiln_program {
   int32_t references;
   struct kiln_program *next_unused;
@@ -305,6 +307,8 @@ typedef struct kiln_program {
   const kiln_transfer *transfers;
   /* If set: one for each binding, and then one for whole runs, which counts as `timed` those whose steps it has. */
   kiln_tally *tallies;
+  kiln_trials *trials; /* The core's own. */
+  int32_t trials_are_taken;
 } kiln_program;
 
 /* The caller's end of a send or recv. */

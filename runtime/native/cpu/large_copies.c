@@ -28,5 +28,5 @@ void kiln_copy_on_pool(void *target, const void *source, size_t nbytes) {
   /* One long piece for each thread, since libc streams past the cache only in a long copy. */
   if (pieces > threads) pieces = threads;
   copy c = {target, source, nbytes, (nbytes / pieces + 4096) & ~(size_t)4095};
-  kiln_pool_run(copy_piece, (void **)&c, (int64_t)((nbytes + c.piece - 1) / c.piece), NULL, 0, 1);
+  kiln_pool_run(copy_piece, (void **)&c, 0, (int64_t)((nbytes + c.piece - 1) / c.piece), NULL, 0, 1);
 }

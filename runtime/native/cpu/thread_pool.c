@@ -160,24 +160,25 @@ static void run_tasks(loop *l, int64_t tasks, int spare_cores) {
   if (number) STORE(l->last_helper, 0);
 }
 
-void kiln_pool_run(kiln_kernel *kernel, void **args, int64_t tasks, void *scratch, size_t scratch_bytes, int busy_cores) {
+void kiln_pool_run(kiln_kernel *kernel, void **args, int64_t first, int64_t tasks, void *scratch, size_t scratch_bytes,
+                   int busy_cores) {
   int spare_cores = pool.threads - busy_cores;
   loop *l = spare_cores > 0 ? take_loop() : NULL;
   if (!l) {
-    for (int64_t task = 0; task < tasks; task++) kernel(args, task, scratch);
+    for (int64_t task = first; task < tasks; task++) kernel(args, task, scratch);
     return;
   }
   l->kernel = kernel;
   l->args = args;
   l->scratch = scratch;
   l->scratch_bytes = scratch_bytes;
-  for (l->first_task = 0; l->first_task < tasks; l->first_task += MOST_TASKS)
+  for (l->first_task = first; l->first_task < tasks; l->first_task += MOST_TASKS)
     run_tasks(l, tasks - l->first_task < MOST_TASKS ? tasks - l->first_task : MOST_TASKS, spare_cores);
   PUBLISH(l->is_taken, 0);
 }
 
 /* Each of the program's devices has a core already. More helpers would only take turns with them. */
-void kiln_parallel_for(kiln_context *context, kiln_kernel *kernel, void **args, int64_t tasks) {
-  const kiln_program *program = ((kiln_run *)context)->program;
-  kiln_pool_run(kernel, args, tasks, context->scratch, program->scratch_bytes, (int)program->member_count);
+void kiln_share_tasks(kiln_run *run, kiln_kernel *kernel, void **args, int64_t first, int64_t tasks) {
+  const kiln_program *program = run->program;
+  kiln_pool_run(kernel, args, first, tasks, run->context.scratch, program->scratch_bytes, (int)program->member_count);
 }
