@@ -361,7 +361,7 @@ class NestEmitter(ExpressionEmitter):
         if own.axis and self._order:
             wanted = prefetching.along_rows(regions, fold, self._order[-1], self.sizes)
         elif width > 1 and lanes and not own.axis and isinstance(fold, Dot):
-            wanted = prefetching.of_narrow_weights(regions, fold, lanes, self.sizes)
+            wanted = prefetching.of_narrow_weights(regions, fold, lanes, width, self.sizes)
         elif width > 1 and lanes and not own.axis:
             wanted = prefetching.down_columns(regions, fold, lanes, width, self.sizes)
         else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from jax_kiln.codegen.cost.vectors import CACHE_LINE
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.regions import Regions
+from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.codegen.kernel.values import Load, Reduce, only, reachable, stride
 from jax_kiln.hlo.scalar import Value
 
@@ -32,16 +33,19 @@ def down_columns(
 
 
 def of_narrow_weights(
-    regions: Regions, fold: Reduce, lanes: Value, sizes: Mapping[int, int]
+    regions: Regions, fold: Reduce, lanes: Value, width: int, sizes: Mapping[int, int]
 ) -> list[tuple[Load, int]]:
     """A vector times a matrix whose elements are widened takes so many instructions for each cache
-    line that the processor has few lines on their way. Each load fetches its place in the next
-    chunk of rows, if two chunks fit in the cache, and else a little further along its row."""
-    wanted = []
+    line that the processor has few lines on their way. Each load fetches a piece of the next chunk
+    of rows, if two chunks fit in the cache, and else a little further along its row."""
+    wanted, down = [], fold.axes[-1]
     for x in _large(regions.of_fold[fold].loads, sizes):
         if x.dtype.itemsize < 4 and stride(x.offset, lanes) == 1:
-            chunk = (stride(x.offset, fold.axes[-1]) or 0) * fold.axes[-1].extent
+            chunk = (row := stride(x.offset, down) or 0) * down.extent
             fits = 0 < chunk * x.dtype.itemsize <= _LARGEST_CHUNK_BYTES
+            if fits and row == lanes.extent:  # Memory is quickest when it is read in order.
+                place = x.offset + lanes * (down.extent - 1) + down * (width - row)
+                x = builder_of(x).node(Load, x.dtype, (place,), x.buffer, ())
             wanted.append((x, chunk if fits else _BYTES_ALONG // x.dtype.itemsize))
     return wanted
 
