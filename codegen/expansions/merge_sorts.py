@@ -19,6 +19,7 @@ _FORKS_IN_A_ROUND = 4  # A round also waits for its data to come from other core
 _OUT_OF_CACHE = 1.25  # Times slower. Zen 5 loses less, and Sapphire Rapids more.
 _LEVELS_IN_A_PASS = 8  # Of a sort of values in vectors, which take as long as one merge.
 _LEAST_GAIN = 1.5  # A radix sort skips the bytes that all keys share, and merges skip nothing.
+_LEAST_GAIN_IN_VECTORS = 1.25
 
 
 def _runs(chunk: int, length: int) -> list[int]:
@@ -52,7 +53,8 @@ def _chunk_length(
     counts = [*(2 << n for n in range(target.threads.bit_length())), target.threads // rows]
     chunks = [ceil_div(length, count) for count in counts]
     best = min(chunks if key_bytes else map(power_of_two_above, chunks), key=seconds)
-    return best if _LEAST_GAIN * seconds(best) < seconds(length) else length
+    least_gain = _LEAST_GAIN_IN_VECTORS if in_vectors else _LEAST_GAIN
+    return best if least_gain * seconds(best) < seconds(length) else length
 
 
 def sort_keys(b: Builder, target: Target, key: Instruction, dim: int) -> Instruction:
