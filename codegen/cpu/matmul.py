@@ -1,5 +1,6 @@
 """Translates `Matmul` into calls of microkernels. Its three matrices are all in memory."""
 
+from jax_kiln.codegen.cost.vectors import CACHE_LINE
 from jax_kiln.codegen.cpu.expressions import ExpressionEmitter
 from jax_kiln.codegen.cpu.microkernel import Ahead, Microkernel, Strides
 from jax_kiln.codegen.kernel.blocks import uniform_stride
@@ -17,12 +18,12 @@ def _offset(element: Value) -> Value:
     return element.offset
 
 
-def _start(e: ExpressionEmitter, s: Matmul, element: Value, shift: int = 0) -> str:
-    """A pointer to the first element that is not skipped, or to one `shift` further on."""
+def _start(e: ExpressionEmitter, s: Matmul, element: Value) -> str:
+    """A pointer to the first element that is not skipped."""
     assert isinstance(element, Load)
     origin = dict.fromkeys((*s.m, *s.k, s.n), builder_of(element).index(0))
     (corner,) = substitute([element.offset], origin)
-    corner += s.skipped * (uniform_stride(element.offset, s.k) or 0) + shift
+    corner += s.skipped * (uniform_stride(element.offset, s.k) or 0)
     return e.f.advance(e.buffer(element.buffer), scalar_type(element.dtype), e.value(corner).base)
 
 
@@ -37,19 +38,15 @@ def emit_matmul(e: ExpressionEmitter, s: Matmul, target: VectorTarget) -> None:
     tiles, rest = divmod(height, s.rows)
     ahead = Ahead()
     if s.ahead:
-        start = _start(e, s, s.ahead, 2 * lanes * s.vectors - 1)
-        ahead = Ahead(
-            start, uniform_stride(_offset(s.ahead), s.k) or 0, ceil_div(volume(s.k), tiles)
-        )
+        ahead = Ahead(_start(e, s, s.ahead), uniform_stride(_offset(s.ahead), s.k) or 0)
     # Where nothing is added to, the last tile can overlap, which needs no second microkernel.
     never_adds = isinstance(s.adds, Constant) and not s.adds.literal
     last = s.rows if rest and never_adds else rest
     for first, rows, count in ((0, s.rows, tiles), (height - last, last, 1)):
         if rows:
-            looks_ahead = bool(s.ahead) and rows == s.rows
-            kernel = Microkernel(
-                dtype, lanes, rows, s.vectors, strides, looks_ahead, packing, extension
-            )
+            lines = ceil_div(lanes * s.vectors * dtype.itemsize, CACHE_LINE * tiles)
+            lines *= bool(s.ahead) and rows == s.rows
+            kernel = Microkernel(dtype, lanes, rows, s.vectors, strides, lines, packing, extension)
             lower = [
                 f.advance(start, scalar_type(dtype), first * int(down))
                 for start, down in zip(starts, (strides.a_row, 0, strides.c_row), strict=True)

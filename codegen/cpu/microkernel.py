@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jax_kiln.codegen.cost.vectors import CACHE_LINE
 from jax_kiln.codegen.cpu import neon
 from jax_kiln.codegen.llvm.writer import Function, literal, scalar_type, vector
 from jax_kiln.codegen.loops.ir import BF16_PAIRS, BIAS, QUADS
@@ -17,11 +18,10 @@ _PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512
 
 
 class Ahead(NamedTuple):
-    """Cache lines that will be needed next, to be fetched a few with each tile."""
+    """The panel of `b` that will be needed next. Each tile fetches a few lines of all its rows."""
 
     start: str = "null"
-    stride: int = 0
-    lines: int = 0
+    stride: int | str = 0
 
 
 class Strides(NamedTuple):
@@ -37,7 +37,8 @@ class Microkernel(NamedTuple):
     rows: int
     vectors: int
     strides: Strides
-    looks_ahead: bool
+    lines_ahead: int
+    """How many cache lines each step of the depth prefetches."""
     packing: str
     """One of `STEPS_IN_A_LANE`, or nothing."""
     extension: str
@@ -58,10 +59,10 @@ class Microkernel(NamedTuple):
         passed = {name: x for name, x in self.strides._asdict().items() if x != 1}
         args |= {f"i64 %{name}": str(x) for name, x in passed.items()}
         general = self._replace(strides=self.strides._replace(**{x: f"%{x}" for x in passed}))
-        if self.looks_ahead:
-            names = "ptr %ahead", "i64 %ahead_stride", "i64 %lines"
+        if self.lines_ahead:
+            names = "ptr %ahead", "i64 %ahead_stride"
             args |= zip(names, map(str, ahead), strict=True)
-        parts = self.dtype, self.lanes, self.rows, self.vectors, *general.strides, self.looks_ahead
+        parts = self.dtype, self.lanes, self.rows, self.vectors, *general.strides, self.lines_ahead
         suffix = "_".join(map(str, parts)).replace("-", "m").replace("%", "")
         name = f"product{self.packing}{self.extension}_{suffix}"
         helper = f.unit.helper(name, "void", ", ".join(args), general._write)
@@ -113,14 +114,35 @@ class Microkernel(NamedTuple):
             for n in range(self.vectors)
         ]
 
+    def _share_ahead(self, f: Function, tile: str) -> Ahead | None:
+        """Once the first tiles have fetched the whole panel, the others stay on one line of it."""
+        if not self.lines_ahead:
+            return None
+        nbytes = self.vectors * self.lanes * self.dtype.itemsize
+        first = f.emit(f"mul i64 {tile}, {self.lines_ahead * CACHE_LINE}")
+        step = f.select(f.emit(f"icmp ult i64 {first}, {nbytes}"), "i64", "%ahead_stride", "0", 1)
+        return Ahead(f.advance("%ahead", "i8", f.smaller(first, nbytes - 1)), step)
+
+    def _prefetch_row(self, f: Function, start: str) -> None:
+        for line in range(self.lines_ahead):
+            f.prefetch(f.advance(start, "i8", line * CACHE_LINE))
+
     def _step_by_step(
-        self, f: Function, depth: str, sums: Sequence[str], starts: Sequence[str], row_of_a: _RowOfA
+        self,
+        f: Function,
+        depth: str,
+        sums: Sequence[str],
+        starts: Sequence[str],
+        row_of_a: _RowOfA,
+        ahead: Ahead | None = None,
     ) -> list[str]:
         """The loop over the depth. `starts` are the pointers into `a`, and then that into `b`."""
         scalar, apart = scalar_type(self.dtype), self._rows_for_a_pointer
         carried = [*((vector(scalar, self.lanes), x) for x in sums), *(("ptr", x) for x in starts)]
-        with f.loop(0, depth, carried=carried) as k:
-            *a, row = k.carried[len(sums) :]
+        with f.loop(0, depth, carried=carried + ([("ptr", ahead.start)] if ahead else [])) as k:
+            *a, row = k.carried[len(sums) : len(carried)]
+            if ahead:
+                self._prefetch_row(f, k.carried[-1])
             b, column = self._row_of_b(f, row), []
             if self.extension and self.strides.a_row == 1 and self.rows >= self.lanes:
                 column = neon.column(f, a[0], scalar, self.lanes, self.rows, self.packing)
@@ -131,8 +153,11 @@ class Microkernel(NamedTuple):
                     factor = f.pure(f"load {scalar}, ptr {row_of_a(a[r // apart], r % apart)}")
                     spread = f.splat(factor, scalar, self.lanes)
                 k.following[cell] = self._multiply_add(f, spread, b[n], k.carried[cell])
-            k.following[len(sums) : -1] = (f.advance(x, scalar, self.strides.a_depth) for x in a)
-            k.following[-1] = f.advance(row, scalar, self.strides.b_depth)
+            steps = *(self.strides.a_depth for _ in a), self.strides.b_depth
+            pairs = zip(
+                k.carried[len(sums) :], steps + ((ahead.stride,) if ahead else ()), strict=True
+            )
+            k.following[len(sums) :] = (f.advance(x, scalar, step) for x, step in pairs)
         return k.following[: len(sums)]
 
     def _in_groups_of_steps(
@@ -199,17 +224,17 @@ class Microkernel(NamedTuple):
             tops = (f.emit(f"add i64 {first_row}, {n}") for n in firsts)
             a = [moved("%a", top, self.strides.a_row) for top in tops]
             rows = rows_of("%c", first_row, self.strides.c_row)
-            if self.looks_ahead:
+            if self.lines_ahead:
                 for start in rows:
                     f.prefetch(f.advance(start, scalar, self.vectors * self.lanes - 1))
-                lines = moved("%ahead", f.emit(f"mul i64 {tile.counter}, %lines"), "%ahead_stride")
-                with f.loop(0, "%lines") as line:
-                    f.prefetch(moved(lines, line.counter, "%ahead_stride"))
-            sums = [x for _, x in starts] * self.rows
+            sums, ahead = [x for _, x in starts] * self.rows, self._share_ahead(f, tile.counter)
             if self.extension and self.strides.a_depth == 1:
+                if ahead:
+                    with f.when(f.emit(f"icmp ne i64 {ahead.stride}, 0")), f.loop(0, "%depth") as k:
+                        self._prefetch_row(f, moved(ahead.start, k.counter, ahead.stride))
                 sums = self._in_groups_of_steps(f, sums, a, row_of_a)
             else:
-                sums = self._step_by_step(f, "%depth", sums, [*a, "%b"], row_of_a)
+                sums = self._step_by_step(f, "%depth", sums, [*a, "%b"], row_of_a, ahead)
             targets = [f.advance(rows[row], scalar, n * self.lanes) for row, n in cells]
             add = "fadd" if self.dtype.is_float else "add"
 

@@ -92,7 +92,8 @@ class _Loops:
         k, lane = self.k, self.lane
         if _is_in_memory(b) and stride(b.offset, lane) == 1 and self._has_whole_vectors(b):
             down = uniform_stride(b.offset, k.inner)
-            has_few_rows = self.m.size <= 3 * self.schedule.rows
+            lines = self.width * self.dtype.itemsize // CACHE_LINE  # Longer runs reread better.
+            has_few_rows = self.m.size <= (1 + 2 * max(lines, 1)) * self.schedule.rows
             if down is not None and (has_few_rows or 0 <= down <= 2 * self.width):
                 return _Matrix(b)
         return self._packed(b, (*k.inner, lane), k.flat() * self.width + lane)
@@ -138,11 +139,19 @@ class _Loops:
 
     def _worth_prefetching(self, b: Value) -> bool:
         """Its rows lie far apart, so the processor would not fetch the next panel by itself."""
-        if not _is_in_memory(b) or self.m.size < 4 * self.schedule.rows:
+        if not _is_in_memory(b):
             return False
         is_cached = (b.offset.high - b.offset.low) * self.dtype.itemsize < _OWN_CACHE_BYTES
-        is_regular = stride(b.offset, self.lane) == 1 and uniform_stride(b.offset, self.k.inner)
-        return bool(is_regular) and not is_cached
+        down = uniform_stride(b.offset, self.k.inner) or 0
+        return stride(b.offset, self.lane) == 1 and abs(down) > 2 * self.width and not is_cached
+
+    def _next_panel(self, b: Value) -> Load:
+        """After the task's last one comes its first, in the next block of the depth."""
+        assert isinstance(b, Load)
+        count, down = self.panels.size, uniform_stride(b.offset, self.k.inner) or 0
+        wraps = (self.panels.flat() + 1) // count
+        onward = wraps * (self.k.size * down - count * self.width) + self.width
+        return self._load(b.dtype, b.buffer, b.offset + onward)
 
     def _transfer(self, matrix: _Matrix) -> None:
         if matrix.transfer:
@@ -166,7 +175,7 @@ class _Loops:
             self.product.precision,
             s.rows,
             s.vectors,
-            right if b.transfer and self._worth_prefetching(right) else None,
+            self._next_panel(right) if self._worth_prefetching(right) else None,
         )
         blocks = (*self.product.batch, *self.m.outer, *self.panels.outer)
         with p.parallel(blocks) if s.is_parallel else p.loops(blocks):

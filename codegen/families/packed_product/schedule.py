@@ -23,6 +23,7 @@ _COLUMNS_PER_BLOCK = 1024
 _WANTED_TASKS = 8
 _SMALL_BLOCK = 128 * 128  # Halving it costs more in packing than spare tasks are worth.
 _DEEPEST_BLOCK = 384
+_FAR_BYTES = 1024
 
 
 class Packed(NamedTuple):
@@ -79,6 +80,15 @@ def _is_evenly_spaced(value: Value, axes: Index) -> bool:
     return all(steps[n - 1] == steps[n] * axes[n].extent for n in range(1, len(axes)))
 
 
+def _jumps_through_memory(value: Value, axis: Value, target: VectorTarget) -> bool:
+    """Whether each step of `axis` goes to another page of an array that is not in the cache."""
+    return any(
+        abs(stride(x.offset, axis) or 0) * x.dtype.itemsize >= _FAR_BYTES
+        and (x.offset.high - x.offset.low) * x.dtype.itemsize > target.cached_bytes
+        for x in only(Load, reachable([value]))
+    )
+
+
 def _tile_shapes(p: Product, target: VectorTarget) -> list[tuple[float, int, int]]:
     """(cycles for each row and step of k, rows, vectors) of tiles in registers, the best first."""
     m, lanes, shapes = volume(p.m), target.lanes_of(p.a.dtype), []
@@ -97,6 +107,7 @@ def _cycles(p: Product, target: VectorTarget) -> float:
     is_panel = axis.extent <= 4 * target.lanes_of(p.a.dtype)
     right = 0 if is_panel and _is_evenly_spaced(p.b, (*p.k, axis)) else _moving_cost(p.b, axis)
     left = 0 if _is_evenly_spaced(p.a, p.m) else 0.2
+    left += 0.3 * _jumps_through_memory(p.a, p.k[-1], target)  # Only `b` is prefetched.
     packing = n * k * right * ceil_div(m, _ROWS_PER_BLOCK)
     packing += m * k * left * ceil_div(n, _COLUMNS_PER_BLOCK)
     storing = sum(0.1 if stride(store.offset, axis) == 1 else 1 for store in p.nest.stores)
