@@ -115,6 +115,7 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         Pass("simplify"),
         Pass("unstack_invariants", _has_stacking_loops),
         Pass("accumulate_in_place", _has_all("while", "add")),
+        Pass("distribute_products", _has_all("while", "dot"), target=target),
         Pass("find_scans", on_gpu, target=target),
         Pass("merge_concatenates", _has("concatenate")),
         Pass("narrow_results", on_gpu, target=target),

@@ -51,3 +51,31 @@ def counters_of(loop: Instruction, trips: int) -> tuple[tuple[int, int, int], ..
                 step *= 1 if x.opcode == "add" else -1
                 counters += [(number, start, step)] * (abs(start + trips * step) < S32.highest)
     return tuple(counters)
+
+
+def readers_of(computation: Computation) -> dict[int, list[Instruction]]:
+    """Of each element of the state."""
+    users, readers = computation.users(), dict[int, list[Instruction]]()
+    for x in computation.instructions:
+        if (number := state_number(computation, x)) is not None:
+            readers.setdefault(number, []).extend(users[x])
+    return readers
+
+
+def as_line(loop: Instruction, x: Instruction) -> tuple[int, int] | None:
+    """An index's value in the first trip, and what each trip adds to it."""
+    body = loop.called[1]
+    if (constant := splat_value(x)) is not None:
+        return int(constant), 0
+    if (number := state_number(body, x)) is not None:
+        start, following = splat_value(loop.operands[0].operands[number]), body.results[number]
+        counts = following.opcode == "add" and following.operands[0] is x
+        step = splat_value(following.operands[1]) if counts else None
+        return None if start is None or step is None else (int(start), int(step))
+    if x.opcode in ("add", "subtract") and (constant := splat_value(x.operands[1])) is not None:
+        line, sign = as_line(loop, x.operands[0]), 1 if x.opcode == "add" else -1
+        return line and (line[0] + sign * int(constant), line[1])
+    if x.opcode == "subtract" and (constant := splat_value(x.operands[0])) is not None:
+        line = as_line(loop, x.operands[1])
+        return line and (int(constant) - line[0], -line[1])
+    return None

@@ -7,44 +7,21 @@ each step. Such a stack is a broadcast, and a loop that reads slices of it needs
 import functools
 from collections.abc import Callable
 
-from jax_kiln.codegen.analysis.loop_state import invariant_numbers, state_number, trips_of
-from jax_kiln.codegen.analysis.splats import splat_value
+from jax_kiln.codegen.analysis.loop_state import (
+    as_line,
+    invariant_numbers,
+    readers_of,
+    state_number,
+    trips_of,
+)
 from jax_kiln.codegen.passes.simplify import simplify
 from jax_kiln.codegen.passes.simplify_loops import copy_chain, is_movable
 from jax_kiln.hlo.builder import Builder, remove_dead_code, rewrite, rewrite_all
-from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.hlo.shape import tuple_shape
 
 Change = Callable[[Builder, Instruction], dict[int, Instruction]]
 """Changes a loop, and gives what now stands for some of its results."""
-
-
-def _readers(computation: Computation) -> dict[int, list[Instruction]]:
-    """Of each element of the state."""
-    users, readers = computation.users(), dict[int, list[Instruction]]()
-    for x in computation.instructions:
-        if (number := state_number(computation, x)) is not None:
-            readers.setdefault(number, []).extend(users[x])
-    return readers
-
-
-def _as_line(loop: Instruction, x: Instruction) -> tuple[int, int] | None:
-    """An index's value in the first trip, and what each trip adds to it."""
-    body = loop.called[1]
-    if (constant := splat_value(x)) is not None:
-        return int(constant), 0
-    if (number := state_number(body, x)) is not None:
-        start, following = splat_value(loop.operands[0].operands[number]), body.results[number]
-        counts = following.opcode == "add" and following.operands[0] is x
-        step = splat_value(following.operands[1]) if counts else None
-        return None if start is None or step is None else (int(start), int(step))
-    if x.opcode in ("add", "subtract") and (constant := splat_value(x.operands[1])) is not None:
-        line, sign = _as_line(loop, x.operands[0]), 1 if x.opcode == "add" else -1
-        return line and (line[0] + sign * int(constant), line[1])
-    if x.opcode == "subtract" and (constant := splat_value(x.operands[0])) is not None:
-        line = _as_line(loop, x.operands[1])
-        return line and (int(constant) - line[0], -line[1])
-    return None
 
 
 def _fills_stack(loop: Instruction, update: Instruction, trips: int) -> bool:
@@ -53,7 +30,7 @@ def _fills_stack(loop: Instruction, update: Instruction, trips: int) -> bool:
     if not starts or stack.dims != (trips, *part.dims[1:]) or part.dims[0] != 1:
         return False
     fits = trips <= starts[0].dtype.highest
-    return fits and _as_line(loop, starts[0]) in ((0, 1), (trips - 1, -1))
+    return fits and as_line(loop, starts[0]) in ((0, 1), (trips - 1, -1))
 
 
 def _as_broadcasts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
@@ -61,9 +38,9 @@ def _as_broadcasts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
     (condition, body), state = loop.called, loop.operands[0].operands
     if not (trips := trips_of(loop)):
         return {}
-    invariant, users, readers = invariant_numbers(loop), body.users(), _readers(body)
+    invariant, users, readers = invariant_numbers(loop), body.users(), readers_of(body)
     outside = {x: state[n] for x in body.instructions if (n := state_number(body, x)) in invariant}
-    same, stacks, tested = set(outside), {}, _readers(condition)
+    same, stacks, tested = set(outside), {}, readers_of(condition)
     for x in body.instructions:
         if x.opcode != "parameter" and same.issuperset(x.operands) and is_movable(x, True):
             same.add(x)
@@ -88,7 +65,7 @@ def _repeats_one_slice(x: Instruction) -> bool:
 def _with_single_parts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
     """The stacks in whose place the loop now carries what they repeat."""
     (condition, body), state = loop.called, list(loop.operands[0].operands)
-    readers, tested, stacks = _readers(body), _readers(condition), {}
+    readers, tested, stacks = readers_of(body), readers_of(condition), {}
     for number in sorted(invariant_numbers(loop) - tested.keys()):
         if (
             _repeats_one_slice(stack := state[number])
