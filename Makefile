@@ -60,9 +60,9 @@ $(ARM)/.ready: $(ARM)/bin/python setup.cfg $(NATIVE) $(shell find jax_plugin $(P
 ARM_PYTEST := $(ARM)/bin/python -m pytest -q
 ARM_SAMPLE := $(addprefix tests/, \
 	codegen/test_corners.py codegen/test_kernels.py codegen/expansions/test_fft.py \
-	codegen/families/test_pairs.py codegen/families/test_vector_sorts.py codegen/host/test_buffers.py \
+	codegen/families/cpu/test_pairs.py codegen/families/cpu/test_vector_sorts.py codegen/host/test_buffers.py \
 	codegen/kernel/test_bfloats.py codegen/loops/test_partial_sums.py \
-	codegen/partitioning/test_resharding.py codegen/passes/test_fuse_loops.py \
+	codegen/partitioning/test_resharding.py codegen/passes/fuse/test_fuse_loops.py \
 	fuzzing/test_random_programs.py gpu/test_algorithms.py hlo/test_maths.py \
 	jax_plugin/test_callbacks.py jax_plugin/test_sharding.py pallas/test_kernels.py \
 	pjrt_c_api_shim/test_api.py runtime/test_executables.py runtime/test_store.py support/test_workers.py)

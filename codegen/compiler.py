@@ -14,7 +14,7 @@ from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.host.program import HostProgram, launched_fusions
-from jax_kiln.codegen.passes.assign_layouts import signature
+from jax_kiln.codegen.passes.memory.assign_layouts import signature
 from jax_kiln.codegen.pipeline import optimize
 from jax_kiln.hlo.formats.op_sharding import write_sharding
 from jax_kiln.hlo.formats.proto_shapes import mark_dynamic, write_shape

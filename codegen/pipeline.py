@@ -74,16 +74,17 @@ def _has_scalar_maths(module: Module, present: Collection[str]) -> bool:
 
 
 class Pass:
-    """The function `name` of the file `passes/name.py`, which says whether it changed a module.
+    """A module in `passes`, whose function of the same name says whether it changed a program.
 
     Unless it `may_apply`, it has nothing to do, and is neither run nor imported.
     """
 
-    def __init__(self, name: str, may_apply: Condition | None = None, **arguments: Any) -> None:
-        self.name, self.may_apply, self._arguments = name, may_apply, arguments
+    def __init__(self, path: str, may_apply: Condition | None = None, **arguments: Any) -> None:
+        self._path, self.may_apply, self._arguments = path, may_apply, arguments
+        self.name = path.rpartition(".")[2]
 
     def __call__(self, module: Module) -> bool:
-        run = getattr(lazy.module(f"codegen.passes.{self.name}"), self.name)
+        run = getattr(lazy.module(f"codegen.passes.{self._path}"), self.name)
         return bool(run(module, **self._arguments))
 
 
@@ -104,56 +105,68 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         return _has_all(*opcodes) if target.threads >= FEWEST_FOR_MORE_KERNELS else _given(False)
 
     return [
-        Pass("pad_dynamic_sizes", _has_dynamic_sizes),
-        Pass("add_snapshots", _given(snapshots), folder=snapshots),
-        Pass("inline_calls", _CALLERS),
-        Pass("expand_reducers", _REDUCERS, target=target),
-        Pass("order_reductions", _has("reduce")),
-        Pass("partition", _is_partitioned, target=target),
-        Pass("flatten_tuples"),
-        Pass("remove_empty_arrays"),
-        Pass("simplify"),
-        Pass("unstack_invariants", _has_stacking_loops),
-        Pass("accumulate_in_place", _has_all("while", "add")),
-        Pass("distribute_products", _has_all("while", "dot"), target=target),
-        Pass("find_scans", on_gpu, target=target),
-        Pass("merge_concatenates", _has("concatenate")),
-        Pass("narrow_results", on_gpu, target=target),
-        Pass("rewrite_stencils", _UPDATES, target=target),
-        Pass("mark_sorted_scatters", on_many_threads("scatter", "reduce-window"), target=target),
-        Pass("split_batched_loops", _has_loops_and_products, target=target),
-        Pass("expand_ops", target=target),
-        Pass("pack_invariants", _LOOPS, target=target),
-        Pass("simplify_loops", _LOOPS, target=target),
-        Pass("mask_updates", _UPDATES),
-        Pass("fuse_attention", _has_all("dot", "reduce"), target=target),
-        Pass("split_reductions", _has("reduce", "dot", "convolution"), target=target),
-        Pass("simplify"),
-        Pass("batch_scalars", _has_scalar_maths, target=target),
-        Pass("remove_idle_copies", _has("copy-to-memory")),
-        Pass("alias_donors", _has_donors),
-        Pass("outline_grids", _has("grid"), clears_outputs=options.check),
-        Pass("fuse", target=target, policy=policy),
-        Pass("share_scatters", on_many_threads("scatter"), target=target),
-        Pass("fuse_column_sums", on_gpu, target=target, policy=policy),
-        Pass("remove_barriers", _has("opt-barrier")),
-        Pass("alias_branches", _has("conditional")),
-        Pass("choose_layouts", _has_free_layouts, target=target),
-        Pass("assign_layouts", target=target),
-        Pass("share_factors", on_many_threads("dot"), target=target),
-        Pass("hoist_copies", _LOOPS),
-        Pass("add_checks", _given(options.check), is_wanted=options.check, folder=dump.folder),
-        Pass("optimize_grids", _has("grid"), target=target),
-        Pass("schedule"),
-        Pass("tile_time", _has_counted_loops_of_large_arrays, target=target, policy=policy),
+        Pass("normalise.pad_dynamic_sizes", _has_dynamic_sizes),
+        Pass("instrument.add_snapshots", _given(snapshots), folder=snapshots),
+        Pass("normalise.inline_calls", _CALLERS),
+        Pass("expand.expand_reducers", _REDUCERS, target=target),
+        Pass("normalise.order_reductions", _has("reduce")),
+        Pass("parallel.partition", _is_partitioned, target=target),
+        Pass("normalise.flatten_tuples"),
+        Pass("normalise.remove_empty_arrays"),
+        Pass("simplify.simplify"),
+        Pass("loops.unstack_invariants", _has_stacking_loops),
+        Pass("loops.accumulate_in_place", _has_all("while", "add")),
+        Pass("loops.distribute_products", _has_all("while", "dot"), target=target),
+        Pass("simplify.find_scans", on_gpu, target=target),
+        Pass("simplify.merge_concatenates", _has("concatenate")),
+        Pass("simplify.narrow_results", on_gpu, target=target),
+        Pass("simplify.rewrite_stencils", _UPDATES, target=target),
         Pass(
-            "overlap_transfers", _has(*TRANSFERS), seconds=timer, extra_bytes=options.overlap_bytes
+            "parallel.mark_sorted_scatters",
+            on_many_threads("scatter", "reduce-window"),
+            target=target,
         ),
-        Pass("insert_copies", may_share=may_share),
-        Pass("fuse_loops", _LOOPS, kernels=kernels, policy=policy),
-        Pass("alternate_buffers", _LOOPS, may_share=may_share, always=joins),
-        Pass("share_loops", _LOOPS, target=target),
-        Pass("join_launches", _given(joins), kernels=kernels, policy=policy),
+        Pass("parallel.split_batched_loops", _has_loops_and_products, target=target),
+        Pass("expand.expand_ops", target=target),
+        Pass("loops.pack_invariants", _LOOPS, target=target),
+        Pass("loops.simplify_loops", _LOOPS, target=target),
+        Pass("simplify.mask_updates", _UPDATES),
+        Pass("fuse.fuse_attention", _has_all("dot", "reduce"), target=target),
+        Pass("expand.split_reductions", _has("reduce", "dot", "convolution"), target=target),
+        Pass("simplify.simplify"),
+        Pass("loops.batch_scalars", _has_scalar_maths, target=target),
+        Pass("simplify.remove_idle_copies", _has("copy-to-memory")),
+        Pass("memory.alias_donors", _has_donors),
+        Pass("fuse.outline_grids", _has("grid"), clears_outputs=options.check),
+        Pass("fuse.fuse", target=target, policy=policy),
+        Pass("parallel.share_scatters", on_many_threads("scatter"), target=target),
+        Pass("fuse.fuse_column_sums", on_gpu, target=target, policy=policy),
+        Pass("fuse.remove_barriers", _has("opt-barrier")),
+        Pass("memory.alias_branches", _has("conditional")),
+        Pass("memory.choose_layouts", _has_free_layouts, target=target),
+        Pass("memory.assign_layouts", target=target),
+        Pass("parallel.share_factors", on_many_threads("dot"), target=target),
+        Pass("loops.hoist_copies", _LOOPS),
+        Pass(
+            "instrument.add_checks",
+            _given(options.check),
+            is_wanted=options.check,
+            folder=dump.folder,
+        ),
+        Pass("fuse.optimize_grids", _has("grid"), target=target),
+        Pass("memory.schedule"),
+        Pass("fuse.tile_time", _has_counted_loops_of_large_arrays, target=target, policy=policy),
+        Pass(
+            "parallel.overlap_transfers",
+            _has(*TRANSFERS),
+            seconds=timer,
+            extra_bytes=options.overlap_bytes,
+        ),
+        Pass("memory.insert_copies", may_share=may_share),
+        Pass("fuse.fuse_loops", _LOOPS, kernels=kernels, policy=policy),
+        Pass("memory.alternate_buffers", _LOOPS, may_share=may_share, always=joins),
+        Pass("parallel.share_loops", _LOOPS, target=target),
+        Pass("fuse.join_launches", _given(joins), kernels=kernels, policy=policy),
     ]
 
 

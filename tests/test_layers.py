@@ -10,7 +10,7 @@ LAYERS = ["support", "protos", "hlo", "codegen", "runtime", "pjrt_c_api_shim", "
 INSIDE = {
     "codegen": [
         "measurements dump analysis c_names binary extensions", "target", "kernel expansions",
-        "loops padding", "cost llvm", "families partitioning", "fusion integrity host",
+        "loops padding", "cost llvm", "schedule", "families partitioning", "fusion integrity host",
         "passes cpu gpu", "pipeline backend", "compiler", "library",
     ],
     "runtime": [
@@ -76,6 +76,6 @@ def test_every_package_is_installed():
 
 
 def test_every_pass_has_a_test_file():
-    passes = {path.stem for path in (ROOT / "codegen/passes").glob("[a-z]*.py")}
-    tested = {path.stem for path in (ROOT / "tests/codegen/passes").glob("test_*.py")}
-    assert {f"test_{name}" for name in passes} == tested
+    passes = {(x.parent.name, x.stem) for x in (ROOT / "codegen/passes").glob("*/[a-z]*.py")}
+    tested = {(x.parent.name, x.stem) for x in (ROOT / "tests/codegen/passes").glob("*/test_*.py")}
+    assert passes and {(phase, f"test_{name}") for phase, name in passes} == tested

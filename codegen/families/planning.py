@@ -48,24 +48,24 @@ class Family(Protocol):
 
 
 FAMILIES: list[tuple[str, type[Target], type[Value]]] = [
-    ("blocked_cholesky", VectorTarget, Elimination),
-    ("blocked_solve", VectorTarget, Elimination),
-    ("elimination", Target, Elimination),
-    ("attention", Target, Dot),
-    ("row_merge", VectorTarget, Merge),
-    ("row_sort", VectorTarget, Argsort),
-    ("row_transform", VectorTarget, Fourier),
-    ("counting_sort", TileTarget, Argsort),
-    ("shared_transform", TileTarget, Fourier),
-    ("shared_bins", TileTarget, Value),
-    ("packed_product", VectorTarget, Dot),
-    ("tensor_product", TileTarget, Dot),
-    ("column_sums", TileTarget, Fold),
-    ("odd_rows", TileTarget, Value),
-    ("owned_runs", VectorTarget, Within),
-    ("owned_rows", VectorTarget, Load),
-    ("vector_loops", VectorTarget, Value),
-    ("thread_tiles", TileTarget, Value),
+    ("cpu.blocked_cholesky", VectorTarget, Elimination),
+    ("cpu.blocked_solve", VectorTarget, Elimination),
+    ("gpu.elimination", Target, Elimination),
+    ("shared.attention", Target, Dot),
+    ("cpu.row_merge", VectorTarget, Merge),
+    ("cpu.row_sort", VectorTarget, Argsort),
+    ("cpu.row_transform", VectorTarget, Fourier),
+    ("gpu.counting_sort", TileTarget, Argsort),
+    ("gpu.shared_transform", TileTarget, Fourier),
+    ("gpu.shared_bins", TileTarget, Value),
+    ("cpu.packed_product", VectorTarget, Dot),
+    ("gpu.tensor_product", TileTarget, Dot),
+    ("gpu.column_sums", TileTarget, Fold),
+    ("gpu.odd_rows", TileTarget, Value),
+    ("cpu.owned_runs", VectorTarget, Within),
+    ("cpu.owned_rows", VectorTarget, Load),
+    ("cpu.vector_loops", VectorTarget, Value),
+    ("gpu.thread_tiles", TileTarget, Value),
 ]
 """Each module here, with the kind of target and of value without which it is not even imported.
 
@@ -95,14 +95,14 @@ def _first_match(nest: Nest, target: Target) -> tuple[Family, Any]:
 
 def _recognised(kernel: Kernel, target: Target) -> Iterator[tuple[Family, Any]]:
     if isinstance(kernel, GridKernel):
-        yield (grid := _family("grid")), grid.match(kernel, target)
+        yield (grid := _family("shared.grid")), grid.match(kernel, target)
     if isinstance(kernel, StencilKernel):
-        yield (wavefront := _family("wavefront")), wavefront.match(kernel, target)
+        yield (wavefront := _family("cpu.wavefront")), wavefront.match(kernel, target)
     if isinstance(kernel, LoopKernel):
-        yield (recurrence := _family("recurrence")), recurrence.match(kernel.program, target)
+        yield (recurrence := _family("shared.recurrence")), recurrence.match(kernel.program, target)
     for nest in kernel.nests:
         family, matched = _first_match(nest, target)
-        if family is _family("vector_loops") and len(parts := split_at_seams(nest)) > 1:
+        if family is _family("cpu.vector_loops") and len(parts := split_at_seams(nest)) > 1:
             yield from (_first_match(simplify_axes(part), target) for part in parts)
         else:
             yield family, matched

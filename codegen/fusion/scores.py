@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_kiln.codegen.families.attention.pattern import WIDEST_HEAD
+from jax_kiln.codegen.families.shared.attention.pattern import WIDEST_HEAD
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.dtypes import F32
 from jax_kiln.hlo.ir import Computation, Instruction

@@ -13,8 +13,8 @@ from jax_kiln.codegen.cost.counts import Counts, count_step
 from jax_kiln.codegen.cost.model import memory_seconds, work_seconds
 from jax_kiln.codegen.cost.repeats import repeats_in
 from jax_kiln.codegen.cpu.target import CpuTarget
-from jax_kiln.codegen.families import attention
-from jax_kiln.codegen.families.attention.work import visible_share
+from jax_kiln.codegen.families.shared import attention
+from jax_kiln.codegen.families.shared.attention.work import visible_share
 from jax_kiln.codegen.loops.counting import count_work
 from jax_kiln.codegen.loops.lowering import loop_in, steps_in
 from jax_kiln.hlo.dtypes import F64

@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 from jax_kiln.codegen.cpu.target import cpu_target
-from jax_kiln.codegen.families import vector_loops
+from jax_kiln.codegen.families.cpu import vector_loops
 from jax_kiln.codegen.kernel.substitution import builder_of, replace_axes
 from jax_kiln.codegen.kernel.values import varying
 from jax_kiln.codegen.loops.counting import task_count

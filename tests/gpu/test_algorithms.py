@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 from jax_kiln.codegen.expansions import factors, radix_sorts, scatters
-from jax_kiln.codegen.passes.expand_ops import expand_ops
-from jax_kiln.codegen.passes.inline_calls import inline_calls
+from jax_kiln.codegen.passes.expand.expand_ops import expand_ops
+from jax_kiln.codegen.passes.normalise.inline_calls import inline_calls
 from tests.gpu.plans import H100, integers, launches, module_for_gpu, normal, opcodes_in, run
 from tests.helpers import ON_GPU, reference
 

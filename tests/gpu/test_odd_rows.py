@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_kiln.codegen.families import odd_rows
+from jax_kiln.codegen.families.gpu import odd_rows
 from tests.gpu.plans import integers, normal, run, schedules
 
 

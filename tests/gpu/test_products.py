@@ -11,7 +11,7 @@ from jax_kiln.codegen.compiler import build
 from jax_kiln.codegen.cost import tensor_tiles
 from jax_kiln.codegen.cost.model import work_seconds
 from jax_kiln.codegen.expansions import factors
-from jax_kiln.codegen.families import tensor_product
+from jax_kiln.codegen.families.gpu import tensor_product
 from jax_kiln.hlo.dtypes import BF16
 from jax_kiln.hlo.ops.contraction import MatrixSizes
 from jax_kiln.runtime.loading import direct

@@ -12,8 +12,8 @@ from jax import lax
 
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.gpu.target import gpu_target
-from jax_kiln.codegen.passes.expand_ops import expand_ops
-from jax_kiln.codegen.passes.inline_calls import inline_calls
+from jax_kiln.codegen.passes.expand.expand_ops import expand_ops
+from jax_kiln.codegen.passes.normalise.inline_calls import inline_calls
 from tests.helpers import compile_and_run, module_of, optimized, reference
 
 BATCHES = [(), (3,), (5, 9)]

@@ -1,0 +1,1 @@
+"""Families for a CPU: vectors, caches and threads."""

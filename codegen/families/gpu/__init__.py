@@ -1,0 +1,1 @@
+"""Families for a GPU: tiles, shared memory and tensor cores."""

@@ -1,0 +1,1 @@
+"""Families that serve every back end."""

@@ -1,0 +1,1 @@
+"""Passes that rewrite ops as those that the target's kernels compute well."""

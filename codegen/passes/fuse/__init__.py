@@ -1,0 +1,1 @@
+"""Passes that decide which work shares a kernel, or a launch."""

@@ -1,0 +1,1 @@
+"""Passes that share work between devices and between threads."""

@@ -1,0 +1,1 @@
+"""What families share: the dependence analysis, the size of tasks, and ways to write statements."""
