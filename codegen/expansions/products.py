@@ -1,6 +1,5 @@
 """Puts tiled products into forms that their kernels are good at."""
 
-import math
 from typing import Any
 
 from jax_kiln.codegen.analysis.contiguity import contiguous_dimension
@@ -108,17 +107,3 @@ def _with_stored_input(b: Builder, x: Instruction, target: Target) -> Instructio
     )
     attrs: dict[str, Any] = x.attrs | {"numbers": numbers, "window": unpadded(window)}
     return b.make("convolution", [stored, kernel], x.shape, **attrs)
-
-
-def expand_softmax_dot(b: Builder, x: Instruction, target: Target) -> Instruction:
-    """It comes from the optimised programs of older releases."""
-    operands, side = list(x.operands), x["side"]
-    scores, inner = b.convert(operands[side], x.dtype.wide), x["numbers"][side]
-    kept = [dim for dim in range(scores.shape.rank) if dim not in inner]
-    lowest, maximum = b.full(-math.inf, scores.dtype), b.binary_function("maximum", scores.dtype)
-    top = b.make("reduce", [scores, lowest], called=[maximum], dimensions=inner)
-    lowered = b.apply("subtract", scores, b.broadcast(top, scores.dims, kept))
-    powers = b.apply("exponential", lowered)
-    weights = b.apply("divide", powers, b.broadcast(b.sum(powers, inner), scores.dims, kept))
-    operands[side] = b.convert(weights, operands[1 - side].dtype)
-    return b.make("dot", operands, x.shape, numbers=x["numbers"], precision=x["precision"])

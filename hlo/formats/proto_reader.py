@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from jax_kiln import protos
 from jax_kiln.hlo.builder import Builder, branch_number
 from jax_kiln.hlo.dtypes import PRED, TOKEN, U32
-from jax_kiln.hlo.formats import batch_norms, maps, stateful_rng
+from jax_kiln.hlo.formats import batch_norms, maps, migrations, stateful_rng
 from jax_kiln.hlo.formats.proto_fields import FIELDS, OWN_OP_PREFIX
 from jax_kiln.hlo.formats.proto_shapes import HOST_MEMORY_SPACE, dynamic_dims, leaves_of, read_shape
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source, post_order
@@ -118,6 +118,8 @@ def _read_instruction(
         attrs = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
         if "numbers" in attrs:
             attrs["numbers"] = DotNumbers(*map(tuple, attrs["numbers"]))
+        if opcode == "softmax-dot":
+            return migrations.softmax_dot(b, operands, shape, attrs)
     elif proto.custom_call_target == "Sharding":
         return operands[0]
     elif opcode == "custom-call":

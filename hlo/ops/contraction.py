@@ -118,19 +118,6 @@ class Dot(Contraction):
         return [b.dot(instruction, inner, x, y).to(instruction.dtype)]
 
 
-@define("softmax-dot", Family.REDUCTION, 2)
-class SoftmaxDot(Dot):
-    """kiln's own: a dot whose operand number `side` first goes through a softmax, along its one
-    contracting dimension."""
-
-    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
-        side = instruction["side"]
-        scores, (dim,) = _exact(args[side], instruction.dtype), instruction["numbers"][side]
-        powers = np.exp(scores - scores.max(dim, keepdims=True))
-        args = [powers / powers.sum(dim, keepdims=True) if n == side else args[n] for n in (0, 1)]
-        return super().reference(instruction, args, evaluate)
-
-
 @define("convolution", Family.REDUCTION, 2)
 class Convolution(Contraction):
     """Attributes: `numbers`, `window`, `feature_groups` and `batch_groups`."""

@@ -12,12 +12,12 @@ import pytest
 from jax import lax
 
 from jax_kiln.codegen.cpu.target import cpu_target
-from jax_kiln.codegen.families.cpu import vector_loops
 from jax_kiln.codegen.kernel.substitution import builder_of, replace_axes
 from jax_kiln.codegen.kernel.values import varying
 from jax_kiln.codegen.loops.counting import task_count
 from jax_kiln.codegen.loops.interpreter import _Interpreter, _points
 from jax_kiln.codegen.loops.ir import Compute, Parallel
+from jax_kiln.codegen.schedule.tasks import tasks_for
 from tests.fuzzing import interpreted
 from tests.helpers import module_of, reference
 
@@ -123,6 +123,6 @@ def test_tasks_can_run_at_once(case):
 
 def test_a_short_kernel_forks_fewer_threads():
     target = dataclasses.replace(cpu_target("avx2"), threads=64)
-    counts = [vector_loops.task_count(us * 1e-6, target) for us in (2, 5, 12, 100)]
+    counts = [tasks_for(us * 1e-6, target) for us in (2, 5, 12, 100)]
     assert counts == [1, 8, 16, 64]
     assert target.team_seconds(1) < target.team_seconds(2) < target.team_seconds(64)

@@ -210,6 +210,17 @@ def test_a_stored_snapshot_and_literal_still_open(kiln):
     assert "{1.0, 4.0, 9.0}" in kiln(f"run {stored}/square.snapshot {stored}/numbers.pb")
 
 
+def test_attention_as_the_first_release_optimised_it_still_runs(kiln):
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1024, 16)).astype("f4")
+    for name, x in zip("qkv", (q, k, v), strict=True):
+        np.save(f"{name}.npy", x)
+    stored = Path(__file__).parents[1] / "runtime/stored/softmax-dot.hlo"
+    kiln(f"run {stored} q.npy k.npy v.npy -o out")
+    weights = np.exp(q.astype("f8") @ k.T)
+    expected = weights @ v / weights.sum(1)[:, None]
+    np.testing.assert_allclose(np.load("out/result0.npy"), expected, atol=2e-5)
+
+
 def doubling(name="main", t="tensor<2x2xf32>", visibility=""):
     body = f"%y = stablehlo.add %x, %x : {t}\nreturn %y : {t}"
     return f"func.func {visibility} @{name}(%x: {t}) -> {t} {{{body}}}\n"

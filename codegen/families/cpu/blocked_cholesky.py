@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.cost.vectors import CACHE_LINE
-from jax_kiln.codegen.families.cpu.vector_loops import MOST_TASKS, add_nest
+from jax_kiln.codegen.families.cpu.vector_loops import add_nest
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.codegen.kernel.values import Elimination, Load, only, results_of, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import If, Matmul
+from jax_kiln.codegen.schedule.tasks import items_per_task
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.dtypes import PRED, S32
 from jax_kiln.hlo.maths.floats import fma
@@ -50,7 +51,7 @@ def schedules(m: Matrices) -> Iterator[CholeskySchedule]:
     count, width = volume(m.batch), _VECTORS * m.target.lanes_of(m.fold.args[0].dtype)
     fewest = ceil_div(_FLOPS_PER_TASK, m.fold.axes[0].extent ** 3)
     rows = min(m.target.registers // (2 * _VECTORS), width)
-    yield CholeskySchedule(rows, min(max(fewest, ceil_div(count, MOST_TASKS)), count))
+    yield CholeskySchedule(rows, items_per_task(count, fewest))
 
 
 class _Task:

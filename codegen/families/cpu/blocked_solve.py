@@ -7,7 +7,7 @@ and substitution in the block on the diagonal finishes them.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_kiln.codegen.families.cpu.vector_loops import MOST_TASKS, add_nest
+from jax_kiln.codegen.families.cpu.vector_loops import add_nest
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.codegen.kernel.values import (
@@ -20,6 +20,7 @@ from jax_kiln.codegen.kernel.values import (
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import If, Matmul
+from jax_kiln.codegen.schedule.tasks import items_per_task
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.dtypes import PRED, S32
 from jax_kiln.hlo.maths.floats import fma
@@ -65,7 +66,7 @@ def schedules(s: Systems) -> Iterator[SolveSchedule]:
     vectors = j.extent // s.target.lanes_of(s.fold.args[0].dtype)
     fewest = ceil_div(_FLOPS_PER_TASK, i.extent**2 * j.extent)
     rows = min(s.target.tile_rows(vectors, "highest"), _MOST_ROWS, i.extent)
-    yield SolveSchedule(rows, vectors, min(max(fewest, ceil_div(count, MOST_TASKS)), count))
+    yield SolveSchedule(rows, vectors, items_per_task(count, fewest))
 
 
 class _Chunk:

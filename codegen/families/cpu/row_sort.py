@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_kiln.codegen.families.cpu.vector_loops import MOST_TASKS, add_nest
+from jax_kiln.codegen.families.cpu.vector_loops import add_nest
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.codegen.kernel.values import Argsort, Result, only, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import Sort
+from jax_kiln.codegen.schedule.tasks import items_per_task
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.ops.movement import unflatten_index
@@ -43,7 +44,7 @@ def match(nest: Nest, target: Target) -> RowSort | None:
 
 def schedules(s: RowSort) -> Iterator[SortSchedule]:
     count, fewest = volume(s.rows), ceil_div(_ELEMENTS_PER_TASK, volume(s.sort.axes))
-    yield SortSchedule(min(max(fewest, ceil_div(count, MOST_TASKS)), count))
+    yield SortSchedule(items_per_task(count, fewest))
 
 
 def _from_sorted_keys(s: RowSort, sorted_key: Value) -> Nest | None:

@@ -32,14 +32,12 @@ from jax_kiln.codegen.kernel.values import (
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import Block, Compute, Share, Tiling
 from jax_kiln.codegen.loops.partial_sums import is_float_sum
+from jax_kiln.codegen.schedule.tasks import tasks_for
 from jax_kiln.codegen.target import CYCLES_PER_SECOND, Target, VectorTarget
 from jax_kiln.hlo.scalar import Index, Value
-from jax_kiln.support.integers import ceil_div, power_of_two_below, round_up
+from jax_kiln.support.integers import ceil_div, power_of_two_below
 from jax_kiln.support.records import record
 
-SECONDS_PER_TASK = 5e-6  # Handing work to a spinning thread takes about a microsecond.
-_SHORTEST_SHARED = SECONDS_PER_TASK / 2
-MOST_TASKS = 256
 _USUAL_THREADS = 4  # The real number must not choose vectors, which could change a sum's order.
 _LONG_RUN = 1 << 27  # Operations.
 _LONGEST_STAGED_ROW = 8192
@@ -338,17 +336,6 @@ def _without_short_axes(loops: Loops) -> Loops:
     return _written_out(loops, long) if is_wanted else loops
 
 
-def task_count(seconds: float, target: Target) -> int:
-    """One, or the same for every thread. From one kernel to the next, each part of an array then
-    stays with one core, and fetching it from another costs several times more than a pass."""
-    if seconds < _SHORTEST_SHARED:
-        return 1
-    team = target.threads  # A short kernel loses more by a large fork than it gains.
-    while team > 2 and seconds / team < target.team_seconds(team) - target.team_seconds(team / 2):
-        team = ceil_div(team, 2)
-    return round_up(min(max(int(seconds / SECONDS_PER_TASK), 1), MOST_TASKS), team)
-
-
 def match(nest: Nest, target: Target) -> Loops | None:
     if not isinstance(target, VectorTarget):
         return None
@@ -359,7 +346,7 @@ def schedules(loops: Loops) -> Iterator[VectorSchedule]:
     candidates = [axis for axis in reversed(loops.nest.grid) if axis not in loops.nest.serial]
     for axis in sorted((*candidates, None), key=loops.shared_cost)[: max(len(candidates), 1)]:
         tile_axis = loops.tile_axis(axis)
-        tasks = task_count(loops.seconds(axis), loops.target)
+        tasks = tasks_for(loops.seconds(axis), loops.target)
         yield VectorSchedule(axis, loops.grid_width(axis, tile_axis), tile_axis, tasks)
 
 

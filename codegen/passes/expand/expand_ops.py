@@ -70,7 +70,6 @@ _EXPANSIONS: dict[str, Expansion] = {
     "rng-bit-generator": _in("random_bits.expand"),
     "scatter": _in("scatters.expand_scatter"),
     "select-and-scatter": _in("scatters.expand_select_and_scatter"),
-    "softmax-dot": _in("products.expand_softmax_dot"),
     "sort": _in("sorts.expand_sort"),
     "topk": _in("sorts.expand_top_k"),
     "triangular-solve": _in("linear_algebra.expand_triangular_solve"),

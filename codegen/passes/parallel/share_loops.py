@@ -17,11 +17,12 @@ from jax_kiln.codegen.analysis.dataflow import (
 )
 from jax_kiln.codegen.analysis.memories import host_arrays
 from jax_kiln.codegen.cost.timer import Timer
-from jax_kiln.codegen.families.cpu.vector_loops import MOST_TASKS, SECONDS_PER_TASK
 from jax_kiln.codegen.kernel.lowering import Lowering
-from jax_kiln.codegen.kernel.values import Load, only, stride
+from jax_kiln.codegen.kernel.values import Load, only
 from jax_kiln.codegen.loops.lowering import steps_in
 from jax_kiln.codegen.measurements import UNMEASURED
+from jax_kiln.codegen.schedule.dependences import Access, separating_axes
+from jax_kiln.codegen.schedule.tasks import MOST_TASKS, SECONDS_PER_TASK
 from jax_kiln.codegen.target import FEWEST_FOR_MORE_KERNELS, Target, VectorTarget
 from jax_kiln.hlo.builder import Rule, rewrite
 from jax_kiln.hlo.dtypes import S32
@@ -45,13 +46,7 @@ def _keeps_to_its_part(loop: Instruction, update: Instruction, leaf: int, target
         offsets += [x.offset for x in only(Load, nest.values) if x.buffer in names]
         stores = (x for x in nest.stores if x.buffer == changed)
         offsets += [x.offset + n for x in stores for n in range(len(x.values))]
-    steps = {stride(offset, trip) for offset in offsets}
-    if len(steps) != 1 or not (step := steps.pop()):
-        return False
-    if step > 0 and all(offset // step % trip.extent is trip for offset in offsets):
-        return True  # The parts interleave, as along an inner dimension.
-    inside = [offset - trip * step for offset in offsets]
-    return max(x.high for x in inside) - min(x.low for x in inside) < abs(step)
+    return bool(offsets and separating_axes(list(map(Access, offsets)), (trip,)))
 
 
 def has_independent_trips(loop: Instruction, target: Target) -> bool:

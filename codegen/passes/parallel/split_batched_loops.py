@@ -11,9 +11,9 @@ from jax_kiln.codegen.analysis.batch_dimensions import Batch, batches_of
 from jax_kiln.codegen.analysis.loop_state import invariant_numbers, trips_of
 from jax_kiln.codegen.analysis.splats import splat_source, splat_value
 from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
-from jax_kiln.codegen.families.cpu.vector_loops import MOST_TASKS, SECONDS_PER_TASK
 from jax_kiln.codegen.families.shared.recurrence.schedule import MOST_STEP_WORK
 from jax_kiln.codegen.passes.parallel.share_loops import ASSUMED_TRIPS, MOST_PRIVATE_BYTES
+from jax_kiln.codegen.schedule.tasks import MOST_TASKS, SECONDS_PER_TASK
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, copy_of, remove_dead_code, rewrite
 from jax_kiln.hlo.ir import Computation, Instruction, Module

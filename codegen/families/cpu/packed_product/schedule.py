@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
 from jax_kiln.codegen.families.cpu.packed_product.pairs import in_lanes
-from jax_kiln.codegen.families.cpu.vector_loops import SECONDS_PER_TASK
 from jax_kiln.codegen.kernel.blocks import block_sizes
 from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.codegen.kernel.values import Load, only, reachable, stride, volume
 from jax_kiln.codegen.schedule.products import Product, find_product
+from jax_kiln.codegen.schedule.tasks import SECONDS_PER_TASK
 from jax_kiln.codegen.target import CYCLES_PER_SECOND, Target, VectorTarget
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.scalar import Index, Value

@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_kiln.codegen.families.cpu.vector_loops import MOST_TASKS
-from jax_kiln.codegen.families.shared.grid.dependences import inherited_scratch, parallel_ids
+from jax_kiln.codegen.families.shared.grid.parallelism import inherited_scratch, parallel_ids
 from jax_kiln.codegen.families.shared.grid.registers import Registers
 from jax_kiln.codegen.kernel.blocks import flat_index
 from jax_kiln.codegen.kernel.ir import Buffer, Nest, Store
 from jax_kiln.codegen.kernel.values import varying, volume
 from jax_kiln.codegen.loops.grids import GridKernel
 from jax_kiln.codegen.loops.ir import Compute, For, Statement, While, bodies_of
+from jax_kiln.codegen.schedule.tasks import MOST_TASKS
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.scalar import Index
 from jax_kiln.support.integers import ceil_div

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from jax_kiln.codegen.kernel.ir import Nest
-from jax_kiln.codegen.kernel.values import Fold, Load, only, stride, volume
+from jax_kiln.codegen.kernel.values import Fold, Load, only, volume
 from jax_kiln.codegen.loops.ir import Compute, LoopProgram, Statement, walk
+from jax_kiln.codegen.schedule.dependences import digit_stride
 from jax_kiln.hlo.scalar import Value
 
 
@@ -36,8 +37,8 @@ def _strides_along(nest: Nest, axis: Value | None, written: set[int]) -> dict[in
         return None
     strides: dict[int, int] = {}
     for buffer, offset in accesses(nest):
-        step = stride(offset, axis) if axis and buffer in written else 0
-        if step is None or step < 0 or (axis and step and offset // step % axis.extent is not axis):
+        moves = axis and buffer in written and offset.free & axis.free
+        if (step := digit_stride(offset, axis) if axis and moves else 0) is None:
             return None
         if buffer in written and strides.setdefault(buffer, step) != step:
             return None

@@ -2,76 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute
 from jax_kiln.codegen.kernel.values import (
-    Axis,
     Constant,
-    Fold,
-    Load,
     mask_of,
-    reachable,
-    terms,
     varying,
-    volume,
 )
 from jax_kiln.codegen.loops.grids import GridKernel
 from jax_kiln.codegen.loops.ir import Compute, For, If, Statement, bodies_of
-from jax_kiln.codegen.loops.meanings import meaning
+from jax_kiln.codegen.schedule.dependences import Access, separating_axes, separating_axes_of_block
 from jax_kiln.codegen.schedule.statements import touches, whole_axes
 from jax_kiln.hlo.ops.grids import Place
 from jax_kiln.hlo.scalar import Index, Value
-
-_MOST_ENUMERATED = 1 << 20  # Programs.
-
-
-def _separated(starts: Sequence[tuple[Value, int]], ids: Index) -> set[Value]:
-    """The ids that tell apart where some runs of elements lie, given as (start, length)."""
-    steps, lows, highs = set(), [], []
-    for start, length in starts:
-        coefficients = {x: c for x, c in terms(start)[0].items() if x in ids}
-        rest = builder_of(start).combine((start, 1), *((x, -c) for x, c in coefficients.items()))
-        steps.add(tuple(sorted(coefficients.items(), key=lambda pair: -abs(pair[1]))))
-        lows.append(rest.low)
-        highs.append(rest.high + length)
-    pending, separated = list(steps.pop()) if len(steps) == 1 else [], set()
-    while pending:
-        axis, step = pending.pop(0)
-        if abs(step) < max(highs) - min(lows) + sum(abs(c) * x.high for x, c in pending):
-            break
-        separated.add(axis)
-    return separated
-
-
-def _separated_by_blocks(accesses: Sequence[list[Place]], ids: Index) -> set[Value]:
-    """For an index map that is no sum of the ids, but needs no data: by trying all of them."""
-    blocks = {tuple((x.origin, x.window) for x in places) for places in accesses}
-    values = reachable(x.origin for x in accesses[0])
-    needs_more = mask_of(values) & ~mask_of(ids) or any(isinstance(x, (Load, Fold)) for x in values)
-    if len(blocks) > 1 or needs_more or not accesses[0] or volume(ids) > _MOST_ENUMERATED:
-        return set()
-    points = np.indices([axis.extent for axis in ids]).reshape(len(ids), -1)
-    known = dict(zip(ids, points, strict=True))
-    for x in values:
-        if not isinstance(x, Axis):
-            known[x] = np.asarray(meaning(x, [known[arg] for arg in x.args]))
-    origins = np.stack([np.broadcast_to(known[x.origin], volume(ids)) for x in accesses[0]], 1)
-    if (origins % [x.window for x in accesses[0]]).any():
-        return set()
-    _, first, block = np.unique(origins, return_index=True, return_inverse=True, axis=0)
-    return {axis for axis in ids if (known[axis][first][block.ravel()] == known[axis]).all()}
 
 
 def _own_parts(accesses: Sequence[list[Place]], ids: Index) -> set[Value]:
     """Two programs that differ in one of these ids touch different elements of the output."""
     separated: set[Value] = set()
     for places in zip(*accesses, strict=True):
-        separated |= _separated([(x.origin, x.window) for x in places], ids)
-        separated |= _separated([(x.origin + x.offset, 1) for x in places], ids)
-    used = mask_of(x.origin for x in accesses[0])
-    if any(axis.free & used for axis in ids if axis not in separated):
-        separated |= _separated_by_blocks(accesses, ids)
+        separated |= separating_axes([Access(x.origin, x.window) for x in places], ids)
+        separated |= separating_axes([Access(x.origin + x.offset) for x in places], ids)
+    block, *others = {tuple(Access(x.origin, x.window) for x in places) for places in accesses}
+    used = mask_of(x.start for x in block)
+    if not others and any(axis.free & used for axis in ids if axis not in separated):
+        separated |= separating_axes_of_block(block, ids)
     return separated
 
 
