@@ -7,14 +7,14 @@ import numpy as np
 
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.literal import check_rank
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 
 
 def evaluate_instruction(instruction: Instruction, args: list[Any]) -> Any:
     op = OPS[instruction.opcode]
     check_rank(instruction.shape)
-    if op.family is Family.ELEMENTWISE:  # A reducer is applied to whole arrays at once.
+    if op.category is Category.ELEMENTWISE:  # A reducer is applied to whole arrays at once.
         args = list(np.broadcast_arrays(*args))
     with np.errstate(all="ignore"):
         result = op.reference(instruction, args, evaluate)

@@ -15,7 +15,7 @@ Signature = tuple[list[DType], list[DType]]
 """The types of a function's parameters, and of its results."""
 
 
-class Family(enum.Enum):
+class Category(enum.Enum):
     """How the compiler treats an op."""
 
     ELEMENTWISE = enum.auto()
@@ -33,7 +33,7 @@ class Family(enum.Enum):
 
 class Op:
     opcode: str
-    family: Family
+    category: Category
     arity: int | None = None
     is_transcendental = False
 
@@ -71,10 +71,12 @@ OPS: dict[str, Op] = {}
 OpClass = TypeVar("OpClass", bound=type[Op])
 
 
-def define(opcode: str, family: Family, arity: int | None = None) -> Callable[[OpClass], OpClass]:
+def define(
+    opcode: str, category: Category, arity: int | None = None
+) -> Callable[[OpClass], OpClass]:
     def register(cls: OpClass) -> OpClass:
         op = OPS[opcode] = cls()
-        op.opcode, op.family, op.arity = opcode, family, arity
+        op.opcode, op.category, op.arity = opcode, category, arity
         return cls
 
     return register

@@ -1,5 +1,6 @@
 import ast
 import configparser
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,11 @@ def imports(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["jax_kiln", *parts]).replace(".jax_plugin", "").removesuffix(".__init__")
 
 
 def layer_of(name):
@@ -63,15 +69,21 @@ def test_imports_point_down_inside_a_package(package):
     assert upward == []
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    paths = (path for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
+    modules = {module_name(path): path for path in paths}
+    needs = {
+        name: {x if x in modules else x.rpartition(".")[0] for x in imports(path)} - {name}
+        for name, path in modules.items()
+    }
+    assert len(modules) > 400
+    graphlib.TopologicalSorter(needs).prepare()
+
+
 def test_every_package_is_installed():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
-    folders = (
-        path.parent.relative_to(ROOT).parts
-        for layer in LAYERS
-        for path in (ROOT / layer).rglob("__init__.py")
-    )
-    found = {".".join(["jax_kiln", *parts]).replace(".jax_plugin", "") for parts in folders}
+    found = {module_name(path) for layer in LAYERS for path in (ROOT / layer).rglob("__init__.py")}
     assert found == set(config["options"]["packages"].split())
 
 

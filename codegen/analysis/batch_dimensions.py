@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from jax_kiln.codegen.analysis.loop_state import invariant_numbers, state_number
 from jax_kiln.codegen.analysis.splats import splat_value
 from jax_kiln.hlo.ir import Instruction, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.indexing import GatherNumbers, scatter_operands
 from jax_kiln.hlo.ops.movement import Padding, Range
@@ -55,7 +55,7 @@ def _whole_dims(x: Instruction) -> list[int] | None:
             return list(every[: -len(x["lengths"])])
         case "constant":
             return []
-    return list(every) if OPS[x.opcode].family is Family.ELEMENTWISE else None
+    return list(every) if OPS[x.opcode].category is Category.ELEMENTWISE else None
 
 
 def _indexed(

@@ -1,7 +1,7 @@
 """Which way an array will lie in memory, before layouts are known."""
 
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 
 _PATIENCE = 8
@@ -13,7 +13,7 @@ def contiguous_dimension(x: Instruction) -> int | None:
     for _ in range(_PATIENCE):
         if x.opcode == "transpose":
             places = [places[x["dimensions"].index(dim)] for dim in range(len(places))]
-        elif OPS[x.opcode].family is not Family.ELEMENTWISE:
+        elif OPS[x.opcode].category is not Category.ELEMENTWISE:
             break
         x = next((each for each in x.operands if each.opcode != "broadcast"), x.operands[0])
     varying = [dim for dim, size in enumerate(x.dims) if size > 1]

@@ -11,7 +11,7 @@ from jax_kiln.hlo.ops.collectives import DONES
 from jax_kiln.hlo.shape import Shape
 
 
-class Array(NamedTuple):
+class Output(NamedTuple):
     """One result of the instruction that makes it."""
 
     instruction: Instruction
@@ -27,13 +27,13 @@ MayShare = Callable[[Instruction, int, int], bool]
 """Whether a fusion still works when (fusion, operand number, result number) are the same memory."""
 
 
-def array_of(x: Instruction) -> Array:
+def array_of(x: Instruction) -> Output:
     if x.opcode != "get-tuple-element":
-        return Array(x)
+        return Output(x)
     source, leaf = x.operands[0], x["index"]
     if source.opcode == "while" and is_invariant(source, leaf):
         return array_of(source.operands[0].operands[leaf])
-    return Array(source, leaf)
+    return Output(source, leaf)
 
 
 def is_plumbing(x: Instruction) -> bool:
@@ -45,11 +45,11 @@ def is_given(x: Instruction) -> bool:
     return x.opcode in ("parameter", "constant", "partition-id")
 
 
-def made_by(x: Instruction) -> list[Array]:
+def made_by(x: Instruction) -> list[Output]:
     if is_plumbing(x):
         return []
     invariant = invariant_numbers(x) if x.opcode == "while" else ()
-    return [Array(x, leaf) for leaf in range(len(x.shape.leaves())) if leaf not in invariant]
+    return [Output(x, leaf) for leaf in range(len(x.shape.leaves())) if leaf not in invariant]
 
 
 def inputs_of(x: Instruction) -> list[Instruction]:
@@ -125,30 +125,33 @@ def is_copy(x: Instruction) -> bool:
     ]
 
 
-def result_homes(module: Module) -> dict[Computation, dict[int, Array]]:
+def result_homes(module: Module) -> dict[Computation, dict[int, Output]]:
     """For each computation, the results that must end up where a parameter began."""
     parameters = module.entry.parameters
-    homes = {module.entry: {result: Array(parameters[n]) for result, n in module.aliases.items()}}
+    homes = {module.entry: {result: Output(parameters[n]) for result, n in module.aliases.items()}}
     for each in module.host_instructions():
         if each.opcode == "while":
             body = each.called[1]
-            homes[body] = {x.leaf: Array(body.parameters[0], x.leaf) for x in made_by(each)}
+            homes[body] = {x.leaf: Output(body.parameters[0], x.leaf) for x in made_by(each)}
             homes[each.called[0]] = {}
         for branch in each.called if each.opcode == "conditional" else ():
             pairs = overwritten_inputs(each).items()
-            homes[branch] = {leaf: Array(branch.parameters[0], n - 1) for leaf, n in pairs}
+            homes[branch] = {leaf: Output(branch.parameters[0], n - 1) for leaf, n in pairs}
     return homes
 
 
-class Lifetimes:
-    """Arrays that overwrite one another form a chain, which is named by its first array."""
+class Liveness:
+    """When each array is last needed.
+
+    Arrays that overwrite one another form a chain, which is named by its first array.
+    """
 
     def __init__(self, computation: Computation, may_share: MayShare) -> None:
         self.may_share = may_share
         self.places = {each: place for place, each in enumerate(computation.instructions)}
-        self.chains: dict[Array, Array] = {}
-        self.last_use: dict[Array, int] = {}
-        self._operands: dict[Instruction, dict[Array, list[int]]] = {}
+        self.chains: dict[Output, Output] = {}
+        self.last_use: dict[Output, int] = {}
+        self._operands: dict[Instruction, dict[Output, list[int]]] = {}
         for each, place in self.places.items():
             inputs = [self.chain(x) for x in inputs_of(each)]
             overwritten = overwritten_inputs(each)
@@ -159,10 +162,10 @@ class Lifetimes:
             self.last_use.update(dict.fromkeys(inputs, place))
         self.last_use.update(dict.fromkeys(map(self.chain, computation.results), len(self.places)))
 
-    def chain(self, x: Instruction) -> Array:
+    def chain(self, x: Instruction) -> Output:
         return self.chains[array_of(x)]
 
-    def may_follow(self, old: Array, new: Array) -> bool:
+    def may_follow(self, old: Output, new: Output) -> bool:
         """Whether the chain `new` can use the memory of the chain `old`."""
         maker, start = new.instruction, self.places[new.instruction]
         is_never_read = self.last_use[old] == self.places[old.instruction]

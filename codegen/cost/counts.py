@@ -7,12 +7,12 @@ from jax_kiln.codegen.analysis.dataflow import joined_in
 from jax_kiln.codegen.cost import custom
 from jax_kiln.codegen.loops.lowering import loop_in
 from jax_kiln.hlo.ir import Computation, Instruction, Module
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import transfer_kind
 from jax_kiln.hlo.ops.grids import grid_in
 
-_ONE_FOR_ONE = (Family.ELEMENTWISE, Family.MOVEMENT)
+_ONE_FOR_ONE = (Category.ELEMENTWISE, Category.MOVEMENT)
 
 
 class Counts(NamedTuple):
@@ -40,7 +40,7 @@ def _bytes_accessed(fused: Computation) -> int:
     updated = OPS[fused.root.opcode].updated_operands(fused.root)
     wanted = {fused.root: math.inf}  # How many elements, with any repeats.
     for x in reversed(fused.instructions):
-        is_one_for_one = x.operands and OPS[x.opcode].family in _ONE_FOR_ONE
+        is_one_for_one = x.operands and OPS[x.opcode].category in _ONE_FOR_ONE
         count = min(wanted.get(x, 0), x.shape.size) if is_one_for_one else math.inf
         for n, operand in enumerate(x.operands):
             is_index = n and x.opcode == "gather"

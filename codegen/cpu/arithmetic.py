@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 
 from jax_kiln.codegen.cpu import avx512, division
-from jax_kiln.codegen.kernel.values import Bitcast, Constant, Convert, Library, Primitive, Select
+from jax_kiln.codegen.kernel.values import (
+    Bitcast,
+    Constant,
+    Convert,
+    Library,
+    Primitive,
+    Select,
+)
 from jax_kiln.codegen.llvm.writer import Function, literal, scalar_type, vector
 from jax_kiln.hlo.dtypes import F16, F32, DType
 from jax_kiln.hlo.scalar import Value

@@ -172,7 +172,7 @@ class Microkernel(NamedTuple):
         type_name = vector(scalar, self.lanes)
         rows = [row_of_a(a[r // apart], r % apart) for r in range(self.rows)]
         parts = functools.partial(self._row_of_b, f), functools.partial(self._multiply_add, f)
-        tile = neon.Tile(f, scalar, self.lanes, self.packing, rows, b_depth, *parts)
+        tile = neon.DepthLoop(f, scalar, self.lanes, self.packing, rows, b_depth, *parts)
         has_blocks = self.extension == "i8mm" and self.rows % 2 == 0 and self.rows >= 4
         write, steps = (tile.by_blocks, 2) if has_blocks else (tile.by_lanes, self.lanes)
         rest = f.emit(f"and i64 %depth, {steps - 1}")

@@ -44,7 +44,7 @@ def _spread(f: Function, start: str, scalar: str, lanes: int, lane: int, packing
     return f.emit(f"bitcast {halves} {spread} to {type_name}")
 
 
-class Tile(NamedTuple):
+class DepthLoop(NamedTuple):
     """Writes the loop over the depth, for rows of `a` that are contiguous along it."""
 
     f: Function

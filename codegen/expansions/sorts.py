@@ -14,7 +14,7 @@ from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.builder import Builder, branch_number
 from jax_kiln.hlo.dtypes import PRED, S32, DType
 from jax_kiln.hlo.ir import Computation, Instruction, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.indexing import GatherNumbers
 from jax_kiln.hlo.shape import Shape
@@ -70,7 +70,7 @@ def _key_of(b: Builder, test: Instruction, operands: Sequence[Instruction]) -> I
             return None
         elif each.opcode == "constant":
             values[each] = b.broadcast(b.append(each.clone([])), operands[0].dims, ())
-        elif OPS[each.opcode].family is Family.ELEMENTWISE or each.opcode == "bitcast-convert":
+        elif OPS[each.opcode].category is Category.ELEMENTWISE or each.opcode == "bitcast-convert":
             inputs = [values[x] for x in each.operands]
             values[each] = b.make(each.opcode, inputs, each.shape, **each.attrs)
         else:

@@ -12,7 +12,7 @@ from jax_kiln.codegen.kernel.lowering import AxisBuilder
 from jax_kiln.codegen.kernel.values import Quotient, Remainder, mask_of, operation, varying, volume
 from jax_kiln.hlo.dtypes import INDEX, DType
 from jax_kiln.hlo.ir import Computation, Instruction
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.scalar import Index, Value, Write
 
@@ -70,13 +70,13 @@ class Probe(AxisBuilder):
         self, instruction: Instruction, demand: Demand, is_tiled: bool
     ) -> list[tuple[Instruction, Demand]]:
         op = OPS[instruction.opcode]
-        if op.family is Family.ELEMENTWISE or instruction.opcode == "get-tuple-element":
+        if op.category is Category.ELEMENTWISE or instruction.opcode == "get-tuple-element":
             return [(operand, demand) for operand in instruction.operands]
         is_root = demand.group.grid is None and instruction is demand.group.results[0]
         reads, new_axes, together = self._expand(instruction, None if is_root else demand.position)
         together = together or demand.together
         loops, fold_depth = demand.loops + new_axes, demand.fold_depth
-        if fold_depth is None and op.family is Family.REDUCTION:
+        if fold_depth is None and op.category is Category.REDUCTION:
             fold_depth = len(demand.loops)
         demands = []
         for number, position in reads:

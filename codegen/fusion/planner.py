@@ -19,7 +19,7 @@ from jax_kiln.codegen.kernel.lowering import without_reshapes, writes_own_loops
 from jax_kiln.codegen.kernel.values import Axis, mask_of, terms, varying, volume
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.ir import Computation, Instruction
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.indexing import scatter_window
 from jax_kiln.hlo.scalar import Index
@@ -52,12 +52,12 @@ class _Weight(NamedTuple):
 
 
 def _passes_reads_on(x: Instruction) -> bool:
-    return _is_fusible(x) and OPS[x.opcode].family is not Family.WHOLE
+    return _is_fusible(x) and OPS[x.opcode].category is not Category.WHOLE
 
 
 def _subject(x: Instruction) -> Instruction:
     """A reduction with several results is fused through each of them."""
-    if x.opcode == "get-tuple-element" and OPS[x.operands[0].opcode].family is Family.REDUCTION:
+    if x.opcode == "get-tuple-element" and OPS[x.operands[0].opcode].category is Category.REDUCTION:
         return x.operands[0]
     return x
 
@@ -65,12 +65,12 @@ def _subject(x: Instruction) -> Instruction:
 def _is_fusible(x: Instruction) -> bool:
     if x.opcode == "constant":
         return not x.dims
-    return OPS[_subject(x).opcode].family is not Family.HOST
+    return OPS[_subject(x).opcode].category is not Category.HOST
 
 
 def _code_size(x: Instruction) -> float:
     op = OPS[x.opcode]
-    return 12 if op.family is Family.REDUCTION else op.work(x)
+    return 12 if op.category is Category.REDUCTION else op.work(x)
 
 
 def _per_tile(demand: Demand) -> int:
@@ -108,7 +108,7 @@ class Planner:
 
     def _is_long_fold(self, x: Instruction) -> bool:
         op = OPS[x.opcode]
-        if op.family is not Family.REDUCTION:
+        if op.category is not Category.REDUCTION:
             return False
         if x.opcode == "reduce":
             return x.operands[0].shape.size // x.shape.leaves()[0].size > _TINY_FOLD
@@ -122,7 +122,7 @@ class Planner:
             work = OPS[subject.opcode].work(subject)
             code_size = _code_size(subject)
             input_bytes = 0.0
-            repeats = work if OPS[subject.opcode].family is Family.REDUCTION else 1
+            repeats = work if OPS[subject.opcode].category is Category.REDUCTION else 1
             follows_product = self.target.is_tiled(x)
             for operand in dict.fromkeys(subject.operands):
                 inner = weights.get(operand)
@@ -142,7 +142,9 @@ class Planner:
         if x.opcode in _FREE:
             return False
         is_shared = user_count > 1 and weight.code_size > 8
-        return is_shared or OPS[x.opcode].family is Family.WHOLE or self._is_long_fold(_subject(x))
+        return (
+            is_shared or OPS[x.opcode].category is Category.WHOLE or self._is_long_fold(_subject(x))
+        )
 
     # Deciding
 
@@ -199,12 +201,14 @@ class Planner:
 
     def _reason_to_store(self, x: Instruction, demands: list[Demand]) -> str | None:
         if x.shape.is_tuple:  # Its elements have decided already.
-            return None if OPS[x.opcode].family is Family.REDUCTION else "it has loops of its own"
+            return (
+                None if OPS[x.opcode].category is Category.REDUCTION else "it has loops of its own"
+            )
         if self.policy == "never" and x.opcode not in _FREE:
             return "fusion is turned off"
         if obstacle := self._obstacle(x, demands):
             return obstacle
-        is_fold = OPS[_subject(x).opcode].family is Family.REDUCTION
+        is_fold = OPS[_subject(x).opcode].category is Category.REDUCTION
         if is_fold and self.target.has_fast_threads and x.shape.size > _SMALL_REDUCTION:
             if any(each.together for each in demands) and self.policy != "always":
                 return "it is a reduction, with which threads could not share its user"
@@ -263,7 +267,7 @@ class Planner:
         """On a GPU its users would wait a whole launch for it, so each computes it."""
         if not isinstance(self.target, TileTarget) or x.shape.size > 1:
             return False
-        is_plain = OPS[_subject(x).opcode].family is Family.ELEMENTWISE
+        is_plain = OPS[_subject(x).opcode].category is Category.ELEMENTWISE
         return is_plain and self.weights[x].code_size <= _SHORT_SCALAR_CODE
 
     def _obstacle(self, x: Instruction, demands: list[Demand]) -> str | None:
@@ -296,7 +300,7 @@ class Planner:
         """Whether `x` may be computed while a tiled product gathers its factors."""
         if x.opcode in _FREE or self._is_short_scalar(x):
             return True
-        if OPS[_subject(x).opcode].family is Family.REDUCTION or x.opcode == "concatenate":
+        if OPS[_subject(x).opcode].category is Category.REDUCTION or x.opcode == "concatenate":
             return False
         if not self.target.packs_factors and is_narrowing(x) and _is_fusible(x.operands[0]):
             return False  # Whichever kernel computes it can store it narrow.

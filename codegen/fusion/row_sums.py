@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.analysis.splats import splat_value
 from jax_kiln.codegen.fusion.score_kernels import tail_of
-from jax_kiln.codegen.fusion.scores import Consumer, Dimensions, Region, Run, Users, across
+from jax_kiln.codegen.fusion.scores import Consumer, Dimensions, Run, ScoreRegion, Users, across
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import BF16, F16, F32
 from jax_kiln.hlo.ir import Instruction
@@ -42,7 +42,7 @@ class _Named(NamedTuple):
 class _Factors:
     """A consumer's scores as a product. It looks through roundings to 16 bits."""
 
-    def __init__(self, region: Region, consumer: Consumer) -> None:
+    def __init__(self, region: ScoreRegion, consumer: Consumer) -> None:
         self.folded = [run for dim in consumer.folded for run in consumer.dimensions[dim]]
         self.of_scores = collections.Counter[_Named]()
         self.of_rows: list[tuple[str, _Named]] = []
@@ -53,7 +53,7 @@ class _Factors:
             pending += self._parts(region, pending.pop()) if pending else ()
         self.of_scores.update(pending)
 
-    def _parts(self, region: Region, factor: _Named) -> Sequence[_Named]:
+    def _parts(self, region: ScoreRegion, factor: _Named) -> Sequence[_Named]:
         x, dimensions = factor
         parts = [_Named(y, region.scores.get(y, dimensions)) for y in x.operands]
         match x.opcode if x in region.scores else None:
@@ -165,7 +165,9 @@ class RowSum(NamedTuple):
         return b.apply("add", b.convert(b.reshape(apart, x.dims), x.dtype), x.operands[1])
 
 
-def _row_sum(region: Region, total: Consumer, weighing: Consumer, users: Users) -> RowSum | None:
+def _row_sum(
+    region: ScoreRegion, total: Consumer, weighing: Consumer, users: Users
+) -> RowSum | None:
     factors, weights = _Factors(region, total), _Factors(region, weighing)
     extra = list((factors.of_scores - weights.of_scores).elements())
     is_alike = len(extra) == 1 and not weights.of_scores - factors.of_scores
@@ -185,7 +187,9 @@ def _row_sum(region: Region, total: Consumer, weighing: Consumer, users: Users) 
     return result and RowSum(total, factors, extra[0], 1 - side, result, divisors, is_negated)
 
 
-def row_sums(region: Region, users: Users, places: Mapping[Instruction, int]) -> Iterator[RowSum]:
+def row_sums(
+    region: ScoreRegion, users: Users, places: Mapping[Instruction, int]
+) -> Iterator[RowSum]:
     """Those whose forward result comes before them. `places` numbers the instructions."""
     products = [x for x in region.consumers if x.instruction.opcode == "dot"]
     for total in region.consumers:

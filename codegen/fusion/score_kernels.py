@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 from jax_kiln.codegen.analysis.splats import splat_source
 from jax_kiln.codegen.expansions.factors import is_narrowing
-from jax_kiln.codegen.fusion.scores import Consumer, Region, Users
+from jax_kiln.codegen.fusion.scores import Consumer, ScoreRegion, Users
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Computation, Instruction, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.shape import picked, placed
 
@@ -25,7 +25,7 @@ _RESHUFFLES = ("convert", "reshape", "transpose")
 
 @dataclasses.dataclass(eq=False)
 class ScoreKernel:
-    region: Region
+    region: ScoreRegion
     direction: int
     consumers: list[Consumer] = dataclasses.field(default_factory=list)
     bits: int = 0
@@ -37,7 +37,7 @@ class ScoreKernel:
 def _is_transparent(x: Instruction) -> bool:
     """Whether a kernel can compute it from a statistic that it has just found."""
     is_move = x.opcode in ("broadcast", "reshape", "transpose")
-    return is_move or OPS[x.opcode].family is Family.ELEMENTWISE
+    return is_move or OPS[x.opcode].category is Category.ELEMENTWISE
 
 
 def _is_generated(x: Instruction, patience: int = 8) -> bool:
@@ -66,7 +66,9 @@ def predecessors(computation: Computation) -> dict[Instruction, tuple[Instructio
 
 
 class ScoreKernels:
-    def __init__(self, computation: Computation, regions: Iterable[Region], users: Users) -> None:
+    def __init__(
+        self, computation: Computation, regions: Iterable[ScoreRegion], users: Users
+    ) -> None:
         self.kernels: list[ScoreKernel] = []
         self.needs: dict[Instruction, int] = {}
         """For each instruction, a bit for each consumer that it is or depends on."""
@@ -100,7 +102,7 @@ class ScoreKernels:
                 bits |= kernel.bits | kernel.needs if bits & kernel.bits else 0
         return bits
 
-    def _place(self, region: Region, consumer: Consumer, stored: int) -> int:
+    def _place(self, region: ScoreRegion, consumer: Consumer, stored: int) -> int:
         """Returns the consumer's new bit."""
         needs = self.needs[consumer.instruction]
         bit = 1 << sum(len(x.consumers) for x in self.kernels)

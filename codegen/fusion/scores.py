@@ -14,7 +14,7 @@ from jax_kiln.codegen.families.shared.attention.pattern import WIDEST_HEAD
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.dtypes import F32
 from jax_kiln.hlo.ir import Computation, Instruction
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.reduction import monoid
 from jax_kiln.hlo.shape import picked, placed
@@ -47,7 +47,7 @@ class Consumer(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Region:
+class ScoreRegion:
     scores: dict[Instruction, Dimensions]
     consumers: list[Consumer]
 
@@ -74,7 +74,7 @@ def _reshaped(dimensions: Dimensions, dims: Sequence[int]) -> Dimensions | None:
 
 
 def _is_step(x: Instruction) -> bool:
-    return OPS[x.opcode].family is Family.ELEMENTWISE or x.opcode in ("reshape", "transpose")
+    return OPS[x.opcode].category is Category.ELEMENTWISE or x.opcode in ("reshape", "transpose")
 
 
 def across(step: Instruction, dimensions: Dimensions, is_forward: bool) -> Dimensions | None:
@@ -126,7 +126,7 @@ def _grow(
     return found
 
 
-def find_regions(computation: Computation, users: Users, target: Target) -> Iterator[Region]:
+def find_regions(computation: Computation, users: Users, target: Target) -> Iterator[ScoreRegion]:
     """Those with a statistic of the scores, such as a softmax has, and a product that uses them."""
     derived: set[Instruction] = set()
     for x in computation.instructions:
@@ -144,4 +144,4 @@ def find_regions(computation: Computation, users: Users, target: Target) -> Iter
         ]
         kinds = {each.instruction.opcode for each in consumers if not each.instruction.after}
         if len(consumers) == len(others) and kinds == {"dot", "reduce"}:
-            yield Region(scores, consumers)
+            yield ScoreRegion(scores, consumers)

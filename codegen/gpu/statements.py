@@ -9,7 +9,7 @@ from jax_kiln.codegen.gpu.primitives import BYTE_FLOATS, factor_type, pointer_ty
 from jax_kiln.codegen.gpu.tiles import indented
 from jax_kiln.codegen.gpu.triton_compiler import TensorMap, TritonKernel
 from jax_kiln.codegen.kernel.values import Constant, Load
-from jax_kiln.codegen.kernel.windows import Window, find_window
+from jax_kiln.codegen.kernel.windows import MatrixWindow, find_window
 from jax_kiln.codegen.loops.counting import block_count, task_count
 from jax_kiln.codegen.loops.ir import (
     Barrier,
@@ -58,7 +58,7 @@ class _Translator(NestEmitter):
             self.bind(axis, "0", Block(axis, tensor_size(axis.extent), dimension))
         return self.shape(down.free | across.free)
 
-    def _window(self, load: Value, w: Window, down: Value) -> str:
+    def _window(self, load: Value, w: MatrixWindow, down: Value) -> str:
         assert isinstance(load, Load)
         element, size = (
             (factor_type(load.dtype), load.dtype.itemsize),

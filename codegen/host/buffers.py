@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from jax_kiln.codegen.analysis.dataflow import Array, Lifetimes, MayShare, is_given, made_by
+from jax_kiln.codegen.analysis.dataflow import Liveness, MayShare, Output, is_given, made_by
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.ops.collectives import DONES, STARTS
 from jax_kiln.support.integers import round_up
@@ -69,9 +69,9 @@ class Extent(NamedTuple):
 class Frame:
     """One computation's memory. Chains that are not listed are given, or empty."""
 
-    lifetimes: Lifetimes
-    results: dict[Array, int]
-    offsets: dict[Array, int]
+    liveness: Liveness
+    results: dict[Output, int]
+    offsets: dict[Output, int]
     workspaces: dict[Instruction, Extent]
     """Where the frames of a loop's or conditional's callees start, or a reduction's staging."""
     size: Extent
@@ -80,30 +80,30 @@ class Frame:
 def assign_buffers(
     computation: Computation,
     workspace_size: Callable[[Instruction], Extent],
-    on_host: Container[Array],
+    on_host: Container[Output],
     may_share: MayShare,
     is_condition: bool,
 ) -> Frame:
-    lifetimes, arenas = Lifetimes(computation, may_share), (Arena(), Arena())
+    liveness, arenas = Liveness(computation, may_share), (Arena(), Arena())
     returned = [] if is_condition else computation.results
-    results = {lifetimes.chain(x): n for n, x in enumerate(returned)}
-    offsets: dict[Array, int] = {}
+    results = {liveness.chain(x): n for n, x in enumerate(returned)}
+    offsets: dict[Output, int] = {}
     workspaces = {}
-    dying: dict[int, list[Array]] = collections.defaultdict(list)
-    for each, place in lifetimes.places.items():
+    dying: dict[int, list[Output]] = collections.defaultdict(list)
+    for each, place in liveness.places.items():
         for array in () if is_given(each) else made_by(each):
             size, is_on_host = padded(array.shape.nbytes), array in on_host
-            if lifetimes.chains[array] != array or array in results or not size:
+            if liveness.chains[array] != array or array in results or not size:
                 continue
             alike = (
                 old
                 for old in dying[place]
                 if old.shape.nbytes == array.shape.nbytes and (old in on_host) == is_on_host
             )
-            if donor := next((old for old in alike if lifetimes.may_follow(old, array)), None):
+            if donor := next((old for old in alike if liveness.may_follow(old, array)), None):
                 dying[place].remove(donor)
             offsets[array] = offsets[donor] if donor else arenas[is_on_host].allocate(size)
-            dying[lifetimes.last_use[array]].append(array)
+            dying[liveness.last_use[array]].append(array)
         if any(sizes := workspace_size(each)):
             workspaces[each] = Extent(*map(Arena.allocate, arenas, sizes))
         finished = each.operands[0] if each.opcode in DONES else each
@@ -113,4 +113,4 @@ def assign_buffers(
                 arena.free(start, size)
         for array in dying.pop(place, ()):
             arenas[array in on_host].free(offsets[array], padded(array.shape.nbytes))
-    return Frame(lifetimes, results, offsets, workspaces, Extent(*(x.size for x in arenas)))
+    return Frame(liveness, results, offsets, workspaces, Extent(*(x.size for x in arenas)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_kiln.codegen.analysis.dataflow import (
-    Array,
+    Output,
     array_of,
     copy,
     inputs_of,
@@ -133,8 +133,8 @@ class _Writer:
         is_first_turn = computation not in self._written  # Each run is in only one of the turns.
         self._written.add(computation)
 
-        def place(array: Array) -> Place:
-            chain = frame.lifetimes.chains[array]
+        def place(array: Output) -> Place:
+            chain = frame.liveness.chains[array]
             maker = chain.instruction
             if maker.opcode == "parameter":
                 return arguments[int(maker["number"]) + chain.leaf]

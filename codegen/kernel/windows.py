@@ -12,7 +12,7 @@ _NARROWEST = 32  # Bytes.
 _LARGEST_INDEX = 1 << 31
 
 
-class Window(NamedTuple):
+class MatrixWindow(NamedTuple):
     """It reads zeros beyond the matrix's `height` and `width`. The matrix starts its buffer."""
 
     top: Value
@@ -32,7 +32,7 @@ def _conjuncts(mask: Value | None) -> list[Value]:
     return [mask] if mask else []
 
 
-def find_window(x: Value, first: Value, second: Value) -> Window | None:
+def find_window(x: Value, first: Value, second: Value) -> MatrixWindow | None:
     """If `x` is a window over these two axes, and its mask hides only what is beyond the matrix."""
     if not isinstance(x, Load) or x.buffer < 0 or x.dtype.itemsize > 4:
         return None
@@ -57,4 +57,4 @@ def find_window(x: Value, first: Value, second: Value) -> Window | None:
     is_wide = across.extent * x.dtype.itemsize >= _NARROWEST
     if not (is_aligned and is_inside and is_wide) or max(row.high, pitch) >= _LARGEST_INDEX:
         return None
-    return Window(row - down, column - across, down, across, sizes[row], sizes[column], pitch)
+    return MatrixWindow(row - down, column - across, down, across, sizes[row], sizes[column], pitch)

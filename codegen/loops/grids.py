@@ -8,7 +8,7 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from jax_kiln.codegen.analysis.dataflow import Array, array_of, inputs_of
+from jax_kiln.codegen.analysis.dataflow import Output, array_of, inputs_of
 from jax_kiln.codegen.analysis.loop_state import invariant_numbers
 from jax_kiln.codegen.kernel.builder import ValueBuilder
 from jax_kiln.codegen.kernel.ir import Kernel, Nest, Store
@@ -25,7 +25,7 @@ from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.ops import OPS
-from jax_kiln.hlo.ops.grids import Access, Place, parameters_of
+from jax_kiln.hlo.ops.grids import BlockPosition, RefAccess, parameters_of
 from jax_kiln.hlo.scalar import Index
 from jax_kiln.hlo.shape import Dims, Shape
 
@@ -40,7 +40,7 @@ class GridKernel(Kernel):
     """Those along which no program needs what another has left in scratch."""
     scratch: dict[int, Dims]
     """The local buffers that keep their contents from one program to the next, with their sizes."""
-    accesses: dict[int, list[list[Place]]]
+    accesses: dict[int, list[list[BlockPosition]]]
     """For each output, where each of its loads and stores is."""
     workspaces: range
     """Results that only the kernel itself uses."""
@@ -49,19 +49,19 @@ class GridKernel(Kernel):
 class _Writer(StepWriter):
     def __init__(self, fusion: Instruction, target: Target) -> None:
         super().__init__(fusion, target)
-        self.accesses: dict[int, list[list[Place]]] = collections.defaultdict(list)
+        self.accesses: dict[int, list[list[BlockPosition]]] = collections.defaultdict(list)
 
     def compute(self, fusion: Instruction, buffers: Sequence[int]) -> None:
         root = fusion.called[0].root
         op, ref = OPS[root.opcode], 0
-        if isinstance(op, Access):
+        if isinstance(op, RefAccess):
             ref = root.operands[0]["number"]
         if root.opcode == "store":  # It writes to its ref as though that were its result.
             fusion, buffers = fusion.clone(fusion.operands), [*buffers[:-1], buffers[ref]]
             fusion.shape = fusion.operands[ref].shape
         nests = self.nests_of(fusion, buffers)
         self.p.extend([Compute(nest) for nest in nests])
-        if isinstance(op, Access) and root.has_side_effect:
+        if isinstance(op, RefAccess) and root.has_side_effect:
             self.accesses[buffers[ref]].append(op.places(self.b, root, self.b.axes(op.dims(root))))
         elif len(nests) == 1:
             self._remember(fusion, buffers[len(fusion.operands) :], nests[0])
@@ -69,7 +69,7 @@ class _Writer(StepWriter):
     def _remember(self, fusion: Instruction, results: Sequence[int], nest: Nest) -> None:
         """The integers that are made from axes alone."""
         for store in nest.stores:
-            array, value = Array(fusion, results.index(store.buffer)), store.values[0]
+            array, value = Output(fusion, results.index(store.buffer)), store.values[0]
             is_integer = not array.shape.dims and not array.shape.dtype.part.is_float
             if is_integer and not nest.grid and not store.mask:
                 if not any(isinstance(x, (Load, Fold)) for x in reachable([value])):
@@ -81,7 +81,7 @@ class _Writer(StepWriter):
             given = list(map(array_of, inputs_of(x)[0 if is_loop else 1 :]))
             for n in invariant_numbers(x) if is_loop else range(len(given)):
                 for callee in x.called if given[n] in self.known else ():
-                    self.known[Array(callee.parameters[0], n)] = self.known[given[n]]
+                    self.known[Output(callee.parameters[0], n)] = self.known[given[n]]
         super().step(x, inputs, outputs)
 
     def local(self, shape: Shape) -> int:
@@ -112,7 +112,7 @@ def lower_grid(fusion: Instruction, grid: Instruction, target: Target) -> GridKe
         len(grid.operands),
     )
     ids = tuple(map(w.b.new_axis, grid["sizes"]))
-    w.known |= {Array(x): axis.to(S32) for x, axis in zip(parameters.ids, ids, strict=True)}
+    w.known |= {Output(x): axis.to(S32) for x, axis in zip(parameters.ids, ids, strict=True)}
     numbers = [w.local(x.shape) for x in parameters.ids]
     for number, axis in zip(numbers, ids, strict=True):  # For control flow that starts from one.
         w.p.add(Compute(Nest((), [Store(number, w.b.index(0), (axis.to(S32),))])))

@@ -35,8 +35,8 @@ class Block(NamedTuple):
     dimension: int = 0
 
 
-class Share(NamedTuple):
-    """An axis that is dealt out in `parts` of `span` steps. The last has all that is left."""
+class ParallelSplit(NamedTuple):
+    """An axis split across tasks, in `parts` of `span` steps. The last has all that is left."""
 
     axis: Value
     parts: int
@@ -50,7 +50,7 @@ class Tiling:
     order: Index = ()
     """The grid's loops, outermost first."""
     blocks: tuple[Block, ...] = ()
-    shares: tuple[Share, ...] = ()
+    shares: tuple[ParallelSplit, ...] = ()
     """Each combination of their parts is a task. Tasks may run at the same time."""
     fold_blocks: tuple[tuple[Value, Block], ...] = ()
     """For a reduction, a block of one of its own axes."""

@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from jax_kiln.codegen.analysis.dataflow import (
-    Array,
-    Lifetimes,
+    Liveness,
+    Output,
     array_of,
     copy,
     inputs_of,
@@ -64,7 +64,7 @@ class StepWriter:
             [buffer_for(each) for each in (*shapes, *(x.shape for x in constants))]
         )
         self.b = Lowering(target)
-        self.known: dict[Array, Value] = {}
+        self.known: dict[Output, Value] = {}
         """Scalars that need no load, such as a loop's counters."""
 
     def local(self, shape: Shape) -> int:
@@ -87,13 +87,13 @@ class StepWriter:
         self, callee: Computation, arguments: Sequence[int], results: Sequence[int]
     ) -> tuple[list[Statement], list[int]]:
         """The statements, and where the results are afterwards."""
-        chains = Lifetimes(callee, lambda *_: False).chains
+        chains = Liveness(callee, lambda *_: False).chains
         places = {chains[array_of(x)]: n for x, n in zip(callee.results, results, strict=False)}
         places |= zip(
             (x for each in callee.parameters for x in made_by(each)), arguments, strict=True
         )
 
-        def place(array: Array) -> int:
+        def place(array: Output) -> int:
             chain = chains[array]
             if chain not in places:
                 places[chain] = self.constants.get(chain.instruction) or self.local(chain.shape)
@@ -119,7 +119,7 @@ class StepWriter:
         elif x.attrs.get("trips", 0) > 1:
             axis, body = b.new_axis(x["trips"]), x.called[1]
             for leaf, start, step in x.attrs.get("counters", ()):
-                self.known[Array(body.parameters[0], leaf)] = (axis * step + start).to(S32)
+                self.known[Output(body.parameters[0], leaf)] = (axis * step + start).to(S32)
             self.p.add(For(axis, self.block(body, inputs, inputs)[0]))
         else:
             test, (predicate,) = self.block(x.called[0], inputs, [])

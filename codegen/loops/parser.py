@@ -17,7 +17,7 @@ from jax_kiln.codegen.loops.ir import (
     LoopProgram,
     Matmul,
     Parallel,
-    Share,
+    ParallelSplit,
     Sort,
     Statement,
     Tiling,
@@ -153,7 +153,7 @@ class _Parser:
         tiling = Tiling(
             grid,
             tuple(Block(*each) for each in hints["block"]),
-            tuple(Share(*each) for each in hints["share"]),
+            tuple(ParallelSplit(*each) for each in hints["share"]),
             tuple((fold, Block(*block)) for fold, *block in hints["fold_block"]),
             tuple(hints["stage"]),
             tuple(hints["transpose"]),

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.analysis.dataflow import (
-    Array,
+    Output,
     array_of,
     copy,
     made_by,
@@ -39,7 +39,7 @@ class NoStencil(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class Window:
+class SlidingWindow:
     """An array that each step makes anew. It is kept a few rows at a time, or whole if small."""
 
     shape: Shape
@@ -58,7 +58,7 @@ class Window:
 
 
 class Version(NamedTuple):
-    window: Window
+    window: SlidingWindow
     age: int
     """How many steps ago it was made."""
 
@@ -104,24 +104,24 @@ def row_and_place(offset: Value) -> tuple[Value, Value]:
     return row, offset - row * _ROW
 
 
-def _window_of(shape: Shape) -> Window:
+def _window_of(shape: Shape) -> SlidingWindow:
     if shape.nbytes <= _MOST_WHOLE_BYTES:
-        return Window(shape, None)
+        return SlidingWindow(shape, None)
     for dim, (size, step) in enumerate(zip(shape.dims, shape.strides, strict=True)):
         if size >= _FEWEST_ROWS and step > 1:
-            return Window(shape, dim)
+            return SlidingWindow(shape, dim)
     raise NoStencil
 
 
-def _windows_in(body: Computation) -> dict[Array, Window]:
+def _windows_in(body: Computation) -> dict[Output, SlidingWindow]:
     """An update in place shares the window of an array that nothing else needs."""
-    windows, users = dict[Array, Window](), body.users()
+    windows, users = dict[Output, SlidingWindow](), body.users()
     for x in (each for each in body.instructions if each.opcode == "fusion"):
         for array in made_by(x):
             number = overwritten_inputs(x).get(array.leaf)
             old = None if number is None else x.operands[number]
             is_spent = old in users and users[old] == [x] and x.operands.count(old) == 1
-            shared = windows.get(Array(old)) if old and is_spent else None
+            shared = windows.get(Output(old)) if old and is_spent else None
             windows[array] = shared or _window_of(array.shape)
     return windows
 
@@ -164,7 +164,7 @@ class _StencilLowering(Lowering):
             raise NoStencil
         return self.buffer_of(self.body.results[leaf], age + 1)
 
-    def _number(self, array: Array, age: int = 0) -> int:
+    def _number(self, array: Output, age: int = 0) -> int:
         if (version := Version(self.windows[array], age)) not in self.kernel.versions:
             self.kernel.versions.append(version)
         return ~self.kernel.versions.index(version)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.expansions.calls import inline_all
 from jax_kiln.codegen.extensions import custom_partitioners
-from jax_kiln.codegen.partitioning.choices import Factors, names_except
+from jax_kiln.codegen.partitioning.choices import ShardedFactors, names_except
 from jax_kiln.codegen.partitioning.rules import on_whole_arrays, replicated
 from jax_kiln.codegen.partitioning.shards import Operands, ShardBuilder, ShardedArray, Tree
 from jax_kiln.hlo.builder import Builder
@@ -76,7 +76,7 @@ def _in_batches(b: ShardBuilder, x: Instruction, operands: Operands, preferred: 
     batch = x["batch_rank"]
     shapes = [*(each.shape for each in operands), x.shape.leaves()[0]]
     *names, result = (names_except(each.rank, range(batch, each.rank)) for each in shapes)
-    factors = Factors(names, result, must_divide=dict(enumerate(shapes[0].dims[:batch])))
+    factors = ShardedFactors(names, result, must_divide=dict(enumerate(shapes[0].dims[:batch])))
     choice = factors.choose(b, x, operands, preferred)
     leaves, splits = x.shape.leaves(), choice.result.dims[:batch]
     shardings = [Sharding(splits + (WHOLE,) * (leaf.rank - batch)) for leaf in leaves]

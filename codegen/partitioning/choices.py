@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 
 @dataclasses.dataclass
-class Factors:
+class ShardedFactors:
     operands: Sequence[Names]
     result: Names
     reduction: str = "add"

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jax_kiln.codegen.partitioning.choices import Choice, Factors, Names
+from jax_kiln.codegen.partitioning.choices import Choice, Names, ShardedFactors
 from jax_kiln.codegen.partitioning.halos import Reach, read_reach
 from jax_kiln.codegen.partitioning.movement import dilated
 from jax_kiln.codegen.partitioning.rules import on_shards, rule
@@ -24,7 +24,7 @@ from jax_kiln.hlo.sharding import WHOLE, Sharding, joined
 
 def without_padding(
     b: ShardBuilder,
-    factors: Factors,
+    factors: ShardedFactors,
     choice: Choice,
     operands: Operands,
     number: int,
@@ -44,7 +44,7 @@ def _reduce(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Pref
     count, rank, opcode = len(operands) // 2, operands[0].shape.rank, monoid(x.called[0])
     kept = [dim for dim in range(rank) if dim not in x["dimensions"]]
     names: list[Names] = [*[range(rank)] * count, *[()] * count]
-    factors = Factors(names, kept, opcode or "add")
+    factors = ShardedFactors(names, kept, opcode or "add")
     choice = factors.choose(b, x, operands, preferred)
     inits, terms = [b.whole(init) for init in operands[count:]], choice.result.unreduced
     if opcode:
@@ -74,7 +74,7 @@ def _dot(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Prefere
         names = {dim: (role, n) for role, dims in roles.items() for n, dim in enumerate(dims)}
         sides.append([names[dim] for dim in sorted(names)])
         result |= dict.fromkeys(names[dim] for dim in batch + free)
-    factors = Factors(sides, list(result))
+    factors = ShardedFactors(sides, list(result))
     choice = factors.choose(b, x, operands, preferred)
     shards = [without_padding(b, factors, choice, operands, side, 0) for side in (0, 1)]
     return b.share(x, shards, choice.result)
@@ -125,7 +125,7 @@ def _reduce_window(
     count, sizes = len(operands) // 2, operands[0].shape.dims
     names = [dim if _is_short(each, sizes[dim]) else None for dim, each in enumerate(x["window"])]
     shifted = [dim for dim, each in enumerate(x["window"]) if each != Window()]
-    factors = Factors([*[names] * count, *[()] * count], names, shifted=shifted)
+    factors = ShardedFactors([*[names] * count, *[()] * count], names, shifted=shifted)
     choice = factors.choose(b, x, operands, preferred)
     shards, dims = choice.shards(b, operands), range(len(sizes))
     windows, reaches = _local_windows(x, choice.result, dims, dims)
@@ -147,7 +147,7 @@ def _select_and_scatter(
     names = [dim if tiles else None for dim, tiles in enumerate(tiling)]
     even: dict[Hashable, int] = {dim: n for dim, n in enumerate(counts) if n != x.dims[dim]}
     return on_shards(
-        b, x, operands, preferred, Factors([names, names, ()], names, must_divide=even)
+        b, x, operands, preferred, ShardedFactors([names, names, ()], names, must_divide=even)
     )
 
 
@@ -167,7 +167,7 @@ def _convolution(
     tails: tuple[Sequence[Any], ...] = space, [None] * len(space), space
     *names, result = (placed([*roles[n], *tails[n]], orders[n]) for n in range(3))
     shifted = [n for n, (window, _) in pairs if window != Window()]
-    factors = Factors(names, result, must_divide={"group": x[kind]}, shifted=shifted)
+    factors = ShardedFactors(names, result, must_divide={"group": x[kind]}, shifted=shifted)
     choice = factors.choose(b, x, operands, preferred)
 
     image, kernel = (without_padding(b, factors, choice, operands, side, 0) for side in (0, 1))

@@ -1,6 +1,6 @@
 """Rules for ops whose indices come from data. The array that is indexed stays where it is."""
 
-from jax_kiln.codegen.partitioning.choices import Factors, Names
+from jax_kiln.codegen.partitioning.choices import Names, ShardedFactors
 from jax_kiln.codegen.partitioning.folds import without_padding
 from jax_kiln.codegen.partitioning.rules import rule
 from jax_kiln.codegen.partitioning.shards import (
@@ -55,7 +55,7 @@ def _dynamic_slice(
     sizes = operands[0].shape.dims
     result = [dim if x.dims[dim] == size else None for dim, size in enumerate(sizes)]
     names = [dim if x.dims[dim] in (1, size) else None for dim, size in enumerate(sizes)]
-    choice = Factors([names, *[()] * len(sizes)], result).choose(b, x, operands, preferred)
+    choice = ShardedFactors([names, *[()] * len(sizes)], result).choose(b, x, operands, preferred)
     (shard, *starts), owns = choice.shards(b, operands), []
     for dim, split in enumerate(choice.operands[0].dims):
         if split != WHOLE and result[dim] is None:
@@ -81,7 +81,9 @@ def _dynamic_update(
     lengths, names = operands[1].shape.dims, range(x.shape.rank)
     partial = [dim for dim in names if lengths[dim] < x.dims[dim]]
     updated = [None if dim in partial else dim for dim in names]
-    choice = Factors([names, updated, *[()] * len(names)], names).choose(b, x, operands, preferred)
+    choice = ShardedFactors([names, updated, *[()] * len(names)], names).choose(
+        b, x, operands, preferred
+    )
     (shard, update, *starts), covers = choice.shards(b, operands), {}
     for dim in partial:
         if (split := choice.result.dims[dim]) != WHOLE:
@@ -147,7 +149,7 @@ def _local_indices(
 def _gather(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Preference) -> Tree:
     (array, indices), numbers = operands, x["numbers"]
     *names, result = _names(numbers, array.shape, indices.shape, x["sizes"])
-    choice = Factors(names, result).choose(b, x, operands, preferred)
+    choice = ShardedFactors(names, result).choose(b, x, operands, preferred)
     shard, starts = choice.shards(b, operands)
     starts, components = _local_indices(b, numbers, starts, array, choice.operands[0], clamps=True)
     sizes = tuple(map(min, x["sizes"], shard.dims))
@@ -168,7 +170,9 @@ def _scatter(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Pre
     result, *names = _names(numbers, operands[0].shape, operands[count].shape, scatter_window(x))
     if not opcode:
         names = [[name if name in result else None for name in each] for each in names]
-    factors = Factors([*[result] * count, names[0], *[names[1]] * count], result, opcode or "add")
+    factors = ShardedFactors(
+        [*[result] * count, names[0], *[names[1]] * count], result, opcode or "add"
+    )
     choice = factors.choose(b, x, operands, preferred)
     shards, unique = choice.shards(b, operands), x["unique"]
     array, sharding = operands[0], choice.operands[0]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from jax_kiln.codegen.partitioning.choices import Choice, Factors, cheapest, names_except
+from jax_kiln.codegen.partitioning.choices import Choice, ShardedFactors, cheapest, names_except
 from jax_kiln.codegen.partitioning.halos import Reach, read_reach
 from jax_kiln.codegen.partitioning.rules import on_shards, rule
 from jax_kiln.codegen.partitioning.shards import Operands, Preference, ShardBuilder, Tree
@@ -23,7 +23,7 @@ _SAME_PLACES = """all-reduce bitcast-convert collective-broadcast collective-per
 def _in_place(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Preference) -> Tree:
     shared = min(x.shape.rank, operands[0].shape.rank)  # A bitcast may add or drop a dimension.
     *names, result = (names_except(each.shape.rank, [shared]) for each in (*x.operands, x))
-    return on_shards(b, x, operands, preferred, Factors(names, result))
+    return on_shards(b, x, operands, preferred, ShardedFactors(names, result))
 
 
 @rule("all-gather", "all-to-all", "reduce-scatter", "sort")
@@ -31,13 +31,13 @@ def _along_one_dimension(
     b: ShardBuilder, x: Instruction, operands: Operands, preferred: Preference
 ) -> Tree:
     names = names_except(operands[0].shape.rank, [x["dimension"]])
-    return on_shards(b, x, operands, preferred, Factors([names] * len(operands), names))
+    return on_shards(b, x, operands, preferred, ShardedFactors([names] * len(operands), names))
 
 
 @rule("ragged-all-to-all")
 def _ragged(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Preference) -> Tree:
     names = [names_except(each.shape.rank, [0]) for each in operands]
-    return on_shards(b, x, operands, preferred, Factors(names, names[1]))
+    return on_shards(b, x, operands, preferred, ShardedFactors(names, names[1]))
 
 
 @rule("cholesky", "fft", "topk", "triangular-solve")
@@ -45,17 +45,21 @@ def _batched(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Pre
     rank = operands[0].shape.rank
     inner = len(x["lengths"]) if x.opcode == "fft" else 1 if x.opcode == "topk" else 2
     names = names_except(rank, range(rank - inner, rank))
-    return on_shards(b, x, operands, preferred, Factors([names] * len(operands), names))
+    return on_shards(b, x, operands, preferred, ShardedFactors([names] * len(operands), names))
 
 
 @rule("broadcast")
 def _broadcast(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Preference) -> Tree:
-    return on_shards(b, x, operands, preferred, Factors([x["dimensions"]], range(x.shape.rank)))
+    return on_shards(
+        b, x, operands, preferred, ShardedFactors([x["dimensions"]], range(x.shape.rank))
+    )
 
 
 @rule("transpose")
 def _transpose(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Preference) -> Tree:
-    return on_shards(b, x, operands, preferred, Factors([range(x.shape.rank)], x["dimensions"]))
+    return on_shards(
+        b, x, operands, preferred, ShardedFactors([range(x.shape.rank)], x["dimensions"])
+    )
 
 
 @rule("iota")
@@ -119,7 +123,7 @@ def _reshape(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Pre
 @rule("reverse")
 def _reverse(b: ShardBuilder, x: Instruction, operands: Operands, preferred: Preference) -> Tree:
     names, sizes = range(x.shape.rank), {dim: x.dims[dim] for dim in x["dimensions"]}
-    choice = Factors([names], names, must_divide=sizes).choose(b, x, operands, preferred)
+    choice = ShardedFactors([names], names, must_divide=sizes).choose(b, x, operands, preferred)
     sharding = choice.result
     for dim in sizes:
         sharding = sharding.with_dim(dim, sharding.dims[dim].backwards())
@@ -134,7 +138,9 @@ def _shifting(
     dims: list[int],
 ) -> Choice:
     names = [range(each.shape.rank) for each in operands]
-    return Factors(names, range(x.shape.rank), shifted=dims).choose(b, x, operands, preferred)
+    return ShardedFactors(names, range(x.shape.rank), shifted=dims).choose(
+        b, x, operands, preferred
+    )
 
 
 @rule("slice")

@@ -25,7 +25,7 @@ class Move(NamedTuple):
     finer: int = 0
 
 
-class Plan(NamedTuple):
+class Resharding(NamedTuple):
     seconds: float
     moves: tuple[Move, ...]
 
@@ -117,16 +117,16 @@ def _seconds(target: Target, shape: Shape, before: Sharding, move: Move) -> floa
 @functools.lru_cache(4096)
 def plan(
     target: Target, shape: Shape, start: Sharding, goal: Sharding, manual: Split, device_count: int
-) -> Plan:
+) -> Resharding:
     """Dijkstra's search. Devices in different parts of `manual` never exchange anything."""
     moves, ties = _Moves(shape, goal, manual, device_count), itertools.count()
-    pending, seen = [(0.0, next(ties), start, Plan(0.0, ()))], set[Sharding]()
+    pending, seen = [(0.0, next(ties), start, Resharding(0.0, ()))], set[Sharding]()
     while True:
         _, _, now, so_far = heapq.heappop(pending)
         if now == goal:
             return so_far
         for move in moves.after(now) if now not in seen else ():
             seconds = so_far.seconds + _seconds(target, shape, now, move)
-            longer = Plan(seconds, (*so_far.moves, move))
+            longer = Resharding(seconds, (*so_far.moves, move))
             heapq.heappush(pending, (longer.seconds, next(ties), move.result, longer))
         seen.add(now)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from jax_kiln.codegen.partitioning.choices import Factors
+from jax_kiln.codegen.partitioning.choices import ShardedFactors
 from jax_kiln.codegen.partitioning.shards import (
     Operands,
     Preference,
@@ -46,7 +46,7 @@ def on_shards(
     x: Instruction,
     operands: Operands,
     preferred: Preference,
-    factors: Factors,
+    factors: ShardedFactors,
 ) -> Tree:
     """For an op that is the same on a shard as on the whole."""
     choice = factors.choose(b, x, operands, preferred)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jax_kiln.codegen.partitioning.resharding import Move, Plan, plan
+from jax_kiln.codegen.partitioning.resharding import Move, Resharding, plan
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder, Input
 from jax_kiln.hlo.dtypes import PRED, S32, S64, DType
@@ -122,7 +122,7 @@ class ShardBuilder(Builder):
 
     # Resharding
 
-    def _plan(self, x: ShardedArray, goal: Sharding) -> tuple[Plan, Sharding]:
+    def _plan(self, x: ShardedArray, goal: Sharding) -> tuple[Resharding, Sharding]:
         plans = (
             (plan(self.target, x.shape, start, goal, self.manual, self.device_count), start)
             for start in x.copies

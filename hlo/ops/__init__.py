@@ -1,6 +1,6 @@
 """The op definitions. Importing this package fills the table."""
 
-from jax_kiln.hlo.op import OPS, Family
+from jax_kiln.hlo.op import OPS, Category
 from jax_kiln.hlo.ops import (  # noqa: F401
     annotations,
     arithmetic,
@@ -26,4 +26,4 @@ from jax_kiln.hlo.ops import (  # noqa: F401
 
 __all__ = ["ELEMENTWISE", "OPS"]
 
-ELEMENTWISE = tuple(opcode for opcode, op in OPS.items() if op.family is Family.ELEMENTWISE)
+ELEMENTWISE = tuple(opcode for opcode, op in OPS.items() if op.category is Category.ELEMENTWISE)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.hlo.sharding import Sharding, are_independent
 
@@ -20,7 +20,7 @@ class _Annotation(Op):
         return args[0]
 
 
-@define("sharding", Family.HOST, 1)
+@define("sharding", Category.HOST, 1)
 class ShardingConstraint(_Annotation):
     """Attribute: `sharding`."""
 
@@ -31,7 +31,7 @@ class ShardingConstraint(_Annotation):
         return shape
 
 
-@define("layout-constraint", Family.HOST, 1)
+@define("layout-constraint", Category.HOST, 1)
 class LayoutConstraint(_Annotation):
     """Attribute: `layout`, from minor to major."""
 
@@ -41,7 +41,7 @@ class LayoutConstraint(_Annotation):
         return shape
 
 
-@define("manual", Family.HOST)
+@define("manual", Category.HOST)
 class Manual(Op):
     """`shard_map`: calls a computation on each part of the split `axes`, with that part's shapes.
 

@@ -15,7 +15,7 @@ from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.maths import complex_numbers as cx
 from jax_kiln.hlo.maths import exponential, floats, gamma, trigonometric
-from jax_kiln.hlo.op import OPS, Evaluate, Family, define, require
+from jax_kiln.hlo.op import OPS, Category, Evaluate, define, require
 from jax_kiln.hlo.ops.conversion import convert_array
 from jax_kiln.hlo.ops.pointwise import Elementwise, Expansion, exactly, flush_subnormals, function
 from jax_kiln.hlo.scalar import Opcode, Value
@@ -52,7 +52,7 @@ function("negate", 1, np.negative, integer=operator.neg, float=operator.neg, com
 function("abs", 1, np.abs, result=_part, integer=abs, float=abs, complex=cx.modulus)
 
 
-@define("fma", Family.ELEMENTWISE, 3)
+@define("fma", Category.ELEMENTWISE, 3)
 class FusedMultiplyAdd(Elementwise):
     """a * b + c, rounded once."""
 
@@ -222,7 +222,7 @@ function(
 )
 
 
-@define("clamp", Family.ELEMENTWISE, 3)
+@define("clamp", Category.ELEMENTWISE, 3)
 class Clamp(Elementwise):
     """clamp(low, x, high) = minimum(maximum(x, low), high)."""
 

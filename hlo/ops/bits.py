@@ -9,7 +9,7 @@ import numpy as np
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import Evaluate, Family, define, require
+from jax_kiln.hlo.op import Category, Evaluate, define, require
 from jax_kiln.hlo.ops.pointwise import Elementwise, function, narrow, widen
 from jax_kiln.hlo.scalar import Value
 
@@ -49,7 +49,7 @@ class _OnBits(Elementwise):
         return self.on_values(width, *unsigned).to(instruction.dtype)
 
 
-@define("shift-left", Family.ELEMENTWISE, 2)
+@define("shift-left", Category.ELEMENTWISE, 2)
 class ShiftLeft(_OnBits):
     """Every amount is defined: a negative one, or one of the bit width or more, gives 0."""
 
@@ -60,7 +60,7 @@ class ShiftLeft(_OnBits):
         return (args[1] < width).where(args[0] << args[1], 0)
 
 
-@define("shift-right-logical", Family.ELEMENTWISE, 2)
+@define("shift-right-logical", Category.ELEMENTWISE, 2)
 class ShiftRightLogical(_OnBits):
     def on_integers(self, width: int, *args: int) -> int:
         return args[0] >> args[1]
@@ -69,7 +69,7 @@ class ShiftRightLogical(_OnBits):
         return (args[1] < width).where(args[0] >> args[1], 0)
 
 
-@define("shift-right-arithmetic", Family.ELEMENTWISE, 2)
+@define("shift-right-arithmetic", Category.ELEMENTWISE, 2)
 class ShiftRightArithmetic(_OnBits):
     def on_integers(self, width: int, *args: int) -> int:
         return (args[0] - (args[0] >> (width - 1) << width)) >> args[1]
@@ -79,7 +79,7 @@ class ShiftRightArithmetic(_OnBits):
         return signed >> (args[1] < width).where(args[1], width - 1).to(signed.dtype)
 
 
-@define("popcnt", Family.ELEMENTWISE, 1)
+@define("popcnt", Category.ELEMENTWISE, 1)
 class PopulationCount(_OnBits):
     def on_integers(self, width: int, *args: int) -> int:
         return args[0].bit_count()
@@ -88,7 +88,7 @@ class PopulationCount(_OnBits):
         return args[0].builder.apply("popcnt", *args)
 
 
-@define("count-leading-zeros", Family.ELEMENTWISE, 1)
+@define("count-leading-zeros", Category.ELEMENTWISE, 1)
 class CountLeadingZeros(_OnBits):
     def on_integers(self, width: int, *args: int) -> int:
         return width - args[0].bit_length()

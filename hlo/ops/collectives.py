@@ -10,8 +10,8 @@ from jax_kiln.hlo.dtypes import U32
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.op import (
     OPS,
+    Category,
     Evaluate,
-    Family,
     Op,
     define,
     require,
@@ -53,7 +53,7 @@ def group_size(instruction: Instruction) -> int:
     return len(instruction["groups"][0]) if "groups" in instruction.attrs else 2
 
 
-@define("partition-id", Family.HOST, 0)
+@define("partition-id", Category.HOST, 0)
 class PartitionId(Op):
     """The device's number."""
 
@@ -86,7 +86,7 @@ class _AlongDimension(_InGroups):
         return Shape(shape.dtype, with_size(shape.dims, dim, size))
 
 
-@define("all-reduce", Family.HOST, 1)
+@define("all-reduce", Category.HOST, 1)
 class AllReduce(_InGroups):
     """Calls a reducer, which folds the members' arrays in the group's order."""
 
@@ -94,18 +94,18 @@ class AllReduce(_InGroups):
         return instruction.shape.size
 
 
-@define("collective-broadcast", Family.HOST, 1)
+@define("collective-broadcast", Category.HOST, 1)
 class CollectiveBroadcast(_InGroups):
     """The first member's array. A device that is in no group gets zeros."""
 
 
-@define("all-gather", Family.HOST, 1)
+@define("all-gather", Category.HOST, 1)
 class AllGather(_AlongDimension):
     def resized(self, size: int, members: int) -> int:
         return size * members
 
 
-@define("reduce-scatter", Family.HOST, 1)
+@define("reduce-scatter", Category.HOST, 1)
 class ReduceScatter(_AlongDimension):
     """An all-reduce of which member n keeps part n."""
 
@@ -117,7 +117,7 @@ class ReduceScatter(_AlongDimension):
         return instruction.operands[0].shape.size
 
 
-@define("all-to-all", Family.HOST, 1)
+@define("all-to-all", Category.HOST, 1)
 class AllToAll(_AlongDimension):
     """Part m of member n becomes part n of member m."""
 
@@ -126,7 +126,7 @@ class AllToAll(_AlongDimension):
         return size
 
 
-@define("ragged-all-to-all", Family.HOST, 6)
+@define("ragged-all-to-all", Category.HOST, 6)
 class RaggedAllToAll(_InGroups):
     """Copies slices of rows from each member's operand into the members' outputs.
 
@@ -156,7 +156,7 @@ class RaggedAllToAll(_InGroups):
         return output
 
 
-@define("collective-permute", Family.HOST, 1)
+@define("collective-permute", Category.HOST, 1)
 class CollectivePermute(Op):
     """Attribute: `pairs` of sender and receiver. A device that receives nothing gets zeros."""
 
@@ -166,7 +166,7 @@ class CollectivePermute(Op):
         return instruction.operands[0].shape.without_layout()
 
 
-@define("copy-to-memory", Family.HOST, 1)
+@define("copy-to-memory", Category.HOST, 1)
 class CopyToMemory(Op):
     """Attribute: `memory`, such as pinned_host."""
 
@@ -201,5 +201,5 @@ class _Done(Op):
 
 
 for _opcode in TRANSFERS:
-    define(f"{_opcode}-start", Family.HOST, 1)(_Start)
-    define(f"{_opcode}-done", Family.HOST, 1)(_Done)
+    define(f"{_opcode}-start", Category.HOST, 1)(_Start)
+    define(f"{_opcode}-done", Category.HOST, 1)(_Done)

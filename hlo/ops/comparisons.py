@@ -10,7 +10,7 @@ from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.dtypes import PRED, DType
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import Evaluate, Family, define, require
+from jax_kiln.hlo.op import Category, Evaluate, define, require
 from jax_kiln.hlo.ops.pointwise import Elementwise, Expansion, widen
 from jax_kiln.hlo.scalar import Value
 
@@ -42,7 +42,7 @@ def total_order_of(x: Array) -> Array:
     return np.where(code < 0, code ^ np.iinfo(code.dtype).max, code)
 
 
-@define("compare", Family.ELEMENTWISE, 2)
+@define("compare", Category.ELEMENTWISE, 2)
 class Compare(Elementwise):
     """Attributes: `direction` (EQ, NE, LT, LE, GT or GE) and `total_order`."""
 
@@ -72,7 +72,7 @@ class Compare(Elementwise):
         return relation(x, y)
 
 
-@define("select", Family.ELEMENTWISE, 3)
+@define("select", Category.ELEMENTWISE, 3)
 class Select(Elementwise):
     def result_dtype(self, instruction: Instruction) -> DType:
         condition, if_true, if_false = instruction.operands

@@ -12,7 +12,7 @@ import numpy as np
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_dimensions
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require, require_dimensions
 from jax_kiln.hlo.ops.conversion import convert_array
 from jax_kiln.hlo.ops.pointwise import exactly, narrow
 from jax_kiln.hlo.ops.window import Window, window_counts, window_source, window_taps
@@ -74,7 +74,7 @@ class Contraction(Op):
         return self.sizes(instruction).k
 
 
-@define("dot", Family.REDUCTION, 2)
+@define("dot", Category.REDUCTION, 2)
 class Dot(Contraction):
     """Attribute: `numbers`. The result's dimensions are batch, then left, then right."""
 
@@ -118,7 +118,7 @@ class Dot(Contraction):
         return [b.dot(instruction, inner, x, y).to(instruction.dtype)]
 
 
-@define("convolution", Family.REDUCTION, 2)
+@define("convolution", Category.REDUCTION, 2)
 class Convolution(Contraction):
     """Attributes: `numbers`, `window`, `feature_groups` and `batch_groups`."""
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_kiln.hlo.dtypes import PRED, S32, TOKEN
 from jax_kiln.hlo.ir import Computation, Instruction
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value
 from jax_kiln.hlo.shape import Shape, tuple_shape
 
@@ -19,7 +19,7 @@ def _result_of(callee: Computation, args: Sequence[Instruction]) -> Shape:
     return callee.root.shape.without_layout()
 
 
-@define("parameter", Family.HOST, 0)
+@define("parameter", Category.HOST, 0)
 class Parameter(Op):
     """Attribute: `number`."""
 
@@ -27,7 +27,7 @@ class Parameter(Op):
         return instruction.shape
 
 
-@define("tuple", Family.HOST)
+@define("tuple", Category.HOST)
 class Tuple(Op):
     def infer(self, instruction: Instruction) -> Shape:
         return tuple_shape(x.shape for x in instruction.operands)
@@ -36,7 +36,7 @@ class Tuple(Op):
         return tuple(args)
 
 
-@define("get-tuple-element", Family.HOST, 1)
+@define("get-tuple-element", Category.HOST, 1)
 class GetTupleElement(Op):
     """Attribute: `index`."""
 
@@ -53,7 +53,7 @@ class GetTupleElement(Op):
         return [b.read(instruction.operands[0], index, instruction["index"])]
 
 
-@define("opt-barrier", Family.HOST, 1)
+@define("opt-barrier", Category.HOST, 1)
 class OptimizationBarrier(Op):
     """Its operand, which no rewrite or fusion may look through."""
 
@@ -64,7 +64,7 @@ class OptimizationBarrier(Op):
         return args[0]
 
 
-@define("after-all", Family.HOST)
+@define("after-all", Category.HOST)
 class AfterAll(Op):
     def infer(self, instruction: Instruction) -> Shape:
         return Shape(TOKEN)
@@ -73,7 +73,7 @@ class AfterAll(Op):
         return np.zeros((), TOKEN.numpy)
 
 
-@define("call", Family.HOST)
+@define("call", Category.HOST)
 class Call(Op):
     def infer(self, instruction: Instruction) -> Shape:
         return _result_of(instruction.called[0], instruction.operands)
@@ -82,12 +82,12 @@ class Call(Op):
         return evaluate(instruction.called[0], args)
 
 
-@define("fusion", Family.HOST)
+@define("fusion", Category.HOST)
 class Fusion(Call):
     """A call that runs as one kernel. Attributes: `kind`, and perhaps the `reason` that it ends."""
 
 
-@define("while", Family.HOST, 1)
+@define("while", Category.HOST, 1)
 class While(Op):
     """Calls: condition, body. The attribute `trips` is there once the count is known."""
 
@@ -107,7 +107,7 @@ class While(Op):
         return state
 
 
-@define("conditional", Family.HOST)
+@define("conditional", Category.HOST)
 class Conditional(Op):
     """Operands: an s32 selector, then an argument for each branch. Out of range means the last."""
 
@@ -125,7 +125,7 @@ class Conditional(Op):
         return evaluate(instruction.called[branch], [args[1 + branch]])
 
 
-@define("custom-call", Family.HOST)
+@define("custom-call", Category.HOST)
 class CustomCall(Op):
     """A call of an FFI handler.
 

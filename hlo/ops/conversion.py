@@ -12,7 +12,7 @@ from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.maths import floats
 from jax_kiln.hlo.maths.narrow_floats import round_off_bits
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require
 from jax_kiln.hlo.ops.pointwise import Elementwise, cast, flush_subnormals, narrow, widen
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value
 from jax_kiln.hlo.shape import Shape
@@ -48,7 +48,7 @@ def convert_array(x: Array, dtype: DType) -> Array:
     return narrow(flush_subnormals(x), dtype)
 
 
-@define("convert", Family.ELEMENTWISE, 1)
+@define("convert", Category.ELEMENTWISE, 1)
 class Convert(Elementwise):
     """Floats round to nearest even.
 
@@ -65,7 +65,7 @@ class Convert(Elementwise):
         return args[0].to(instruction.dtype)
 
 
-@define("copy", Family.ELEMENTWISE, 1)
+@define("copy", Category.ELEMENTWISE, 1)
 class Copy(Elementwise):
     """The same array in a buffer of its own, perhaps with another layout."""
 
@@ -79,7 +79,7 @@ class Copy(Elementwise):
         return args[0]
 
 
-@define("bitcast-convert", Family.MOVEMENT, 1)
+@define("bitcast-convert", Category.MOVEMENT, 1)
 class BitcastConvert(Op):
     """Between widths, a minor dimension holds the pieces of one element, lowest bits first."""
 
@@ -125,7 +125,7 @@ class BitcastConvert(Op):
         return [joined.view(dtype)]
 
 
-@define("reduce-precision", Family.ELEMENTWISE, 1)
+@define("reduce-precision", Category.ELEMENTWISE, 1)
 class ReducePrecision(Elementwise):
     """Rounds to `mantissa_bits`. Outside the normal range of `exponent_bits`, gives 0 or inf."""
 

@@ -11,7 +11,7 @@ from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.maths import complex_numbers as cx
 from jax_kiln.hlo.maths.floats import fma
 from jax_kiln.hlo.maths.roots import roots_of_unity
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require
 from jax_kiln.hlo.ops.movement import replaced
 from jax_kiln.hlo.ops.pointwise import narrow
 from jax_kiln.hlo.scalar import KernelBuilder, Value, Write
@@ -20,7 +20,7 @@ from jax_kiln.hlo.shape import Shape, tuple_shape
 _RADICES = (8, 4, 6, 2, 5, 3, 7, 11, 13, 17, 19, 23, 29, 31)
 
 
-@define("fft", Family.EXPANDED, 1)
+@define("fft", Category.EXPANDED, 1)
 class Fft(Op):
     """Attributes: `kind` (FFT, IFFT, RFFT or IRFFT) and the `lengths` of the last dimensions."""
 
@@ -108,7 +108,7 @@ def butterfly(points: Sequence[Value]) -> list[Value]:
     return results
 
 
-@define("fft-stage", Family.WHOLE, 3)
+@define("fft-stage", Category.WHOLE, 3)
 class FftStage(Op):
     """kiln's own: one stage of a forward Stockham transform along `dimension`.
 
@@ -151,7 +151,7 @@ class FftStage(Op):
         b.write(grid, writes)
 
 
-@define("fft-rows", Family.WHOLE, 2)
+@define("fft-rows", Category.WHOLE, 2)
 class FftRows(Op):
     """kiln's own: a whole forward transform along `dimension`, for rows that fit in a cache.
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_kiln.hlo.dtypes import PRED, S32, TOKEN
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_callees
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require, require_callees
 from jax_kiln.hlo.ops.reduction import reducer_of
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value, Write
 from jax_kiln.hlo.shape import Dims, Shape, tuple_shape
@@ -38,7 +38,7 @@ def grid_in(x: Instruction) -> Instruction | None:
     return next((each for each in members if each.opcode == "grid"), None)
 
 
-@define("grid", Family.HOST)
+@define("grid", Category.HOST)
 class Grid(Op):
     """Runs its body at each point of `sizes`, as if in row-major order, and returns the outputs.
 
@@ -74,7 +74,7 @@ class Grid(Op):
         return tuple(results)
 
 
-class Place(NamedTuple):
+class BlockPosition(NamedTuple):
     """Along one dimension of a ref: where its block begins, and a position in that block."""
 
     origin: Value
@@ -87,7 +87,7 @@ def _saturated(b: KernelBuilder, integer: Value, reach: int, size: int) -> Value
     return b.clamped_index(integer + reach, 0, size + reach) - reach
 
 
-class Access(Op):
+class RefAccess(Op):
     """Some elements of a ref's block. Those outside the block or the array are left out.
 
     The first operand is the ref. The last are the block's origin, and then a start in the block,
@@ -115,7 +115,9 @@ class Access(Op):
             require(start.dims in ((), dims), "a start has the wrong shape")
             require(-1 <= dim < len(dims) and window > 0 and stride > 0, "a step is out of range")
 
-    def places(self, b: KernelBuilder, instruction: Instruction, index: Index) -> list[Place]:
+    def places(
+        self, b: KernelBuilder, instruction: Instruction, index: Index
+    ) -> list[BlockPosition]:
         places, dims = [], self.dims(instruction)
         for origin, start, size, window, dim, stride in self._rows(
             instruction, instruction.operands
@@ -123,7 +125,7 @@ class Access(Op):
             step, reach = (index[dim] * stride, dims[dim] * stride) if dim >= 0 else (0, 1)
             first = _saturated(b, b.read(start, index if start.dims else ()), reach, window)
             corner = _saturated(b, b.read(origin, ()), window, size)
-            places.append(Place(corner, first + step, window))
+            places.append(BlockPosition(corner, first + step, window))
         return places
 
     def locate(
@@ -147,8 +149,8 @@ class Access(Op):
         return positions, is_inside
 
 
-@define("load", Family.MOVEMENT)
-class Load(Access):
+@define("load", Category.MOVEMENT)
+class Load(RefAccess):
     """An element that is left out reads as 0. It also has the attribute `sizes`, the result's."""
 
     def dims(self, instruction: Instruction) -> Dims:
@@ -173,8 +175,8 @@ class Load(Access):
         return [is_inside.where(b.read(ref, position), 0)]
 
 
-@define("store", Family.WHOLE)
-class Store(Access):
+@define("store", Category.WHOLE)
+class Store(RefAccess):
     """After the ref come the elements and a mask.
 
     It may call a function of the old element and the new. Then repeated positions all count.

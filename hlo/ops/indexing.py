@@ -8,8 +8,8 @@ import numpy as np
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.op import (
+    Category,
     Evaluate,
-    Family,
     Op,
     define,
     require,
@@ -115,7 +115,7 @@ def _box(x: Any, starts: Sequence[Any], sizes: Dims) -> tuple[slice, ...]:
     return tuple(slice(start, start + n) for start, n in zip(corner, sizes, strict=True))
 
 
-@define("dynamic-slice", Family.MOVEMENT)
+@define("dynamic-slice", Category.MOVEMENT)
 class DynamicSlice(Op):
     """Operands: the array and its starts. Attribute: `sizes`."""
 
@@ -132,7 +132,7 @@ class DynamicSlice(Op):
         return [b.read(x, _shifted(b, x, starts, instruction.dims, index))]
 
 
-@define("dynamic-update-slice", Family.WHOLE)
+@define("dynamic-update-slice", Category.WHOLE)
 class DynamicUpdateSlice(Op):
     """Operands: the array, the update and its starts."""
 
@@ -156,7 +156,7 @@ class DynamicUpdateSlice(Op):
         b.write(grid, [Write(0, _shifted(b, x, starts, update.dims, grid), b.read(update, grid))])
 
 
-@define("gather", Family.MOVEMENT, 2)
+@define("gather", Category.MOVEMENT, 2)
 class Gather(Op):
     """Attributes: `numbers` and the slice's `sizes`."""
 
@@ -229,7 +229,7 @@ def colliding_dims(instruction: Instruction) -> list[int]:
     return sorted(scattered + sliding)
 
 
-@define("scatter", Family.WHOLE)
+@define("scatter", Category.WHOLE)
 class Scatter(Op):
     """Operands: inputs, indices, updates. Attributes: `numbers`, and `unique` for no collisions.
 
@@ -294,7 +294,7 @@ def scatter_writes(b: KernelBuilder, x: Instruction, index: Index, grid: Index) 
     return [Write(leaf, tuple(target), value, fits) for leaf, value in enumerate(new)]
 
 
-@define("fold-runs", Family.WHOLE, 4)
+@define("fold-runs", Category.WHOLE, 4)
 class FoldRuns(Op):
     """kiln's own: a scatter of sorted rows, in chunks that are independent of each other.
 

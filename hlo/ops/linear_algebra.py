@@ -8,7 +8,7 @@ import numpy as np
 from jax_kiln.hlo.dtypes import F32, F64, S32
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_callees
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require, require_callees
 from jax_kiln.hlo.ops.pointwise import exactly, narrow
 from jax_kiln.hlo.ops.reduction import one_or_many
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Write
@@ -20,7 +20,7 @@ def _check_square(x: Instruction) -> None:
     require(x.dtype.part.is_float, f"it is not defined on {x.dtype}")
 
 
-@define("triangular-solve", Family.EXPANDED, 2)
+@define("triangular-solve", Category.EXPANDED, 2)
 class TriangularSolve(Op):
     """Attributes: `left_side`, `lower`, `unit_diagonal`, `transpose` and `conjugate`."""
 
@@ -44,7 +44,7 @@ class TriangularSolve(Op):
         return narrow(np.linalg.solve(a.mT, rhs.mT).mT, instruction.dtype)
 
 
-@define("cholesky", Family.EXPANDED, 1)
+@define("cholesky", Category.EXPANDED, 1)
 class Cholesky(Op):
     """Attribute: `lower`. The other triangle is ignored in the operand, and zero in the result."""
 
@@ -58,7 +58,7 @@ class Cholesky(Op):
         return narrow(factor, instruction.dtype)
 
 
-@define("map-columns", Family.WHOLE)
+@define("map-columns", Category.WHOLE)
 class MapColumns(Op):
     """kiln's own: a function of scalars, applied along the first dimension of its operands.
 
@@ -134,7 +134,7 @@ def _qr(a: Array, first_row: int) -> list[Array]:
     return [a]
 
 
-@define("eliminate", Family.WHOLE)
+@define("eliminate", Category.WHOLE)
 class Eliminate(Op):
     """kiln's own: elimination by columns, on a batch of matrices that each fit in a GPU's tile.
     A CPU does only "cholesky" and the solves, of matrices or chunks that fit in its cache.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import OPS, Evaluate, Family, Op, define, require
+from jax_kiln.hlo.op import OPS, Category, Evaluate, Op, define, require
 from jax_kiln.hlo.ops.movement import replaced
 from jax_kiln.hlo.scalar import KernelBuilder, Write
 from jax_kiln.hlo.shape import Shape, tuple_shape
@@ -45,12 +45,12 @@ class _Round(Op):
         b.write(grid, [Write(leaf, grid, b.read(x, source)) for leaf, x in moved])
 
 
-@define("sort-rows", Family.WHOLE)
+@define("sort-rows", Category.WHOLE)
 class SortRows(_Round):
     """kiln's own: sorts each row."""
 
 
-@define("sort-keys", Family.WHOLE, 1)
+@define("sort-keys", Category.WHOLE, 1)
 class SortKeys(Op):
     """kiln's own: sorts unsigned integers along `dimension`, which may be any."""
 
@@ -68,7 +68,7 @@ class SortKeys(Op):
         b.write(grid, [Write(0, grid, b.read(keys, source))])
 
 
-@define("merge-pairs", Family.WHOLE)
+@define("merge-pairs", Category.WHOLE)
 class MergePairs(_Round):
     """kiln's own: merges each two sorted runs of `run` elements. A row's last may be shorter."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_dimensions
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require, require_dimensions
 from jax_kiln.hlo.ops.conversion import convert_array
 from jax_kiln.hlo.scalar import Index, KernelBuilder, ScalarBuilder, Value, Write
 from jax_kiln.hlo.shape import Dims, Shape, picked, placed
@@ -99,7 +99,7 @@ def pad_array(x: Array, fill: Any, padding: Sequence[Padding]) -> Array:
     return result
 
 
-@define("constant", Family.MOVEMENT, 0)
+@define("constant", Category.MOVEMENT, 0)
 class Constant(Op):
     """Attribute: `literal`. Only a scalar is written into kernels; the others are buffers."""
 
@@ -118,7 +118,7 @@ class Constant(Op):
         return [b.constant(literal.array.item(), dtype)]
 
 
-@define("iota", Family.MOVEMENT, 0)
+@define("iota", Category.MOVEMENT, 0)
 class Iota(Op):
     """Attribute: `dimension`."""
 
@@ -134,7 +134,7 @@ class Iota(Op):
         return [index[instruction["dimension"]].to(instruction.dtype)]
 
 
-@define("broadcast", Family.MOVEMENT, 1)
+@define("broadcast", Category.MOVEMENT, 1)
 class Broadcast(Op):
     """Attribute: `dimensions`, the result dimension of each operand dimension."""
 
@@ -155,7 +155,7 @@ class Broadcast(Op):
         return [b.read(instruction.operands[0], picked(index, instruction["dimensions"]))]
 
 
-@define("reshape", Family.MOVEMENT, 1)
+@define("reshape", Category.MOVEMENT, 1)
 class Reshape(Op):
     """Until sizes are made static, the attribute `dynamic` may list dimensions of the result."""
 
@@ -172,7 +172,7 @@ class Reshape(Op):
         return [b.read(x, reshape_index(b, index, instruction.dims, x.dims))]
 
 
-@define("transpose", Family.MOVEMENT, 1)
+@define("transpose", Category.MOVEMENT, 1)
 class Transpose(Op):
     """Attribute: `dimensions`, the operand dimension of each result dimension."""
 
@@ -189,7 +189,7 @@ class Transpose(Op):
         return [b.read(instruction.operands[0], placed(index, instruction["dimensions"]))]
 
 
-@define("reverse", Family.MOVEMENT, 1)
+@define("reverse", Category.MOVEMENT, 1)
 class Reverse(Op):
     """Attribute: `dimensions`."""
 
@@ -207,7 +207,7 @@ class Reverse(Op):
         return [b.read(instruction.operands[0], index)]
 
 
-@define("slice", Family.MOVEMENT, 1)
+@define("slice", Category.MOVEMENT, 1)
 class Slice(Op):
     """Attribute: `ranges`, one for each dimension."""
 
@@ -227,7 +227,7 @@ class Slice(Op):
         return [b.read(instruction.operands[0], source)]
 
 
-@define("pad", Family.MOVEMENT, 2)
+@define("pad", Category.MOVEMENT, 2)
 class Pad(Op):
     """Attribute: `padding`, one for each dimension. Negative edges crop."""
 
@@ -257,7 +257,7 @@ class Pad(Op):
         return [present.where(b.read(x, source), b.read(fill, ()))]
 
 
-@define("concatenate", Family.MOVEMENT)
+@define("concatenate", Category.MOVEMENT)
 class Concatenate(Op):
     """Attribute: `dimension`.
 

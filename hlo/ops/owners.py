@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_kiln.hlo.dtypes import S32, U8
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import OPS, Evaluate, Family, Op, define, require
+from jax_kiln.hlo.op import OPS, Category, Evaluate, Op, define, require
 from jax_kiln.hlo.ops.indexing import colliding_dims, scatter_writes
 from jax_kiln.hlo.scalar import KernelBuilder, Write
 from jax_kiln.hlo.shape import Shape, tuple_shape
@@ -17,7 +17,7 @@ from jax_kiln.hlo.shape import Shape, tuple_shape
 BUCKETS = 256
 
 
-@define("bucket-rows", Family.WHOLE)
+@define("bucket-rows", Category.WHOLE)
 class BucketRows(Op):
     """kiln's own: the last step of a counting sort of each chunk, by a byte.
 
@@ -62,7 +62,7 @@ class BucketRows(Op):
         b.write(grid, writes, serial=(turn,))
 
 
-@define("scatter-by-owner", Family.WHOLE, 4)
+@define("scatter-by-owner", Category.WHOLE, 4)
 class ScatterByOwner(Op):
     """kiln's own: a scatter in which only the updates of one owner may collide, and none strays.
 

@@ -9,7 +9,7 @@ from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import OPS, Evaluate, Family, Op, require
+from jax_kiln.hlo.op import OPS, Category, Evaluate, Op, require
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value
 from jax_kiln.hlo.shape import Shape
 
@@ -144,5 +144,5 @@ def function(
     if integer := expansions.pop("integer", None):
         expansions.update(signed=integer, unsigned=integer)
     op = OPS[opcode] = _Function(meaning, expansions, work, result, library)
-    op.opcode, op.family, op.arity = opcode, Family.ELEMENTWISE, arity
+    op.opcode, op.category, op.arity = opcode, Category.ELEMENTWISE, arity
     op.is_transcendental = transcendental

@@ -2,11 +2,11 @@
 
 from jax_kiln.hlo.dtypes import U64
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import Family, Op, define, require
+from jax_kiln.hlo.op import Category, Op, define, require
 from jax_kiln.hlo.shape import Shape
 
 
-@define("rng-bit-generator", Family.EXPANDED, 1)
+@define("rng-bit-generator", Category.EXPANDED, 1)
 class RngBitGenerator(Op):
     """Attribute: `algorithm` (DEFAULT, THREE_FRY or PHILOX). Results: the next state, and bits."""
 

@@ -11,8 +11,8 @@ from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.op import (
     OPS,
+    Category,
     Evaluate,
-    Family,
     Op,
     Signature,
     define,
@@ -47,7 +47,7 @@ def is_elementwise(function: Computation) -> bool:
 
 
 def _is_pointwise(x: Instruction) -> bool:
-    return OPS[x.opcode].family is Family.ELEMENTWISE
+    return OPS[x.opcode].category is Category.ELEMENTWISE
 
 
 def identity(opcode: str, dtype: DType) -> Number:
@@ -118,7 +118,7 @@ def one_or_many(arrays: Sequence[Array]) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-@define("reduce", Family.REDUCTION)
+@define("reduce", Category.REDUCTION)
 class Reduce(Op):
     """Attribute: `dimensions`."""
 
@@ -158,7 +158,7 @@ class Reduce(Op):
         return b.reduce(instruction.called[0], axes, values, [b.read(x, ()) for x in inits])
 
 
-@define("cumulative", Family.WHOLE)
+@define("cumulative", Category.WHOLE)
 class Cumulative(Op):
     """kiln's own: an inclusive scan along `dimension`. The initial values must be identities.
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_dimensions
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require, require_dimensions
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.support.errors import Unimplemented
 
@@ -22,7 +22,7 @@ def _require_bounds(sizes: list[Any], bounds: list[int]) -> None:
         raise Unimplemented("The reference evaluator has no arrays that are below their bounds.")
 
 
-@define("get-dimension-size", Family.EXPANDED, 1)
+@define("get-dimension-size", Category.EXPANDED, 1)
 class GetDimensionSize(Op):
     """Attribute: `dimension`."""
 
@@ -34,7 +34,7 @@ class GetDimensionSize(Op):
         return np.int32(args[0].shape[instruction["dimension"]])
 
 
-@define("set-dimension-size", Family.EXPANDED, 2)
+@define("set-dimension-size", Category.EXPANDED, 2)
 class SetDimensionSize(Op):
     """Operands: the array, and the size. Attribute: `dimension`. What lies beyond is padding."""
 
@@ -49,7 +49,7 @@ class SetDimensionSize(Op):
         return args[0]
 
 
-@define("dynamic-reshape", Family.EXPANDED)
+@define("dynamic-reshape", Category.EXPANDED)
 class DynamicReshape(Op):
     """Operands: the array, and a size for each dimension of the result.
 

@@ -10,8 +10,8 @@ from jax_kiln.hlo.dtypes import PRED, S32, U8
 from jax_kiln.hlo.ir import Computation, Instruction
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.op import (
+    Category,
     Evaluate,
-    Family,
     Op,
     define,
     require,
@@ -52,7 +52,7 @@ def _order(instruction: Instruction, keys: Sequence[Array], evaluate: Evaluate) 
     return np.moveaxis(order, -1, dim)
 
 
-@define("sort", Family.EXPANDED)
+@define("sort", Category.EXPANDED)
 class Sort(Op):
     """Attribute: `dimension`. The comparator takes each operand's two elements in turn."""
 
@@ -65,7 +65,7 @@ class Sort(Op):
         return one_or_many([np.take_along_axis(x, order, instruction["dimension"]) for x in args])
 
 
-@define("topk", Family.EXPANDED, 1)
+@define("topk", Category.EXPANDED, 1)
 class TopK(Op):
     """The `k` `largest` (or smallest) along the last dimension in total order, and their places."""
 
@@ -83,7 +83,7 @@ class TopK(Op):
         return np.take_along_axis(args[0], order, -1), order.astype(np.int32)
 
 
-@define("argsort", Family.WHOLE)
+@define("argsort", Category.WHOLE)
 class Argsort(Op):
     """kiln's own: the permutation that sorts. With no comparator, the one key is unsigned."""
 
@@ -109,7 +109,7 @@ def _is_less(
     return b.call(less[0], [value for pair in zip(x, y, strict=True) for value in pair])[0]
 
 
-@define("merge-runs", Family.WHOLE)
+@define("merge-runs", Category.WHOLE)
 class MergeRuns(Op):
     """kiln's own: one round of a merge sort in which all elements move at once, for GPUs.
 
@@ -155,7 +155,7 @@ class MergeRuns(Op):
         b.write(grid, [Write(leaf, target, value) for leaf, value in enumerate(values)])
 
 
-@define("radix-pass", Family.WHOLE, 3)
+@define("radix-pass", Category.WHOLE, 3)
 class RadixPass(Op):
     """kiln's own: moves unsigned keys and a payload, both [rows, length], into one digit's order.
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.ir import Instruction
 from jax_kiln.hlo.literal import Array
-from jax_kiln.hlo.op import Evaluate, Family, Op, define, require, require_callees
+from jax_kiln.hlo.op import Category, Evaluate, Op, define, require, require_callees
 from jax_kiln.hlo.ops import reduction
 from jax_kiln.hlo.ops.movement import Padding, pad_array, padded_size, undilate
 from jax_kiln.hlo.scalar import Index, KernelBuilder, Value
@@ -78,7 +78,7 @@ def window_taps(x: Array, fill: Any, window: Sequence[Window]) -> Iterator[Array
         yield np.asarray(padded[np.ix_(*places)])
 
 
-@define("reduce-window", Family.REDUCTION)
+@define("reduce-window", Category.REDUCTION)
 class ReduceWindow(Op):
     """Attribute: `window`. Padding and the holes of a dilated base hold the initial value."""
 
@@ -115,7 +115,7 @@ class ReduceWindow(Op):
         return b.reduce(instruction.called[0], taps, values, inits, ordered=True)
 
 
-@define("select-and-scatter", Family.EXPANDED, 3)
+@define("select-and-scatter", Category.EXPANDED, 3)
 class SelectAndScatter(Op):
     """Operands: input, source, initial value. Calls: select, scatter. Attribute: `window`."""
 

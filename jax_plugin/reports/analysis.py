@@ -10,8 +10,9 @@ from jax_kiln.codegen.loops.text import to_text
 from jax_kiln.hlo.formats import graph
 from jax_kiln.hlo.ir import NOWHERE, Instruction, Source
 from jax_kiln.reports import findings
+from jax_kiln.reports.data import Buffer, Kernel, Line, LineTotal
 from jax_kiln.reports.outline import Outliner, line_of
-from jax_kiln.reports.report import Buffer, Kernel, Line, LineTotal, Report
+from jax_kiln.reports.report import Report
 from jax_kiln.reports.table import duration
 from jax_kiln.runtime.loading.tallies import Measured
 from jax_kiln.support import progress

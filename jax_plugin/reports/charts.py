@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from html import escape
 
-from jax_kiln.reports.report import Kernel, Report
+from jax_kiln.reports.data import Kernel, ReportData
 from jax_kiln.reports.table import duration, rate, size
 from jax_kiln.support.integers import ceil_div
 
@@ -44,7 +44,7 @@ def _skips_by_data(x: Kernel) -> bool:
     return x.name.startswith("attention") and bool(x.measured_seconds) and x.roofline_share is None
 
 
-def roofline(report: Report) -> str:
+def roofline(report: ReportData) -> str:
     total = sum(each.seconds for each in report.kernels)
     visible = (x for x in report.kernels if x.seconds > total / 1000)
     kernels = [x for x in visible if x.flops and x.bytes_accessed and not _skips_by_data(x)]
@@ -67,7 +67,7 @@ def roofline(report: Report) -> str:
     return _frame("flops for each byte", *ticks, "".join(marks))
 
 
-def memory(report: Report) -> str:
+def memory(report: ReportData) -> str:
     sizes = [nbytes for _, nbytes in report.live_bytes] or [0]
     top = 2 ** math.ceil(math.log2(max(*sizes, 4)))
     across, up = _linear(0, len(sizes), _LEFT, _RIGHT), _linear(0, top, _FLOOR, _TOP)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax_kiln.hlo.dtypes import F64
+from jax_kiln.reports.data import Finding, Kernel, Line
 from jax_kiln.reports.outline import Outline, Step
-from jax_kiln.reports.report import Finding, Kernel, Line
 from jax_kiln.reports.table import count, duration, place, size
 from jax_kiln.runtime.calls.host_callbacks import PYTHON_TARGETS
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 from operator import or_
 
-from jax_kiln.codegen.analysis.dataflow import Array
+from jax_kiln.codegen.analysis.dataflow import Output
 from jax_kiln.codegen.compiler import Compilation
 from jax_kiln.hlo.ir import Instruction
 
@@ -16,7 +16,7 @@ class LiveMemory:
         instructions, lifetimes = module.entry.instructions, frames[module.entry].lifetimes
         donated = {module.entry.parameters[number] for number in module.aliases.values()}
         self._module, self._lifetimes, self._places = module, lifetimes, lifetimes.places
-        self._spans: dict[Array, range] = {}
+        self._spans: dict[Output, range] = {}
         changes = [0] * (len(instructions) + 2)
         for chain, last in lifetimes.last_use.items():
             first = self._places[chain.instruction]
@@ -48,13 +48,13 @@ class LiveMemory:
         for number, result in enumerate(module.entry.results):
             new, numbers = lifetimes.chain(result), free[result.shape]
             for n in () if number in module.aliases else numbers:
-                if sources[result] >> n & 1 and lifetimes.may_follow(Array(parameters[n]), new):
+                if sources[result] >> n & 1 and lifetimes.may_follow(Output(parameters[n]), new):
                     found.add(parameters[n])
                     numbers.remove(n)
                     break
         return found
 
-    def arrays_at_peak(self) -> list[Array]:
+    def arrays_at_peak(self) -> list[Output]:
         """The largest first."""
         steps = self.bytes_at
         peak = self._places[max(steps, key=steps.__getitem__)] if steps else 0

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from jax_kiln.hlo.formats import graph
-from jax_kiln.reports.report import Finding, Line, LineTotal
+from jax_kiln.reports.data import Finding, Line, LineTotal
 from jax_kiln.reports.table import duration, percent, place
 
 _MOST_LINES = 15

@@ -24,8 +24,8 @@ from jax_kiln.hlo.ops.collectives import transfer_kind
 from jax_kiln.hlo.ops.grids import grid_in
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import Message
+from jax_kiln.reports.data import Kernel, Line
 from jax_kiln.reports.live_memory import LiveMemory
-from jax_kiln.reports.report import Kernel, Line
 from jax_kiln.runtime.calls import lapack
 from jax_kiln.runtime.loading.tallies import Measured
 

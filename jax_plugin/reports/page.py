@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from html import escape
 
 from jax_kiln.reports import charts, markup, table
+from jax_kiln.reports.data import Kernel, Line, ReportData
 from jax_kiln.reports.markup import card, numbers, source
-from jax_kiln.reports.report import Kernel, Line, Report
 from jax_kiln.reports.table import count, duration, percent, rate, size
 
 _MOST_CODE_LINES = 1500
@@ -64,7 +64,7 @@ def kernel_rows(kernels: Sequence[Kernel]) -> str:
     )
 
 
-def _figures(report: Report) -> str:
+def _figures(report: ReportData) -> str:
     seconds = report.measured_seconds or report.predicted_seconds or 1
     named = {
         "measured": duration(report.measured_seconds),
@@ -76,7 +76,7 @@ def _figures(report: Report) -> str:
     return markup.figures(named)
 
 
-def to_page(report: Report) -> str:
+def to_page(report: ReportData) -> str:
     buffers = (
         f'<div class="row buffer"><code>{escape(x.name)}</code><span>{source(x.line)}</span>'
         f"<code>{escape(x.shape)}</code>{numbers(size(x.nbytes))}</div>"
@@ -103,7 +103,7 @@ def to_page(report: Report) -> str:
     return markup.page("explains", report.name, parts)
 
 
-def for_notebook(report: Report) -> str:
+def for_notebook(report: ReportData) -> str:
     """In a frame, so that its styles and the notebook's leave each other alone."""
     style = "width:100%;height:760px;border:0"
     return f'<iframe sandbox srcdoc="{escape(to_page(report))}" style="{style}"></iframe>'

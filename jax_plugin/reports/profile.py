@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jax_kiln.reports.report import Finding, Kernel, Line, LineTotal
+from jax_kiln.reports.data import Finding, Kernel, Line, LineTotal
 
 
 class Program(NamedTuple):

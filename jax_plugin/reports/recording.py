@@ -17,10 +17,10 @@ from jax_kiln.hlo.ir import NOWHERE, Source
 from jax_kiln.pjrt_c_api_shim import entry_points
 from jax_kiln.reports import findings
 from jax_kiln.reports.analysis import describe_machine, line_totals
+from jax_kiln.reports.data import Finding, Kernel, Line
 from jax_kiln.reports.explaining import FRAME_LIMIT, recompiled
 from jax_kiln.reports.outline import Outline, Outliner, Parameter, line_of
 from jax_kiln.reports.profile import Function, LineTime, Profile, Program
-from jax_kiln.reports.report import Finding, Kernel, Line
 from jax_kiln.reports.waiting import Wait, Waits
 from jax_kiln.runtime.executables import Executable
 from jax_kiln.runtime.loading.loader import LoadedProgram

@@ -4,8 +4,8 @@ import os
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from jax_kiln.reports.data import Finding, Kernel, Line, LineTotal, ReportData
 from jax_kiln.reports.profile import Function, LineTime, Profile, Program
-from jax_kiln.reports.report import Finding, Kernel, Line, LineTotal, Report
 from jax_kiln.support.progress import printable
 
 STAGES = "tracing", "compiling", "running"
@@ -49,7 +49,7 @@ def place(line: Line | None) -> str:
     return f"{os.path.basename(line.file)}:{line.number}" if line else "-"
 
 
-def basis(report: Report) -> str:
+def basis(report: ReportData) -> str:
     if report.is_calibrated:
         return "calibrated"
     if report.target.startswith("sm_"):
@@ -108,7 +108,7 @@ def _findings(findings: Iterable[Finding]) -> list[str]:
     return ["", "Worth trying:", *lines] if lines else []
 
 
-def to_table(report: Report) -> str:
+def to_table(report: ReportData) -> str:
     whole = sum(each.seconds for each in report.kernels)
     measured, predicted = duration(report.measured_seconds), duration(report.predicted_seconds)
     title = f"{report.name} on {report.target}: measured {measured}, predicted {predicted}"
@@ -122,7 +122,7 @@ def to_table(report: Report) -> str:
     return "\n".join(map(printable, lines + _findings(report.findings)))
 
 
-def serial_share(report: Report) -> str:
+def serial_share(report: ReportData) -> str:
     return (
         f"With 32 threads, {percent(report.serial_share)} of the time would be on one (predicted)."
     )

@@ -27,7 +27,7 @@ _VECTORS = 2
 _FLOPS_PER_TASK = 100_000
 
 
-class Matrices(NamedTuple):
+class CholeskyBatch(NamedTuple):
     nest: Nest
     fold: Elimination
     batch: Index
@@ -40,14 +40,16 @@ class CholeskySchedule:
     matrices_per_task: int
 
 
-def match(nest: Nest, target: Target) -> Matrices | None:
+def match(nest: Nest, target: Target) -> CholeskyBatch | None:
     for fold in only(Elimination, nest.values):
         if fold.method == "cholesky" and isinstance(target, VectorTarget):
-            return Matrices(nest, fold, tuple(x for x in nest.grid if x not in fold.axes), target)
+            return CholeskyBatch(
+                nest, fold, tuple(x for x in nest.grid if x not in fold.axes), target
+            )
     return None
 
 
-def schedules(m: Matrices) -> Iterator[CholeskySchedule]:
+def schedules(m: CholeskyBatch) -> Iterator[CholeskySchedule]:
     count, width = volume(m.batch), _VECTORS * m.target.lanes_of(m.fold.args[0].dtype)
     fewest = ceil_div(_FLOPS_PER_TASK, m.fold.axes[0].extent ** 3)
     rows = min(m.target.registers // (2 * _VECTORS), width)
@@ -58,7 +60,7 @@ class _Task:
     """The factor is padded to whole panels of columns. Nothing that is used depends on the padding,
     or on what is below the diagonal, so those hold anything."""
 
-    def __init__(self, m: Matrices, rows: int, p: ProgramBuilder) -> None:
+    def __init__(self, m: CholeskyBatch, rows: int, p: ProgramBuilder) -> None:
         self.p, self.b, self.target, self.rows = p, builder_of(m.fold), m.target, rows
         self.dtype = dtype = m.fold.args[0].dtype
         self.width = _VECTORS * m.target.lanes_of(dtype)
@@ -141,7 +143,7 @@ class _Task:
             self._solve_panel(top, left)
 
 
-def build(m: Matrices, schedule: CholeskySchedule, p: ProgramBuilder) -> None:
+def build(m: CholeskyBatch, schedule: CholeskySchedule, p: ProgramBuilder) -> None:
     (i, j), count, size = m.fold.axes, volume(m.batch), schedule.matrices_per_task
     t = _Task(m, schedule.rows, p)
     task, turn = t.b.new_axis(ceil_div(count, size)), t.b.new_axis(size)

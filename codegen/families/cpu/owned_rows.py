@@ -24,7 +24,7 @@ _FEWEST_BYTES = 512 << 10
 _MOST_OWNERS = 16
 
 
-class Rows(NamedTuple):
+class RowScatter(NamedTuple):
     nest: Nest
     row: Value
     """The number of the row that an update goes to."""
@@ -36,7 +36,7 @@ class OwnerSchedule:
     owners: int
 
 
-def match(nest: Nest, target: Target) -> Rows | None:
+def match(nest: Nest, target: Target) -> RowScatter | None:
     if not isinstance(target, VectorTarget) or target.threads < 2 or len(nest.stores) > 1:
         return None
     (store,), serial = nest.stores, mask_of(nest.serial)
@@ -54,14 +54,14 @@ def match(nest: Nest, target: Target) -> Rows | None:
     if length > pitch or not is_long or nbytes * volume(nest.serial) < _FEWEST_BYTES:
         return None
     row = builder_of(store.offset).combine(*((x, step // pitch) for x, step in moving.items()))
-    return Rows(nest, row - row.low, target) if row.high > row.low else None
+    return RowScatter(nest, row - row.low, target) if row.high > row.low else None
 
 
-def schedules(r: Rows) -> Iterator[OwnerSchedule]:
+def schedules(r: RowScatter) -> Iterator[OwnerSchedule]:
     yield OwnerSchedule(min(r.target.threads, _MOST_OWNERS, r.row.high + 1))
 
 
-def build(r: Rows, schedule: OwnerSchedule, p: ProgramBuilder) -> None:
+def build(r: RowScatter, schedule: OwnerSchedule, p: ProgramBuilder) -> None:
     nest, b = r.nest, builder_of(r.row)
     owner = b.new_axis(schedule.owners)
     with p.parallel((owner,)), p.loops(nest.serial):

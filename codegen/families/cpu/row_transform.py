@@ -22,7 +22,7 @@ from jax_kiln.support.records import record
 _FEWEST_SHARED_POINTS = 4096
 
 
-class Rows(NamedTuple):
+class RowTransform(NamedTuple):
     nest: Nest
     fold: Fourier
     rows: Index
@@ -37,14 +37,16 @@ class TransformSchedule:
     is_parallel: bool
 
 
-def match(nest: Nest, target: Target) -> Rows | None:
+def match(nest: Nest, target: Target) -> RowTransform | None:
     for fold in only(Fourier, nest.values):
         if isinstance(target, VectorTarget):
-            return Rows(nest, fold, tuple(x for x in nest.grid if x not in fold.axes), target)
+            return RowTransform(
+                nest, fold, tuple(x for x in nest.grid if x not in fold.axes), target
+            )
     return None
 
 
-def schedules(r: Rows) -> Iterator[TransformSchedule]:
+def schedules(r: RowTransform) -> Iterator[TransformSchedule]:
     width, offset = tile_side(r.fold.args[0].dtype), r.nest.stores[0].offset
     long = [axis for axis in r.rows if axis.extent >= width]
 
@@ -63,7 +65,7 @@ def _runs_along_rows(offsets: Sequence[Value], row: Value, lane: Value) -> bool:
     return any(stride(x, row) in near and stride(x, lane) not in (0, *near) for x in offsets)
 
 
-def build(r: Rows, schedule: TransformSchedule, p: ProgramBuilder) -> None:
+def build(r: RowTransform, schedule: TransformSchedule, p: ProgramBuilder) -> None:
     (row,), (*parts, root), width = r.fold.axes, r.fold.args, schedule.rows
     b, dtype, count = builder_of(row), root.dtype, volume(schedule.across)
     block, lane = b.new_axis(ceil_div(count, width)), b.new_axis(width)

@@ -30,7 +30,7 @@ from jax_kiln.codegen.kernel.values import (
     volume,
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Block, Compute, Share, Tiling
+from jax_kiln.codegen.loops.ir import Block, Compute, ParallelSplit, Tiling
 from jax_kiln.codegen.loops.partial_sums import is_float_sum
 from jax_kiln.codegen.schedule.tasks import tasks_for
 from jax_kiln.codegen.target import CYCLES_PER_SECOND, Target, VectorTarget
@@ -225,7 +225,7 @@ class Loops(VectorCosts):
             self.cost(axis) / CYCLES_PER_SECOND / 1.5, memory_seconds(self.target, written) / 2
         )
 
-    def shares(self, order: Index, schedule: VectorSchedule) -> Iterator[Share]:
+    def shares(self, order: Index, schedule: VectorSchedule) -> Iterator[ParallelSplit]:
         nest, wanted = self.nest, schedule.tasks
         whole = mask_of(nest.serial) | mask_of(scan.axes[0] for scan in self.scans)
         for fold in self.regions.main.folds:  # Tasks that shared a row would each reduce all of it.
@@ -237,7 +237,7 @@ class Loops(VectorCosts):
             width = schedule.width if axis is schedule.axis else 1
             steps = axis.extent // width  # A last, partial step stays with its neighbour.
             chunk = ceil_div(steps, wanted)
-            yield (share := Share(axis, ceil_div(steps, chunk), chunk * width))
+            yield (share := ParallelSplit(axis, ceil_div(steps, chunk), chunk * width))
             wanted //= share.parts
             if chunk > 1 or wanted < 2 or axis is schedule.axis:
                 return
@@ -275,8 +275,8 @@ def _in_squares(nest: Nest, axis: Value, side: int) -> tuple[Nest, Value, Value]
     return tiled, block, row
 
 
-def _written_out(loops: Loops, kept: Sequence[Value]) -> Loops:
-    """`loops` itself if that would take too many instructions that each load one lane."""
+def _try_unroll(loops: Loops, kept: Sequence[Value]) -> Loops:
+    """Unrolls all axes but the `kept` ones, unless that needs too many scalar loads."""
     (unrolled,) = unroll(loops.nest, kept) or [loops.nest]
     flat = Loops(as_runs(unrolled), loops.target)
     if not flat.nest.grid:
@@ -317,7 +317,7 @@ def _without_short_axes(loops: Loops) -> Loops:
         is_small = is_inner and unrolled_size(nest, long) <= _MOST_UNROLLED
         return Loops(unroll(nest, long)[0], loops.target) if is_odd and is_small else loops
     if _repeats_work(loops, short) and unrolled_size(nest, long) <= 3 * _MOST_UNROLLED:
-        return _written_out(loops, long)
+        return _try_unroll(loops, long)
     axis = min(reversed(nest.grid), key=loops.cost, default=None)
     if axis is None or unrolled_size(nest, long) > _MOST_UNROLLED:
         return loops
@@ -325,7 +325,7 @@ def _without_short_axes(loops: Loops) -> Loops:
         width = loops.width(axis)
         if axis.extent == width or not set(long) & set(nest.grid):
             return loops
-        flat, overlap = _written_out(loops, long), 2 * width / axis.extent
+        flat, overlap = _try_unroll(loops, long), 2 * width / axis.extent
         least = min(map(flat.cost, flat.nest.grid))
         return flat if _WORTH_UNROLLING * least < overlap * loops.cost(axis) else loops
     offsets = [*(x.offset for x in only(Load, nest.values)), *(x.offset for x in nest.stores)]
@@ -333,7 +333,7 @@ def _without_short_axes(loops: Loops) -> Loops:
     # A transpose gets its squares only in a nest without reductions.
     frees_squares = strided and not set(short) & set(nest.grid)
     is_wanted = frees_squares or mask_of(strided) & mask_of(short)
-    return _written_out(loops, long) if is_wanted else loops
+    return _try_unroll(loops, long) if is_wanted else loops
 
 
 def match(nest: Nest, target: Target) -> Loops | None:

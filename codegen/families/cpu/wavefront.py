@@ -22,7 +22,7 @@ from jax_kiln.codegen.kernel.substitution import (
 from jax_kiln.codegen.kernel.values import terms, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import If
-from jax_kiln.codegen.loops.stencils import Part, StencilKernel, Window, row_and_place
+from jax_kiln.codegen.loops.stencils import Part, SlidingWindow, StencilKernel, row_and_place
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div
@@ -56,7 +56,7 @@ class Ring(NamedTuple):
         return (self.ages + steps) * self.rows * self.pitch
 
 
-def _ring_for(window: Window, kernel: StencilKernel) -> Ring:
+def _ring_for(window: SlidingWindow, kernel: StencilKernel) -> Ring:
     dtype, ages = window.shape.dtype.part, (x.age for x in kernel.versions if x.window is window)
     stores = [
         (part, x.offset)
@@ -78,7 +78,7 @@ def _ring_for(window: Window, kernel: StencilKernel) -> Ring:
     return Ring(max(ages), rows, padded_row(window.row_size + margin, dtype.itemsize), margin)
 
 
-def rings_of(kernel: StencilKernel) -> dict[Window, Ring]:
+def rings_of(kernel: StencilKernel) -> dict[SlidingWindow, Ring]:
     return {x.window: _ring_for(x.window, kernel) for x in kernel.versions}
 
 

@@ -24,7 +24,7 @@ _BANKS = 32
 _SHORTEST = 32 * _KEYS
 
 
-class RowSort(NamedTuple):
+class BlockSort(NamedTuple):
     nest: Nest
     fold: Argsort
 
@@ -34,13 +34,13 @@ class CountingSchedule:
     threads: int
 
 
-def match(nest: Nest, target: Target) -> RowSort | None:
+def match(nest: Nest, target: Target) -> BlockSort | None:
     folds = only(Argsort, nest.values) if isinstance(target, TileTarget) else []
     is_long = len(folds) == 1 and power_of_two_above(folds[0].axes[0].extent) >= _SHORTEST
-    return RowSort(nest, folds[0]) if is_long else None
+    return BlockSort(nest, folds[0]) if is_long else None
 
 
-def schedules(sort: RowSort) -> Iterator[CountingSchedule]:
+def schedules(sort: BlockSort) -> Iterator[CountingSchedule]:
     yield CountingSchedule(power_of_two_above(sort.fold.axes[0].extent) // _KEYS)
 
 
@@ -132,7 +132,7 @@ class _Task(BlockWriter):
         return self.keep([self.get(self.words, at).view(load.dtype)], self.position)[0]
 
 
-def _gathers(sort: RowSort) -> Iterator[tuple[Load, Value]]:
+def _gathers(sort: BlockSort) -> Iterator[tuple[Load, Value]]:
     """Loads of words that depend on the position only through its source, each with that index."""
     (position,), b = sort.fold.axes, builder_of(sort.fold)
     source = b.clamped_index(b.result(sort.fold, 0, S32), 0, position.high)
@@ -144,7 +144,7 @@ def _gathers(sort: RowSort) -> Iterator[tuple[Load, Value]]:
                 yield x, source
 
 
-def build(sort: RowSort, schedule: CountingSchedule, p: ProgramBuilder) -> None:
+def build(sort: BlockSort, schedule: CountingSchedule, p: ProgramBuilder) -> None:
     (nest, fold), (position,) = sort, sort.fold.axes
     t, p.program.warps = _Task(position, schedule.threads, p), schedule.threads // 32
     with p.parallel(tuple(axis for axis in nest.grid if axis is not position)):

@@ -17,7 +17,7 @@ from jax_kiln.codegen.kernel.values import (
     volume,
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Block, Compute, Share, Tiling, tensor_size
+from jax_kiln.codegen.loops.ir import Block, Compute, ParallelSplit, Tiling, tensor_size
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div, power_of_two_above
@@ -163,7 +163,9 @@ class _Planner:
         elements = max(extra, default=1) * math.prod(block.size for block in blocks.values())
         copies = ceil_div(max((len(regions.siblings[x]) for x in fold_blocks), default=1), 8)
         spans = {axis: self.sizes.get(axis, 1) for axis in grid if axis not in self.looped}
-        shares = tuple(Share(axis, ceil_div(axis.extent, n), n) for axis, n in spans.items())
+        shares = tuple(
+            ParallelSplit(axis, ceil_div(axis.extent, n), n) for axis, n in spans.items()
+        )
         # A block with a multiprocessor to itself has only its own warps to hide their waits.
         is_alone = math.prod(share.parts for share in shares) <= self.target.multiprocessors
         warps = max(elements * copies // (128 if is_alone else 512), 4)

@@ -1,6 +1,7 @@
 """Splits long reductions into stages, for accuracy and so that threads can share them.
 
-The split depends only on shapes and the target, so any number of threads gives the same bits.
+For a product that is split-K. The split depends only on shapes and the target, so any number of
+threads gives the same bits.
 """
 
 import functools

@@ -7,7 +7,7 @@ from jax_kiln.codegen.fusion.planner import Planner
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder, remove_dead_code
 from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 
 
@@ -36,7 +36,7 @@ def _outline(group: Group, members: list[Instruction]) -> Instruction:
         inputs = updated[:first] + [inside[x] for x in member.operands[first:]]
         inside[member] = b.append(member.clone(inputs))
     fused = b.finish("fused", b.one_or_tuple([inside[result] for result in group.results]))
-    heavy = [x for x in members if OPS[x.opcode].family in (Family.REDUCTION, Family.WHOLE)]
+    heavy = [x for x in members if OPS[x.opcode].category in (Category.REDUCTION, Category.WHOLE)]
     kind = "kOutput" if group.has_tiled_product else "kInput" if group.has_rows else "kLoop"
     attrs: dict[str, object] = {"kind": kind, "reason": group.reason}
     attrs |= {"has_side_effect": True} if root.has_side_effect else {}

@@ -13,7 +13,7 @@ from jax_kiln.codegen.families.shared.attention.work import product_flops
 from jax_kiln.codegen.fusion.row_sums import row_sums
 from jax_kiln.codegen.fusion.score_kernels import ScoreKernel, ScoreKernels, predecessors
 from jax_kiln.codegen.fusion.score_rewrites import by_reciprocal, unrounded, with_rounded_weights
-from jax_kiln.codegen.fusion.scores import Region, find_regions
+from jax_kiln.codegen.fusion.scores import ScoreRegion, find_regions
 from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.passes.simplify.simplify import simplify_computation
 from jax_kiln.codegen.target import Target, TileTarget
@@ -27,7 +27,7 @@ _SHALLOW = 8  # A depth up to which a product costs no more than the work on its
 _MOST_STORED_BYTES = 32 << 20
 
 
-def _most_stored_bytes(region: Region, target: Target) -> float:
+def _most_stored_bytes(region: ScoreRegion, target: Target) -> float:
     """Deep products cost a CPU more to do again, unless a mask lets it skip some of them."""
     if len({each.direction for each in region.consumers}) == 1:
         return target.cached_bytes
@@ -38,22 +38,22 @@ def _most_stored_bytes(region: Region, target: Target) -> float:
     return max(most, min(most * depth / _SHALLOW, _MOST_STORED_BYTES))
 
 
-def _outgrows_the_cache(region: Region, target: Target) -> bool:
+def _outgrows_the_cache(region: ScoreRegion, target: Target) -> bool:
     return 4 * next(iter(region.scores)).shape.size > _most_stored_bytes(region, target)
 
 
-def _regions(computation: Computation, target: Target) -> list[Region]:
+def _regions(computation: Computation, target: Target) -> list[ScoreRegion]:
     found = find_regions(computation, computation.users(), target)
     return [region for region in found if _outgrows_the_cache(region, target)]
 
 
-def _sum_rows_from_results(computation: Computation, regions: list[Region], _: Target) -> bool:
+def _sum_rows_from_results(computation: Computation, regions: list[ScoreRegion], _: Target) -> bool:
     users, places = computation.users(), {x: n for n, x in enumerate(computation.instructions)}
     sums = {x.total.instruction: x for each in regions for x in row_sums(each, users, places)}
     return rewrite(computation, lambda b, x: sums[x].from_result(b) if x in sums else None)
 
 
-def _cheapen(computation: Computation, regions: list[Region], target: Target) -> bool:
+def _cheapen(computation: Computation, regions: list[ScoreRegion], target: Target) -> bool:
     """Only regions with a gradient need it: one pass finds a lone softmax in a way of its own."""
     regions = [x for x in regions if len({each.direction for each in x.consumers}) > 1]
     scores, users = {x for region in regions for x in region.scores}, computation.users()

@@ -4,7 +4,7 @@ The `recurrence` family decides which those are. The fusion updates large arrays
 the rest of the state by value.
 """
 
-from jax_kiln.codegen.analysis.dataflow import Array, Lifetimes, inputs_of, made_by
+from jax_kiln.codegen.analysis.dataflow import Liveness, Output, inputs_of, made_by
 from jax_kiln.codegen.analysis.memories import host_arrays
 from jax_kiln.codegen.cost.repeats import repeats_in
 from jax_kiln.codegen.families.shared import recurrence
@@ -29,12 +29,12 @@ def _outlined(loop: Instruction) -> Instruction:
     inner = b.append(loop.clone([b.tuple([b.parameter(x.shape) for x in inputs])]))
     changing = made_by(loop)
     fused = b.finish("fused", b.tuple([b.element(inner, array.leaf) for array in changing]))
-    chains = Lifetimes(body, lambda *_: False)
+    chains = Liveness(body, lambda *_: False)
     aliases = tuple(
         (result, x.leaf)
         for result, x in enumerate(changing)
         if x.shape.size > _MOST_COPIED
-        and chains.chain(body.results[x.leaf]) == Array(body.parameters[0], x.leaf)
+        and chains.chain(body.results[x.leaf]) == Output(body.parameters[0], x.leaf)
     )
     fusion = Instruction(
         "fusion",

@@ -1,4 +1,4 @@
-"""Lets short kernels that are independent of each other share a launch.
+"""Horizontal fusion: lets short kernels that are independent of each other share a launch.
 
 Such a kernel takes a GPU about as long as starting it does. The result is a fusion of fusions, each
 of which keeps its own loop programs and gets a range of the blocks. This pass comes last, so it
@@ -10,8 +10,8 @@ import dataclasses
 from collections.abc import Collection
 
 from jax_kiln.codegen.analysis.dataflow import (
-    Array,
-    Lifetimes,
+    Liveness,
+    Output,
     inputs_of,
     is_given,
     is_plumbing,
@@ -24,7 +24,7 @@ from jax_kiln.codegen.cost.timer import Timer
 from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 
 _MOST_KERNELS = 16
@@ -32,10 +32,12 @@ _MOST_BUFFERS = 200  # A launch's parameters may take 4 KiB.
 _MOST_INSTRUCTIONS = 1200  # Triton's time grows faster than a kernel's size.
 _MOST_NEW_BYTES = 64 << 20  # Of temporaries, which are all alive at once.
 _LONGEST = 16  # Times the cost of a launch.
-_LONGEST_PRODUCT = 8  # A larger one takes all of a multiprocessor for each block, even a guest's.
-_LONGEST_GUEST = 2  # The same, for one that runs with the threads and registers of a product.
+_LONGEST_PRODUCT = (
+    8  # A larger one takes all of a multiprocessor for each block, even a tiny one's.
+)
+_LONGEST_TINY = 2  # Small enough to join any launch, even with a product's threads and registers.
 _FARTHEST = 32  # Launches that a kernel may move ahead of.
-_PLAIN, _PRODUCT, _GUEST = "plain", "product", "guest"
+_PLAIN, _PRODUCT, _TINY = "plain", "product", "tiny"
 
 
 @dataclasses.dataclass
@@ -46,7 +48,7 @@ class _Launch:
     new_bytes: int
 
     def can_take(self, other: "_Launch") -> bool:
-        steps, kinds = self.steps + other.steps, {self.kind, other.kind} - {_GUEST}
+        steps, kinds = self.steps + other.steps, {self.kind, other.kind} - {_TINY}
         if None in kinds or len(kinds) > 1 or len(steps) > _MOST_KERNELS:
             return False
         return (
@@ -56,7 +58,7 @@ class _Launch:
         )
 
     def take(self, other: "_Launch") -> None:
-        self.kind = other.kind if self.kind == _GUEST else self.kind
+        self.kind = other.kind if self.kind == _TINY else self.kind
         self.steps += other.steps
         self.new_bytes += other.new_bytes
 
@@ -66,7 +68,7 @@ def _kind(x: Instruction, kernels: KernelTable, is_repeated: bool) -> object:
         return None
     target, members = kernels.target, x.called[0].instructions
     launches = Timer(target)(x) / target.launch_seconds
-    is_whole = any(OPS[y.opcode].family is Family.WHOLE and not _is_update(y) for y in members)
+    is_whole = any(OPS[y.opcode].category is Category.WHOLE and not _is_update(y) for y in members)
     is_product = any(map(target.is_tiled, members))
     if launches > _LONGEST:  # In a loop, it is a kind of its own, which still takes guests.
         return x if is_repeated and not is_whole and not is_product else None
@@ -74,7 +76,7 @@ def _kind(x: Instruction, kernels: KernelTable, is_repeated: bool) -> object:
         return _PRODUCT if launches <= _LONGEST_PRODUCT else None
     if is_whole:
         return max((each.warps for each in kernels.first_programs(x)), default=None)
-    return _GUEST if launches <= _LONGEST_GUEST else _PLAIN
+    return _TINY if launches <= _LONGEST_TINY else _PLAIN
 
 
 def _is_update(x: Instruction) -> bool:
@@ -82,23 +84,23 @@ def _is_update(x: Instruction) -> bool:
 
 
 def _launches(
-    computation: Computation, homes: dict[int, Array], kernels: KernelTable, is_repeated: bool
+    computation: Computation, homes: dict[int, Output], kernels: KernelTable, is_repeated: bool
 ) -> list[_Launch]:
     """Each kernel goes into the first launch that comes after all that it must follow."""
-    lifetimes = Lifetimes(computation, kernels.may_share)
-    results = list(map(lifetimes.chain, computation.results))
+    liveness = Liveness(computation, kernels.may_share)
+    results = list(map(liveness.chain, computation.results))
     memory = {results[number]: home for number, home in homes.items()}
     loops = (x for x in computation.instructions if x.opcode == "while")
     # These are all alive at once anyway.
-    lasting = {*results, *(lifetimes.chain(y) for x in loops for y in inputs_of(x))}
+    lasting = {*results, *(liveness.chain(y) for x in loops for y in inputs_of(x))}
     pinned = {y for x in computation.instructions if x.after for y in (x, *x.after)}
     launches, first_open = list[_Launch](), 0
-    after_write, after_read = (collections.defaultdict[Array, int](int) for _ in range(2))
+    after_write, after_read = (collections.defaultdict[Output, int](int) for _ in range(2))
     for x in computation.instructions:
         if is_given(x) or is_plumbing(x):
             continue
-        made = [lifetimes.chains[array] for array in made_by(x)]
-        reads = [memory.get(chain, chain) for chain in map(lifetimes.chain, inputs_of(x))]
+        made = [liveness.chains[array] for array in made_by(x)]
+        reads = [memory.get(chain, chain) for chain in map(liveness.chain, inputs_of(x))]
         writes = [memory.get(chain, chain) for chain in made]
         new_bytes = sum(y.shape.nbytes for y in made if y.instruction is x and y not in lasting)
         own = _Launch(None if x in pinned else _kind(x, kernels, is_repeated), [x], new_bytes)

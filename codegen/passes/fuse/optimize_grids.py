@@ -26,7 +26,7 @@ from jax_kiln.codegen.passes.simplify.simplify import simplify
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.builder import Builder, copy_of, rewrite_all
 from jax_kiln.hlo.ir import Computation, Instruction, Module
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.grids import grid_in, parameters_of
 from jax_kiln.hlo.ops.reduction import identity, monoid
@@ -39,7 +39,7 @@ _STRUCTURE = "parameter constant tuple get-tuple-element opt-barrier while condi
 def _check_ops(body: Module, grid: Instruction) -> None:
     """A task can neither call out nor talk to other devices."""
     for x in body.host_instructions():
-        if OPS[x.opcode].family is Family.HOST and x.opcode not in _STRUCTURE:
+        if OPS[x.opcode].category is Category.HOST and x.opcode not in _STRUCTURE:
             raise Unimplemented(
                 f"kiln cannot compile {x.attrs.get('target', x.opcode)} inside the kernel "
                 f"{grid['name']}, used by {x.source}."

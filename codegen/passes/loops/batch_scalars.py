@@ -9,7 +9,7 @@ import collections
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, remove_dead_code
 from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 
 _FEWEST = 6  # Fewer overlap well enough as they are.
@@ -18,7 +18,7 @@ _LEAST_WORK = 10  # Operations. Packing and unpacking take about that.
 
 def _is_slow_scalar(x: Instruction) -> bool:
     op = OPS[x.opcode]
-    is_plain = op.family is Family.ELEMENTWISE and not x.dims and not x.after
+    is_plain = op.category is Category.ELEMENTWISE and not x.dims and not x.after
     return is_plain and op.is_transcendental and x.dtype.is_float and op.work(x) >= _LEAST_WORK
 
 
@@ -41,7 +41,9 @@ def _is_alike(batch: list[Instruction], inner: list[Instruction]) -> bool:
         for x, own in zip(batch, inner, strict=True)
     }
     first = batch[0]
-    is_plain = OPS[first.opcode].family is Family.ELEMENTWISE and not any(x.after for x in batch)
+    is_plain = OPS[first.opcode].category is Category.ELEMENTWISE and not any(
+        x.after for x in batch
+    )
     others = (x for x in first.operands if x is not inner[0])
     return is_plain and len(forms) == 1 and all(x.opcode == "constant" for x in others)
 

@@ -11,7 +11,7 @@ from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, rewrite
 from jax_kiln.hlo.dtypes import F32, F64
 from jax_kiln.hlo.ir import Instruction, Module
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 
 _FEWEST_TRIPS = 8
@@ -42,7 +42,7 @@ def _is_only_summed(matrix: Instruction, users: Users, target: Target) -> bool:
     inside, pending = {matrix}, [matrix]
     while pending:
         for user in users[pending.pop()]:
-            if user.opcode == "transpose" or OPS[user.opcode].family is Family.ELEMENTWISE:
+            if user.opcode == "transpose" or OPS[user.opcode].category is Category.ELEMENTWISE:
                 pending += [user] * (user not in inside)
                 inside.add(user)
             elif user.opcode not in ("dot", "reduce") or target.is_tiled(user):

@@ -16,7 +16,7 @@ from jax_kiln.codegen.cost.model import memory_seconds, work_seconds
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder, copy_of, remove_dead_code, rewrite, rewrite_all
 from jax_kiln.hlo.ir import CONTROL_FLOW, Computation, Instruction, Module, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.shape import tuple_shape
 
@@ -46,7 +46,7 @@ def is_movable(x: Instruction, is_sure_to_run: bool) -> bool:
         return ends and all(
             y.opcode == "parameter" or is_movable(y, is_sure_to_run) for y in inside
         )
-    return OPS[x.opcode].family is not Family.HOST or x.opcode in ("tuple", "get-tuple-element")
+    return OPS[x.opcode].category is not Category.HOST or x.opcode in ("tuple", "get-tuple-element")
 
 
 def _worth_hoisting(loop: Instruction, is_sure_to_run: bool, target: Target) -> list[Instruction]:

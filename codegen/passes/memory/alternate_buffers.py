@@ -1,6 +1,6 @@
-"""Lets a loop's state take turns between two buffers, where each step would copy it back.
+"""Double buffering: a loop's state takes turns between two buffers, and is not copied back.
 
-That happens when the new value is made while the old one is still being read, as in a stencil. The
+A copy is needed if the new value is made while the old is still being read, as in a stencil. The
 copy goes, and the loop gets the attribute `alternating`, which the host program acts on.
 
 The host program lists such a loop's steps twice, once for each turn, and in nested loops that would
@@ -12,7 +12,7 @@ makes a new value then need not wait for those that read the old one.
 """
 
 from jax_kiln.codegen.analysis.dataflow import (
-    Lifetimes,
+    Liveness,
     MayShare,
     is_copy,
     is_given,
@@ -38,21 +38,19 @@ def _alternate(loop: Instruction, may_share: MayShare, always: bool) -> bool:
     ]
     if not copied and not always:
         return False
-    lifetimes, numbers = Lifetimes(body, may_share), []
-    placed, users = set(map(lifetimes.chain, results)), body.users()
+    liveness, numbers = Liveness(body, may_share), []
+    placed, users = set(map(liveness.chain, results)), body.users()
     for number in copied:
         (source,) = (copy := results[number]).operands
-        chain = lifetimes.chain(source)
+        chain = liveness.chain(source)
         is_free = chain not in placed and not is_given(chain.instruction)
-        is_final = lifetimes.last_use[chain] == lifetimes.places[copy] and users[copy] == [
-            body.root
-        ]
+        is_final = liveness.last_use[chain] == liveness.places[copy] and users[copy] == [body.root]
         if is_free and is_final and source.shape == copy.shape:
             results[number] = source
             placed.add(chain)
             numbers.append(number)
     for x in made_by(loop) if always else ():
-        is_new = not is_given(lifetimes.chain(results[x.leaf]).instruction)
+        is_new = not is_given(liveness.chain(results[x.leaf]).instruction)
         if is_new and 0 < x.shape.nbytes <= _MOST_SPARE_BYTES and x.leaf not in numbers:
             numbers.append(x.leaf)
     if numbers:

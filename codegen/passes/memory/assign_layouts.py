@@ -10,7 +10,7 @@ from collections.abc import Container, Sequence
 
 from jax_kiln.codegen.analysis import dataflow
 from jax_kiln.codegen.analysis.dataflow import (
-    Array,
+    Output,
     array_of,
     inputs_of,
     made_by,
@@ -82,7 +82,7 @@ def _thrashes(shape: Shape) -> bool:
     return is_in_step and math.prod(shape.dims[minor + 1 :]) > _CACHE_WAYS
 
 
-def _better_in_rows(computation: Computation, target: Target) -> dict[Array, Shape]:
+def _better_in_rows(computation: Computation, target: Target) -> dict[Output, Shape]:
     """Small matrices whose planes would thrash, if short vectors keep up with all the work."""
     fusions = [x for x in computation.instructions if x.opcode == "fusion"]
     arrays = [array for x in fusions for array in made_by(x)]
@@ -135,7 +135,7 @@ class _Assigner:
     def __init__(self, target: Target) -> None:
         self.target = target
 
-    def _preferences(self, computation: Computation, results: list[Shape]) -> dict[Array, Shape]:
+    def _preferences(self, computation: Computation, results: list[Shape]) -> dict[Output, Shape]:
         preferred = _better_in_rows(computation, self.target)
         preferred |= zip(map(array_of, computation.results), results, strict=True)
         for each in reversed(computation.instructions):
@@ -146,8 +146,8 @@ class _Assigner:
             for array in map(array_of, _packed_images(each, self.target)):
                 preferred.setdefault(array, array.shape.without_layout())
             for leaf, number in overwritten_inputs(each).items():
-                if Array(each, leaf) in preferred:
-                    preferred[array_of(inputs[number])] = preferred[Array(each, leaf)]
+                if Output(each, leaf) in preferred:
+                    preferred[array_of(inputs[number])] = preferred[Output(each, leaf)]
             ask = _for_state if each.opcode == "while" else required_inputs
             for number, shape in ask(each, self.target).items():
                 preferred[array_of(inputs[number])] = shape
@@ -162,7 +162,7 @@ class _Assigner:
             if each.opcode in ("fusion", "conditional"):
                 overwritten = overwritten_inputs(each).items()
                 required = {
-                    n: preferred.get(Array(each, k), inputs[n].shape) for k, n in overwritten
+                    n: preferred.get(Output(each, k), inputs[n].shape) for k, n in overwritten
                 }
             copies = {}
             for n, shape in required.items():
@@ -178,7 +178,7 @@ class _Assigner:
         finished = [x if _fits(x, y) else dataflow.copy(b, x, y, _CAUSE) for x, y in pairs]
         dataflow.replace_results(b, computation, finished)
 
-    def _assign_results(self, x: Instruction, preferred: dict[Array, Shape]) -> None:
+    def _assign_results(self, x: Instruction, preferred: dict[Output, Shape]) -> None:
         if dataflow.is_plumbing(x) or x.opcode == "layout-constraint":
             x.shape = OPS[x.opcode].infer(x)
         elif x.opcode == "custom-call":

@@ -2,7 +2,7 @@
 
 import itertools
 
-from jax_kiln.codegen.analysis.dataflow import Array, array_of, inputs_of
+from jax_kiln.codegen.analysis.dataflow import Output, array_of, inputs_of
 from jax_kiln.codegen.cost.model import access_seconds, compute_seconds, memory_seconds
 from jax_kiln.codegen.kernel.lowering import lower
 from jax_kiln.codegen.passes.memory.assign_layouts import required_inputs, signature, with_minor
@@ -11,17 +11,17 @@ from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.hlo.shape import Shape
 
 
-def _kernel_seconds(fusion: Instruction, shapes: dict[Array, Shape], target: Target) -> float:
+def _kernel_seconds(fusion: Instruction, shapes: dict[Output, Shape], target: Target) -> float:
     operands = [Instruction("parameter", shapes.get(array_of(x), x.shape)) for x in fusion.operands]
     trial, leaves = fusion.clone(operands), enumerate(fusion.shape.leaves())
-    trial.shape = fusion.shape.with_leaves(shapes.get(Array(fusion, n), x) for n, x in leaves)
+    trial.shape = fusion.shape.with_leaves(shapes.get(Output(fusion, n), x) for n, x in leaves)
     kernel = lower(trial, target)
     loops = sum(len(nest.grid) for nest in kernel.nests)  # They merge where layouts agree.
     return access_seconds(target, kernel) + compute_seconds(target, loops)
 
 
 def _best(
-    array: Array, users: list[Instruction], shapes: dict[Array, Shape], target: Target
+    array: Output, users: list[Instruction], shapes: dict[Output, Shape], target: Target
 ) -> Shape:
     """Row-major wins a tie."""
     maker, plain = array.instruction, array.shape.without_layout()
@@ -51,7 +51,7 @@ def choose_layouts(module: Module, target: Target) -> bool:
     if not module.free_parameter_layouts | module.free_result_layouts:
         return False
     entry, (parameters, results) = module.entry, signature(module)
-    users: dict[Array, list[Instruction]] = {}
+    users: dict[Output, list[Instruction]] = {}
     for each in entry.instructions:
         for array in dict.fromkeys(map(array_of, inputs_of(each))):
             users.setdefault(array, []).append(each)

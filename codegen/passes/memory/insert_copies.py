@@ -7,7 +7,7 @@ can be computed right where it has to end up.
 import collections
 
 from jax_kiln.codegen.analysis import dataflow
-from jax_kiln.codegen.analysis.dataflow import Array, Lifetimes, MayShare, array_of, inputs_of
+from jax_kiln.codegen.analysis.dataflow import Liveness, MayShare, Output, array_of, inputs_of
 from jax_kiln.codegen.analysis.loop_state import invariant_numbers
 from jax_kiln.hlo.builder import Builder, copy_of
 from jax_kiln.hlo.ir import Computation, Instruction, Module, Source
@@ -18,7 +18,7 @@ _NOT_OURS = "it is updated, but the original is an argument or a constant, and m
 _HELD_TWICE = "the same value is kept in two places"
 
 
-def _is_borrowed(array: Array) -> bool:
+def _is_borrowed(array: Output) -> bool:
     return dataflow.is_given(array.instruction)
 
 
@@ -31,7 +31,7 @@ def _copy(b: Builder, x: Instruction, cause: str, source: Source | None = None) 
     return dataflow.copy(b, x, x.shape, cause, source)
 
 
-def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Array]) -> None:
+def _copy_overwritten_inputs(computation: Computation, homes: dict[int, Output]) -> None:
     last_reader = {array_of(x): each for each in computation.instructions for x in inputs_of(each)}
     results, writable = set(map(array_of, computation.results)), set(homes.values())
     b = Builder()
@@ -61,11 +61,11 @@ def _copy_results(computation: Computation, numbers: list[int], cause: str) -> N
 
 
 def _place_results(
-    computation: Computation, homes: dict[int, Array], unchanged: set[int], may_share: MayShare
+    computation: Computation, homes: dict[int, Output], unchanged: set[int], may_share: MayShare
 ) -> None:
-    lifetimes, seen, foreign = Lifetimes(computation, may_share), set(), []
+    liveness, seen, foreign = Liveness(computation, may_share), set(), []
     for number, result in enumerate(computation.results):
-        chain = lifetimes.chain(result)
+        chain = liveness.chain(result)
         if number in unchanged or not result.shape.nbytes or chain == homes.get(number):
             continue
         if _is_borrowed(chain) or chain in seen:
@@ -73,14 +73,14 @@ def _place_results(
         seen.add(chain)
     if foreign:
         _copy_results(computation, foreign, _HELD_TWICE)
-        lifetimes = Lifetimes(computation, may_share)
-    chains = [lifetimes.chain(result) for result in computation.results]
+        liveness = Liveness(computation, may_share)
+    chains = [liveness.chain(result) for result in computation.results]
     too_early = [
         number
         for number, home in homes.items()
         if home.shape.nbytes
         and chains[number] != home
-        and not lifetimes.may_follow(home, chains[number])
+        and not liveness.may_follow(home, chains[number])
     ]
     if too_early:
         _copy_results(computation, too_early, _STILL_NEEDED)

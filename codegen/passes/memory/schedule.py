@@ -7,7 +7,7 @@ import collections
 import heapq
 
 from jax_kiln.codegen.analysis.dataflow import (
-    Array,
+    Output,
     array_of,
     inputs_of,
     overwritten_inputs,
@@ -18,11 +18,11 @@ from jax_kiln.support.errors import bug
 
 
 def preferred_predecessors(
-    computation: Computation, homes: dict[int, Array]
+    computation: Computation, homes: dict[int, Output]
 ) -> dict[Instruction, dict[Instruction, int]]:
     """For each overwriter, the readers, each with the bytes to be copied if it comes later."""
-    readers: dict[Array, set[Instruction]] = collections.defaultdict(set)
-    victims: dict[Instruction, list[Array]] = collections.defaultdict(list)
+    readers: dict[Output, set[Instruction]] = collections.defaultdict(set)
+    victims: dict[Instruction, list[Output]] = collections.defaultdict(list)
     for each in computation.instructions:
         inputs = [array_of(x) for x in inputs_of(each)]
         for array in inputs:
@@ -41,7 +41,7 @@ def preferred_predecessors(
     }
 
 
-def _schedule(computation: Computation, homes: dict[int, Array]) -> bool:
+def _schedule(computation: Computation, homes: dict[int, Output]) -> bool:
     listed = computation.instructions
     places = {each: place for place, each in enumerate(listed)}
     required = {each: {*each.operands, *each.after} for each in listed}

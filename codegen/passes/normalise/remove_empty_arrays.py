@@ -2,7 +2,7 @@
 
 from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Instruction, Module
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import TRANSFERS
 from jax_kiln.hlo.ops.reduction import inputs_and_inits
@@ -13,7 +13,7 @@ def _remove(b: Builder, x: Instruction) -> Instruction | None:
         return None
     if x.opcode in TRANSFERS:
         return b.zeros(x.shape)
-    if OPS[x.opcode].family is Family.HOST or x.opcode == "constant":
+    if OPS[x.opcode].category is Category.HOST or x.opcode == "constant":
         return None
     leaves = x.shape.leaves()
     if x.opcode == "rng-bit-generator" and not leaves[1].size:

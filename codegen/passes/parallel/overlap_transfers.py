@@ -9,7 +9,7 @@ import collections
 import heapq
 
 from jax_kiln.codegen.analysis.dataflow import (
-    Array,
+    Output,
     array_of,
     inputs_of,
     is_given,
@@ -43,7 +43,7 @@ def _peak_bytes(computation: Computation) -> int:
 
 class _Scheduler:
     def __init__(
-        self, computation: Computation, homes: dict[int, Array], seconds: Seconds, limit: int
+        self, computation: Computation, homes: dict[int, Output], seconds: Seconds, limit: int
     ) -> None:
         self.listed, self.seconds, self.limit = computation.instructions, seconds, limit
         self.places = places = {each: place for place, each in enumerate(self.listed)}

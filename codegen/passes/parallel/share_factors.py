@@ -15,7 +15,7 @@ from jax_kiln.codegen.passes.parallel.share_loops import rewrite_outside_shared_
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction, Module, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.contraction import Dot
 
@@ -39,7 +39,7 @@ def _worth_storing(dot: Instruction, side: int, target: VectorTarget) -> Instruc
     assert isinstance(op, Dot)
     while x.opcode in ("broadcast", "pad", "reshape", "transpose"):
         x = x.operands[0]
-    if OPS[x.opcode].family is not Family.ELEMENTWISE:
+    if OPS[x.opcode].category is not Category.ELEMENTWISE:
         return None
     batch, m, n, _ = op.sizes(dot)
     own, other = (n, m) if side else (m, n)

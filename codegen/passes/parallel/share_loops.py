@@ -8,7 +8,7 @@ import collections
 import dataclasses
 
 from jax_kiln.codegen.analysis.dataflow import (
-    Array,
+    Output,
     array_of,
     inputs_of,
     is_given,
@@ -37,7 +37,7 @@ def _keeps_to_its_part(loop: Instruction, update: Instruction, leaf: int, target
     """Whether no two trips of `update` touch the same element of the result that it changes."""
     b, (state,) = Lowering(target), loop.called[1].parameters
     trip, arrays = b.new_axis(loop["trips"]), list(map(array_of, update.operands))
-    counters = {Array(state, n): (trip * by + start).to(S32) for n, start, by in loop["counters"]}
+    counters = {Output(state, n): (trip * by + start).to(S32) for n, start, by in loop["counters"]}
     known = {n: counters[array] for n, array in enumerate(arrays) if array in counters}
     buffers, changed = range(len(arrays) + len(made_by(update))), len(arrays) + leaf
     old = arrays[overwritten_inputs(update)[leaf]]
@@ -57,13 +57,13 @@ def has_independent_trips(loop: Instruction, target: Target) -> bool:
     if not is_plain or loop.has_side_effect or "alternating" in loop.attrs:
         return False
     body, counters = loop.called[1], {number for number, _, _ in loop["counters"]}
-    readers = collections.defaultdict[Array, set[Instruction]](set)
+    readers = collections.defaultdict[Output, set[Instruction]](set)
     for x in body.instructions:
         for operand in inputs_of(x):
             readers[array_of(operand)].add(x)
 
     def is_in_parts(number: int) -> bool:
-        old, new = Array(body.parameters[0], number), array_of(body.results[number])
+        old, new = Output(body.parameters[0], number), array_of(body.results[number])
         update, place = new.instruction, overwritten_inputs(new.instruction).get(new.leaf)
         if update.opcode != "fusion" or update["kind"] == "kCustom" or place is None:
             return False

@@ -21,7 +21,7 @@ from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import S32, U8, U32
 from jax_kiln.hlo.ir import Instruction, Module, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.indexing import GatherNumbers, colliding_dims, scatter_window
 from jax_kiln.hlo.ops.owners import BUCKETS
@@ -74,7 +74,7 @@ def _plan(fusion: Instruction, target: Target) -> _Plan | None:
     places = math.prod(picked(extents, apart))
     count, row_bytes = x.operands[2].shape.size // row, row * x.dtype.itemsize
     # In another kernel, a reduction might round in another way.
-    has_folds = any(OPS[each.opcode].family is Family.REDUCTION for each in members)
+    has_folds = any(OPS[each.opcode].category is Category.REDUCTION for each in members)
     if has_folds or not indexed or places < 2 or not math.prod(extents):
         return None
     if max(math.prod(extents), count) >= 1 << 30:
@@ -147,7 +147,7 @@ def _lists_behind(x: Instruction) -> list[Instruction] | None:
         return []
     if x.opcode == "broadcast" and x["dimensions"][0] == 0 and x.operands[0].dims[0] == x.dims[0]:
         return x.operands
-    is_elementwise = OPS[x.opcode].family is Family.ELEMENTWISE
+    is_elementwise = OPS[x.opcode].category is Category.ELEMENTWISE
     return [each for each in x.operands if each.dims] if is_elementwise else None
 
 

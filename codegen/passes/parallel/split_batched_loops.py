@@ -17,7 +17,7 @@ from jax_kiln.codegen.schedule.tasks import MOST_TASKS, SECONDS_PER_TASK
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, copy_of, remove_dead_code, rewrite
 from jax_kiln.hlo.ir import Computation, Instruction, Module
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.contraction import Contraction
 from jax_kiln.hlo.ops.movement import Range
@@ -50,8 +50,8 @@ class _Costs:
 
     def __init__(self, loop: Instruction, batch: Batch, size: int, target: VectorTarget) -> None:
         self.batch, self.size, self.target = batch, size, target
-        self.steps = [x for x in _steps(loop) if OPS[x[0].opcode].family is not Family.HOST]
-        self.folds = [x for x in self.steps if OPS[x[0].opcode].family is Family.REDUCTION]
+        self.steps = [x for x in _steps(loop) if OPS[x[0].opcode].category is not Category.HOST]
+        self.folds = [x for x in self.steps if OPS[x[0].opcode].category is Category.REDUCTION]
         states = [
             (x, *each)
             for x, _ in ((loop, 1), *_steps(loop))

@@ -16,7 +16,7 @@ from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.builder import Builder, rewrite
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.ir import Computation, Instruction, Module, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.movement import Padding, Range
 from jax_kiln.hlo.shape import Shape
@@ -56,7 +56,7 @@ def _steps(results: Arrays) -> list[Instruction]:
 
 
 def _is_elementwise(x: Instruction) -> bool:
-    return OPS[x.opcode].family is Family.ELEMENTWISE
+    return OPS[x.opcode].category is Category.ELEMENTWISE
 
 
 def _constant_of(x: Instruction) -> Instruction | None:

@@ -3,7 +3,7 @@
 from jax_kiln.codegen.analysis.memories import only_moves_data
 from jax_kiln.hlo.builder import Builder, rewrite
 from jax_kiln.hlo.ir import Computation, Instruction, Module
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import COLLECTIVES
 
@@ -17,7 +17,7 @@ def _remove(computation: Computation, memories: dict[Instruction, str | None]) -
             if memories[x.operands[0]] == x["memory"]:
                 return x.operands[0]
             memories[x] = x["memory"]
-        elif OPS[x.opcode].family is Family.HOST and x.opcode not in COLLECTIVES:
+        elif OPS[x.opcode].category is Category.HOST and x.opcode not in COLLECTIVES:
             memories.setdefault(x, None)
         else:
             memories[x] = "device" if sources <= {"device"} or not only_moves_data(x) else None

@@ -8,7 +8,7 @@ from jax_kiln.codegen.analysis.splats import splat_value
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, rewrite_all
 from jax_kiln.hlo.ir import Instruction, Module, post_order
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.movement import Range
 from jax_kiln.hlo.ops.reduction import is_elementwise
@@ -56,7 +56,10 @@ def _reads_neighbours(update: Instruction, array: Instruction, box: tuple[Range,
     """Whether `update` is made, element by element, from another part of `array` than `box`."""
 
     def inputs(x: Instruction) -> list[Instruction]:
-        is_fusable = OPS[x.opcode].family is Family.ELEMENTWISE or x.opcode in ("slice", "reshape")
+        is_fusable = OPS[x.opcode].category is Category.ELEMENTWISE or x.opcode in (
+            "slice",
+            "reshape",
+        )
         return x.operands if is_fusable and x is not array else []
 
     slices = (x for x in post_order([update], inputs) if x.opcode == "slice")

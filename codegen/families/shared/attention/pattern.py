@@ -24,7 +24,7 @@ from jax_kiln.hlo.scalar import Index, Value
 WIDEST_HEAD = 256  # A block keeps whole rows of its factors and of its sums.
 
 
-class Product(NamedTuple):
+class Score(NamedTuple):
     """A score: for a row and a position, the sum over `depth` of their two factors."""
 
     result: Value
@@ -53,7 +53,7 @@ class Attention(NamedTuple):
     row: Value
     positions: Index
     """The last is the longest."""
-    products: list[Product]
+    products: list[Score]
     totals: list[Total]
     target: Target
 
@@ -92,13 +92,13 @@ def _with_common_axes(nest: Nest, folds: list[Reduce]) -> tuple[Nest, Index] | N
     return substitute_nest(nest, renamed), positions
 
 
-def _product(result: Result, positions: int) -> Product | None:
+def _product(result: Result, positions: int) -> Score | None:
     dot = result.fold
     assert isinstance(dot, Dot)
     of_row, of_position = sorted(dot.args, key=lambda x: bool(x.free & positions))
     if of_row.free & positions or not of_position.free & positions or result.dtype is not F32:
         return None
-    return Product(result, of_row, of_position, dot.axes[0], dot.precision)
+    return Score(result, of_row, of_position, dot.axes[0], dot.precision)
 
 
 def _total(result: Result, grid: Index, stages: dict[Value, int]) -> Total | None:

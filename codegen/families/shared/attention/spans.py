@@ -1,7 +1,7 @@
 """Finds which of a task's blocks the mask leaves anything of, and which it leaves whole."""
 
 from jax_kiln.codegen.families.shared.attention.masks import Mask
-from jax_kiln.codegen.families.shared.attention.task import Span, Task
+from jax_kiln.codegen.families.shared.attention.task import BlockRange, Task
 from jax_kiln.codegen.kernel.boxes import Interval, over_box
 from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.scalar import Value
@@ -14,9 +14,9 @@ def _by_corners(t: Task, mask: Mask) -> Interval | None:
     return over_box(t.placed(mask.is_visible) & t.is_new, box)
 
 
-def _enclosing(t: Task, condition: Value) -> Span:
+def _enclosing(t: Task, condition: Value) -> BlockRange:
     """From the first block where `condition` holds to the last. If there is none, it is empty."""
-    b, steps, span = t.builder, (t.step,), Span(t.tile(S32), t.tile(S32))
+    b, steps, span = t.builder, (t.step,), BlockRange(t.tile(S32), t.tile(S32))
     count, number = t.step.extent, t.step.to(S32)
     stop = b.total("max", condition.where(number + 1, 0), 0, steps)
     start = b.total("min", condition.where(number, count), count, steps)
@@ -24,7 +24,7 @@ def _enclosing(t: Task, condition: Value) -> Span:
     return span
 
 
-def _by_looking(t: Task, mask: Mask) -> Span:
+def _by_looking(t: Task, mask: Mask) -> BlockRange:
     b, count, rows = t.builder, t.step.extent, (t.row,)
     starts, stops = t.tile(S32, t.row), t.tile(S32, t.row)
     t.assign([(starts, starts.like(count)), (stops, stops.like(0))])
@@ -32,13 +32,13 @@ def _by_looking(t: Task, mask: Mask) -> Span:
         sees, number = t.anywhere_in_block(mask.is_visible), t.step.to(S32)
         earliest, latest = b.apply("min", starts, number), b.apply("max", stops, number + 1)
         t.assign([(starts, sees.where(earliest, starts)), (stops, sees.where(latest, stops))])
-    span = Span(t.tile(S32), t.tile(S32))
+    span = BlockRange(t.tile(S32), t.tile(S32))
     ends = b.total("min", starts, count, rows), b.total("max", stops, 0, rows)
     t.assign(zip(span, ends, strict=True))
     return span
 
 
-def find_spans(t: Task, mask: Mask) -> tuple[Span, Span | None]:
+def find_spans(t: Task, mask: Mask) -> tuple[BlockRange, BlockRange | None]:
     """The blocks that any row can see, and if it is known, a run of them that needs no mask."""
     if not (sight := _by_corners(t, mask)):
         return _by_looking(t, mask), None

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jax_kiln.codegen.families.shared.attention.pattern import Attention, Product, Total
+from jax_kiln.codegen.families.shared.attention.pattern import Attention, Score, Total
 from jax_kiln.codegen.families.shared.attention.schedule import AttentionSchedule
 from jax_kiln.codegen.families.shared.tiles import TileWriter
 from jax_kiln.codegen.kernel.blocks import cut_at, flattened
@@ -18,7 +18,7 @@ from jax_kiln.hlo.scalar import Value
 LOG2_E = 1 / math.log(2)
 
 
-class Span(NamedTuple):
+class BlockRange(NamedTuple):
     """Blocks of positions, from `start` up to `stop`."""
 
     start: Load
@@ -59,7 +59,7 @@ class Task(TileWriter):
         self.places: dict[Value, Value] = rows.positions | columns.positions
         """What each axis, and each value that is in a tile by now, has become."""
         self.places |= {total.result: tile for total, tile in self.sums.items()}
-        self._row_factors: dict[Product, Load] = {}
+        self._row_factors: dict[Score, Load] = {}
 
     def columns_of(self, total: Total) -> tuple[Value, ...]:
         return self.features[total.result][:1] if total.factor else ()

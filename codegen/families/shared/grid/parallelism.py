@@ -12,11 +12,11 @@ from jax_kiln.codegen.loops.grids import GridKernel
 from jax_kiln.codegen.loops.ir import Compute, For, If, Statement, bodies_of
 from jax_kiln.codegen.schedule.dependences import Access, separating_axes, separating_axes_of_block
 from jax_kiln.codegen.schedule.statements import touches, whole_axes
-from jax_kiln.hlo.ops.grids import Place
+from jax_kiln.hlo.ops.grids import BlockPosition
 from jax_kiln.hlo.scalar import Index, Value
 
 
-def _own_parts(accesses: Sequence[list[Place]], ids: Index) -> set[Value]:
+def _own_parts(accesses: Sequence[list[BlockPosition]], ids: Index) -> set[Value]:
     """Two programs that differ in one of these ids touch different elements of the output."""
     separated: set[Value] = set()
     for places in zip(*accesses, strict=True):

@@ -29,7 +29,7 @@ Layout = tuple[tuple[int, int], ...]
 """For each of a buffer's axes, outermost first: its extent and its dimension."""
 
 
-class Tile(NamedTuple):
+class RegisterNest(NamedTuple):
     """A nest that is done all at once. The depth of its product, if it has one, is apart."""
 
     dimensions: Dimensions
@@ -49,8 +49,8 @@ def _dimensions(nest: Nest, order: tuple[int, int]) -> Dimensions | None:
     return dimensions
 
 
-def _freedom(options: list[Tile]) -> tuple[bool, bool, int]:
-    tile = options[0] if options else Tile({})
+def _freedom(options: list[RegisterNest]) -> tuple[bool, bool, int]:
+    tile = options[0] if options else RegisterNest({})
     return bool(options), not tile.product, -len(tile.dimensions)
 
 
@@ -59,7 +59,7 @@ class Registers:
         self.program, self.target = program, target
         self.nests = [each.nest for each in walk(program.body) if isinstance(each, Compute)]
         self.has_products = any(map(find_product, self.nests))
-        self.tiles: list[Tile | None] = [None] * len(self.nests)
+        self.tiles: list[RegisterNest | None] = [None] * len(self.nests)
         """For each nest, in the program's order. Without one, it has loops."""
         self._layouts: dict[int, Layout | None] = {}
         """None for a buffer that is spilled."""
@@ -80,24 +80,24 @@ class Registers:
     def block_size(self, axis: Value) -> int:
         return tensor_size(axis.extent) if self.has_products else power_of_two_above(axis.extent)
 
-    def elements(self, tile: Tile) -> int:
+    def elements(self, tile: RegisterNest) -> int:
         sizes = [1, 1]
         for axis, dimension in tile.dimensions.items():
             sizes[dimension] = max(sizes[dimension], self.block_size(axis))
         return math.prod(sizes)
 
-    def _product(self, nest: Nest, p: Product) -> Iterator[Tile]:
+    def _product(self, nest: Nest, p: Product) -> Iterator[RegisterNest]:
         if len(only(Fold, nest.values)) > 1 or p.batch or not len(p.m) == len(p.n) == len(p.k) == 1:
             return
         m, n, k = (self.block_size(axis) for axis in (*p.m, *p.n, *p.k))
         fits = (m + n) * k * p.a.dtype.itemsize <= self.target.shared_bytes * 2 // 3
         if fits and p.a.dtype.is_float:
             for each in sorted((p, p.swapped()), key=lambda x: nest.grid.index(x.m[0])):
-                yield Tile({each.m[0]: 0, each.n[0]: 1}, each)
+                yield RegisterNest({each.m[0]: 0, each.n[0]: 1}, each)
 
-    def _options(self, nest: Nest) -> Iterator[Tile]:
+    def _options(self, nest: Nest) -> Iterator[RegisterNest]:
         """The ways in which it is one tile, with the one in which rows are rows first."""
-        tiles: Iterator[Tile] = iter(())
+        tiles: Iterator[RegisterNest] = iter(())
         if nest.serial or len(nest.grid) > 2 or any(len(x.values) > 1 for x in nest.stores):
             return tiles
         if product := find_product(nest):
@@ -107,10 +107,10 @@ class Registers:
             is_across = [stride(widest, x) == 1 for x in nest.grid] in ([True], [True, False])
             orders = [(0, 1), (1, 0)][:: -1 if is_across else 1]
             ways = (_dimensions(nest, order) for order in orders)
-            tiles = (Tile(each) for each in ways if each is not None)
+            tiles = (RegisterNest(each) for each in ways if each is not None)
         return (each for each in tiles if self.elements(each) <= _LARGEST_TILE)
 
-    def _uses(self, nest: Nest, tile: Tile | None) -> Iterator[tuple[int, Layout | None]]:
+    def _uses(self, nest: Nest, tile: RegisterNest | None) -> Iterator[tuple[int, Layout | None]]:
         """How the nest would hold each local buffer that it touches."""
         parts: list[tuple[list[Touch], Dimensions]] = []
         rest = nest
@@ -127,8 +127,8 @@ class Registers:
             else:
                 yield each.buffer, tuple((axis.extent, dimensions[axis]) for axis in axes)
 
-    def _choose(self, n: int, options: list[Tile]) -> None:
-        def spilled(tile: Tile | None) -> int:
+    def _choose(self, n: int, options: list[RegisterNest]) -> None:
+        def spilled(tile: RegisterNest | None) -> int:
             uses = self._uses(self.nests[n], tile)
             return sum(
                 self.program.buffer(x).size

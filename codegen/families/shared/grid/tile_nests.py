@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jax_kiln.codegen.families.gpu import tensor_product, thread_tiles
-from jax_kiln.codegen.families.shared.grid.registers import Registers, Tile
+from jax_kiln.codegen.families.shared.grid.registers import RegisterNest, Registers
 from jax_kiln.codegen.families.shared.grid.tasks import TaskBuilder
 from jax_kiln.codegen.kernel.axes import simplify_axes
 from jax_kiln.codegen.kernel.ir import Nest
@@ -22,7 +22,7 @@ _ELEMENTS_PER_WARP = 2048
 _STAGES = 2
 
 
-def _multiplied(p: ProgramBuilder, nest: Nest, tile: Tile) -> Nest:
+def _multiplied(p: ProgramBuilder, nest: Nest, tile: RegisterNest) -> Nest:
     """Writes the nest's product, and returns the rest of it."""
     product = find_product(nest)
     assert product and tile.product
@@ -35,7 +35,7 @@ def _multiplied(p: ProgramBuilder, nest: Nest, tile: Tile) -> Nest:
     return substitute_nest(nest, {product.result: sums})
 
 
-def _at_once(p: ProgramBuilder, nest: Nest, tile: Tile, registers: Registers) -> None:
+def _at_once(p: ProgramBuilder, nest: Nest, tile: RegisterNest, registers: Registers) -> None:
     nest = _multiplied(p, nest, tile) if tile.product else nest
     blocks = {x: Block(x, registers.block_size(x), n) for x, n in tile.dimensions.items()}
     folds = tuple((fold, blocks[fold.axes[0]]) for fold in nest.regions.of_fold)

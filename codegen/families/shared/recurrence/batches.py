@@ -11,8 +11,8 @@ from jax_kiln.hlo.scalar import Value
 
 
 @dataclasses.dataclass(eq=False)
-class Batch:
-    """At each step of it, every nest touches only that step's part of the buffers that change."""
+class ParallelAxis:
+    """An axis with no loop-carried dependence: each step touches only its own part of the state."""
 
     extent: int
     axes: list[Value | None]
@@ -46,10 +46,10 @@ def _strides_along(nest: Nest, axis: Value | None, written: set[int]) -> dict[in
     return None if axis and any(x.free & axis.free for x in is_shared) else strides
 
 
-def _batch(program: LoopProgram, extent: int, others: list[Batch]) -> Batch | None:
+def _batch(program: LoopProgram, extent: int, others: list[ParallelAxis]) -> ParallelAxis | None:
     nests = nests_of(program.body)
     written = {store.buffer for nest in nests for store in nest.stores}
-    batch = Batch(extent, [], {})
+    batch = ParallelAxis(extent, [], {})
     for place, nest in enumerate(nests):
         taken = [other.axes[place] for other in others]
         for axis in [*(x for x in nest.grid if x.extent == extent and x not in taken), None]:
@@ -69,11 +69,11 @@ def _batch(program: LoopProgram, extent: int, others: list[Batch]) -> Batch | No
     return batch if is_private and any(batch.axes) else None
 
 
-def find_batches(program: LoopProgram) -> list[Batch]:
+def find_batches(program: LoopProgram) -> list[ParallelAxis]:
     """Each is an axis of the largest array that the loop carries. The longest comes first."""
     carried = [each.nest for each in program.body if isinstance(each, Compute)]
     largest = max(carried, key=lambda nest: volume(nest.grid), default=None)
-    batches: list[Batch] = []
+    batches: list[ParallelAxis] = []
     for extent in sorted((axis.extent for axis in largest.grid), reverse=True) if largest else ():
         batches += filter(None, [_batch(program, extent, batches)])
     return batches

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.families.shared.recurrence.batches import (
-    Batch,
+    ParallelAxis,
     accesses,
     find_batches,
     nests_of,
@@ -44,8 +44,8 @@ _MOST_UNWATCHED_STEPS = 1 << 22  # For a target whose kernels cannot be cancelle
 
 class Recurrence(NamedTuple):
     program: LoopProgram
-    batches: list[Batch]
-    lanes: list[Batch]
+    batches: list[ParallelAxis]
+    lanes: list[ParallelAxis]
     """Those of them that together make up the lanes, from the outermost in memory."""
     target: Target
 
@@ -87,18 +87,18 @@ def _moves_with_time(nest: Nest, offset: Value) -> bool:
     return bool(offset.free & ~mask_of(nest.regions.axes) or only(Load, reachable([offset])))
 
 
-def _lane_elements(program: LoopProgram, batches: Sequence[Batch]) -> int:
+def _lane_elements(program: LoopProgram, batches: Sequence[ParallelAxis]) -> int:
     sizes = ((~n, local.size) for n, local in enumerate(program.locals))
     return sum(
         size // math.prod(x.extent for x in batches if x.strides.get(n)) for n, size in sizes
     )
 
 
-def _count(batches: Sequence[Batch]) -> int:
+def _count(batches: Sequence[ParallelAxis]) -> int:
     return math.prod(each.extent for each in batches)
 
 
-def _memory_steps(program: LoopProgram, batch: Batch) -> list[tuple[int | None, bool]]:
+def _memory_steps(program: LoopProgram, batch: ParallelAxis) -> list[tuple[int | None, bool]]:
     """For each of the loop's accesses: its stride along `batch`, and if it moves with time."""
     repeated = set(map(id, in_loop(program)))
     return [
@@ -109,7 +109,7 @@ def _memory_steps(program: LoopProgram, batch: Batch) -> list[tuple[int | None, 
     ]
 
 
-def _lanes_among(program: LoopProgram, batches: list[Batch]) -> list[Batch]:
+def _lanes_among(program: LoopProgram, batches: list[ParallelAxis]) -> list[ParallelAxis]:
     """The run of batches that memory has one inside the other, and that gathers the least."""
     steps = [[step for step, _ in _memory_steps(program, each)] for each in batches]
     # Without memory to decide, the order is that of the largest buffer.

@@ -8,7 +8,7 @@ import pytest
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.gpu.target import gpu_target
 from jax_kiln.codegen.passes.expand.expand_ops import expand_ops
-from jax_kiln.hlo.op import Family
+from jax_kiln.hlo.op import Category
 from jax_kiln.hlo.ops import OPS
 from tests.helpers import (
     ADD,
@@ -87,7 +87,7 @@ def test_expansion_keeps_the_meaning(case, target):
     changed = apply_pass(expand, module, reorders_sums=True, rtol=1e-6 * ("fft" in case))
     is_only_for_other = "colliding scatter" if target.packs_factors else "convolution"
     assert changed != (is_only_for_other in case)
-    assert not any(OPS[opcode].family is Family.EXPANDED for opcode in opcodes(module.entry))
+    assert not any(OPS[opcode].category is Category.EXPANDED for opcode in opcodes(module.entry))
 
 
 @pytest.mark.parametrize("case", CASES)
