@@ -13,7 +13,7 @@ from jax_kiln.hlo.ir import Instruction
 class LiveMemory:
     def __init__(self, compiled: Compilation) -> None:
         module, frames = compiled.module, compiled.program.frames
-        instructions, lifetimes = module.entry.instructions, frames[module.entry].lifetimes
+        instructions, lifetimes = module.entry.instructions, frames[module.entry].liveness
         donated = {module.entry.parameters[number] for number in module.aliases.values()}
         self._module, self._lifetimes, self._places = module, lifetimes, lifetimes.places
         self._spans: dict[Output, range] = {}
