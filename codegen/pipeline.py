@@ -135,6 +135,9 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         Pass("expand.split_reductions", _has("reduce", "dot", "convolution"), target=target),
         Pass("simplify.simplify"),
         Pass("loops.batch_scalars", _has_scalar_maths, target=target),
+        Pass(
+            "memory.remove_idle_fills", _has_stacking_loops, target=target, is_checked=options.check
+        ),
         Pass("simplify.remove_idle_copies", _has("copy-to-memory")),
         Pass("memory.alias_donors", _has_donors),
         Pass("fuse.outline_grids", _has("grid"), clears_outputs=options.check),

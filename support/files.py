@@ -1,6 +1,7 @@
 """Writing files that other processes may be reading, and where kiln keeps its own."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -42,11 +43,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kiln"
+_path = functools.lru_cache(16)(Path)  # Each compile asks, and making one takes many microseconds.
+
+
+def in_cache(name: str) -> Path:
+    """A file or folder in the user's cache for kiln."""
+    return _path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kiln", name)
 
 
 def calibration_path() -> Path:
     """Named after the processor, since machines may share a home folder."""
     name = hashlib.sha256(machine.processor_identity().encode()).hexdigest()[:16]
-    return cache_folder() / "calibration" / f"{name}.txtpb"
+    return in_cache(f"calibration/{name}.txtpb")

@@ -82,7 +82,7 @@ class Options:
 
     @property
     def autotuning_folder(self) -> Path:
-        return Path(self.autotune_cache or files.cache_folder() / "autotuning")
+        return Path(self.autotune_cache or files.in_cache("autotuning"))
 
     def shaping(self) -> tuple[object, ...]:
         """The values of all that may change generated code, but for the files that they name."""

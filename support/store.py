@@ -28,7 +28,7 @@ def folder_for(options: Options) -> StoreFolder | None:
     if word in ("off", "0", "false", "none"):
         return None
     is_default = word in ("", "on", "1", "true")
-    path = files.cache_folder() / "store" if is_default else Path(os.path.expanduser(options.cache))
+    path = files.in_cache("store") if is_default else Path(os.path.expanduser(options.cache))
     return None if str(path).startswith("~") else StoreFolder(path.absolute(), options.cache_limit)
 
 

@@ -7,6 +7,7 @@ hangs up. Where there is no interpreter to start, the calling thread does the wo
 
 import atexit
 import contextlib
+import functools
 import os
 import pickle
 import queue
@@ -32,12 +33,15 @@ _SHELL = "/bin/sh"
 _ADOPTED_IDLE_SECONDS = 2
 
 
+@functools.cache
+def _can_start(interpreter: str, shell: str) -> bool:
+    is_python = "python" in os.path.basename(os.path.realpath(interpreter)).lower()
+    return is_python and os.path.isfile(interpreter) and os.path.isfile(shell)
+
+
 def _most_workers() -> int:
     """0 in a frozen or embedding application, where `sys.executable` is that application."""
-    interpreter = sys.executable or ""
-    is_python = "python" in os.path.basename(os.path.realpath(interpreter)).lower()
-    can_start = is_python and os.path.isfile(interpreter) and os.path.isfile(_SHELL)
-    if getattr(sys, "frozen", False) or not can_start:
+    if getattr(sys, "frozen", False) or not _can_start(sys.executable or "", _SHELL):
         return 0
     return min(machine.usable_cores(), _MOST_WORKERS)
 

@@ -3,7 +3,7 @@
 from jax_kiln.codegen.analysis.splats import splat_value
 from jax_kiln.hlo.dtypes import S32
 from jax_kiln.hlo.ir import Computation, Instruction
-from jax_kiln.hlo.shape import Shape
+from jax_kiln.hlo.shape import Shape, with_size
 
 
 def state_number(computation: Computation, x: Instruction) -> int | None:
@@ -79,3 +79,30 @@ def as_line(loop: Instruction, x: Instruction) -> tuple[int, int] | None:
         line = as_line(loop, x.operands[1])
         return line and (int(constant) - line[0], -line[1])
     return None
+
+
+def _stacked_dimension(loop: Instruction, update: Instruction, trips: int) -> int | None:
+    """The one along which the trips write each slice whole, if there is one."""
+    stack, part, *starts = update.operands
+    for dim, start in enumerate(starts):
+        if stack.dims[dim] == trips <= start.dtype.highest and part.dims == with_size(
+            stack.dims, dim, 1
+        ):
+            return dim if as_line(loop, start) in ((0, 1), (trips - 1, -1)) else None
+    return None
+
+
+def filled_stacks(loop: Instruction) -> dict[int, int]:
+    """The state that the loop overwrites whole and never reads, each with its stacked dimension."""
+    (condition, body), stacks = loop.called, dict[int, int]()
+    if not (trips := trips_of(loop)):
+        return stacks
+    users, readers, tested = body.users(), readers_of(body), readers_of(condition)
+    for number, x in enumerate(body.results):
+        if x.opcode != "dynamic-update-slice" or state_number(body, x.operands[0]) != number:
+            continue
+        is_only_written = readers[number] == [x] and users[x] == [body.root]
+        is_only_written &= number not in tested and body.results.count(x) == 1
+        if is_only_written and (dim := _stacked_dimension(loop, x, trips)) is not None:
+            stacks[number] = dim
+    return stacks

@@ -27,7 +27,7 @@ class Counts(NamedTuple):
 def _bytes_written(root: Instruction, updated: int) -> int:
     """An update in place writes only what changes, and a scatter reads that first."""
     if not updated:
-        return root.shape.nbytes
+        return 0 if root.opcode == "allocate" else root.shape.nbytes
     if root.opcode == "dynamic-update-slice":
         return root.operands[1].shape.nbytes
     leaves, count = root.shape.leaves(), root.operands[updated + 1].shape.size

@@ -234,8 +234,8 @@ FIELDS: dict[str, dict[str, Field]] = {
 }
 
 OWN_OPS = frozenset(
-    """argsort copy-to-memory copy-to-memory-done copy-to-memory-start cumulative digamma eliminate
-    exp2 fft-rows fft-stage fma fold-runs layout-constraint lgamma log2 manual map-columns
+    """allocate argsort copy-to-memory copy-to-memory-done copy-to-memory-start cumulative digamma
+    eliminate exp2 fft-rows fft-stage fma fold-runs layout-constraint lgamma log2 manual map-columns
     merge-runs radix-pass grid load store
     bucket-rows merge-pairs scatter-by-owner sort-keys sort-rows""".split()
 )

@@ -134,6 +134,21 @@ class Iota(Op):
         return [index[instruction["dimension"]].to(instruction.dtype)]
 
 
+@define("allocate", Category.WHOLE, 0)
+class Allocate(Op):
+    """kiln's own: an array that may hold anything, since it is overwritten before it is read."""
+
+    def infer(self, instruction: Instruction) -> Shape:
+        require(instruction.shape.is_array, "it makes one array")
+        return instruction.shape
+
+    def reference(self, instruction: Instruction, args: list[Any], evaluate: Evaluate) -> Any:
+        return np.zeros(instruction.dims, instruction.dtype.numpy)
+
+    def write(self, b: KernelBuilder, instruction: Instruction) -> None:
+        """Nothing."""
+
+
 @define("broadcast", Category.MOVEMENT, 1)
 class Broadcast(Op):
     """Attribute: `dimensions`, the result dimension of each operand dimension."""

@@ -8,11 +8,10 @@ import functools
 from collections.abc import Callable
 
 from jax_kiln.codegen.analysis.loop_state import (
-    as_line,
+    filled_stacks,
     invariant_numbers,
     readers_of,
     state_number,
-    trips_of,
 )
 from jax_kiln.codegen.passes.loops.simplify_loops import copy_chain, is_movable
 from jax_kiln.codegen.passes.simplify.simplify import simplify
@@ -24,32 +23,19 @@ Change = Callable[[Builder, Instruction], dict[int, Instruction]]
 """Changes a loop, and gives what now stands for some of its results."""
 
 
-def _fills_stack(loop: Instruction, update: Instruction, trips: int) -> bool:
-    """Whether the trips write each of its slices whole."""
-    stack, part, *starts = update.operands
-    if not starts or stack.dims != (trips, *part.dims[1:]) or part.dims[0] != 1:
-        return False
-    fits = trips <= starts[0].dtype.highest
-    return fits and as_line(loop, starts[0]) in ((0, 1), (trips - 1, -1))
-
-
 def _as_broadcasts(b: Builder, loop: Instruction) -> dict[int, Instruction]:
     """The stacks that the loop need not write, and no longer does."""
-    (condition, body), state = loop.called, loop.operands[0].operands
-    if not (trips := trips_of(loop)):
+    body, state = loop.called[1], loop.operands[0].operands
+    if not (filled := filled_stacks(loop)):
         return {}
-    invariant, users, readers = invariant_numbers(loop), body.users(), readers_of(body)
+    invariant = invariant_numbers(loop)
     outside = {x: state[n] for x in body.instructions if (n := state_number(body, x)) in invariant}
-    same, stacks, tested = set(outside), {}, readers_of(condition)
+    same, stacks = set(outside), {}
     for x in body.instructions:
         if x.opcode != "parameter" and same.issuperset(x.operands) and is_movable(x, True):
             same.add(x)
-    for number, x in enumerate(body.results):
-        if x.opcode != "dynamic-update-slice" or state_number(body, x.operands[0]) != number:
-            continue
-        is_only_written = readers[number] == [x] and users[x] == [body.root]
-        is_only_written &= number not in tested and body.results.count(x) == 1
-        if is_only_written and x.operands[1] in same and _fills_stack(loop, x, trips):
+    for number, dim in filled.items():
+        if dim == 0 and (x := body.results[number]).operands[1] in same:
             part = b.reshape(copy_chain(b, x.operands[1], outside), x.dims[1:])
             stacks[number] = b.broadcast(part, x.dims, range(1, x.shape.rank))
     for number in stacks:
