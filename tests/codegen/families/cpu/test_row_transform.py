@@ -25,6 +25,9 @@ CASES = {
     "back to real rows": (jnp.fft.irfft, (33, 25), "c8"),
     "no long axis of rows": (lambda x: jnp.fft.fft(x.transpose(2, 0, 1)), (5, 48, 7), "c8"),
     "few rows, each as a matrix": (jnp.fft.ifft, (2, 18 * 40), "c8"),
+    "long rows, each in four steps": (jnp.fft.ifft, (17, 768), "c8"),
+    "the same in doubles, on two axes of rows": (jnp.fft.fft, (3, 7, 320), "c16"),
+    "the same for real rows": (lambda x: jnp.fft.rfft(x + 1), (16, 1024), "f4"),
     "in a loop": (in_a_loop, (17, 16), "c8"),
 }
 
