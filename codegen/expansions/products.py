@@ -3,7 +3,7 @@
 from typing import Any
 
 from jax_kiln.codegen.analysis.contiguity import contiguous_dimension
-from jax_kiln.codegen.expansions import dilations, factors
+from jax_kiln.codegen.expansions import dilations, factors, thin_convolutions
 from jax_kiln.codegen.expansions.windows import is_worth_padding, unpadded
 from jax_kiln.codegen.target import Target, TileTarget, VectorTarget
 from jax_kiln.hlo.builder import Builder
@@ -65,7 +65,7 @@ def expand_convolution(b: Builder, x: Instruction, target: Target) -> Instructio
         return dilations.by_phases(b, x, number, lambda y: expand_convolution(b, y, target) or y)
     if isinstance(target, TileTarget) and not x.dtype.is_complex:
         return factors.with_channels_last(b, x, target)
-    return _with_stored_input(b, x, target)
+    return thin_convolutions.expand(b, x, target) or _with_stored_input(b, x, target)
 
 
 def _with_stored_input(b: Builder, x: Instruction, target: Target) -> Instruction | None:

@@ -69,7 +69,8 @@ def oriented(product: Product, columns: Value) -> Product:
 def _moving_cost(value: Value, axis: Value) -> float:
     """Cycles for each element to read `value` along `axis`."""
     loads = [x for x in only(Load, reachable([value])) if x.free & axis.free]
-    return 0.1 + sum(0.1 if stride(x.offset, axis) == 1 else 0.7 for x in loads)
+    # Under a mask, strided elements cannot pass through a transposed square.
+    return 0.1 + sum(0.1 if stride(x.offset, axis) == 1 else 3 if x.mask else 0.7 for x in loads)
 
 
 def _is_evenly_spaced(value: Value, axes: Index) -> bool:
