@@ -14,6 +14,7 @@ from jax_kiln.hlo.shape import Shape
 
 _SHORTEST_MASKED_RUN = 32  # Features. Without masks, a whole row of the window is one run.
 _MOST_SEPARATE_ROWS = 6
+_SUM_OF_LANES = 10
 
 
 def expand_complex(b: Builder, x: Instruction, target: Target) -> Instruction | None:
@@ -42,7 +43,8 @@ def _row_by_row(b: Builder, x: Instruction, target: Target) -> Instruction | Non
         return None
     (inner,), depth = numbers[side], few.dims[numbers[side][0]]
     rows = few.shape.size // depth
-    if not 2 <= rows <= _MOST_SEPARATE_ROWS or depth < 16 * target.lanes:
+    is_cheaper = rows * (depth / target.lanes + _SUM_OF_LANES) <= depth  # In instructions.
+    if not 2 <= rows <= _MOST_SEPARATE_ROWS or not is_cheaper:
         return None
     is_along_depth = contiguous_dimension(large) in numbers[1 - side]
     if large.shape.nbytes < target.cached_bytes or not is_along_depth or not x.dtype.is_float:
@@ -62,10 +64,19 @@ def expand_dot(b: Builder, x: Instruction, target: Target) -> Instruction | None
 
 def expand_convolution(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     if (number := dilations.dimension_to_split(x)) is not None:
-        return dilations.by_phases(b, x, number, lambda y: expand_convolution(b, y, target) or y)
+        return dilations.by_phases(b, x, number, lambda y: _phases(b, y, target))
     if isinstance(target, TileTarget) and not x.dtype.is_complex:
         return factors.with_channels_last(b, x, target)
     return thin_convolutions.expand(b, x, target) or _with_stored_input(b, x, target)
+
+
+def _phases(b: Builder, x: Instruction, target: Target) -> Instruction:
+    """On a CPU, narrow phases get a stored kernel. Else each would have a vector to itself."""
+    (image, kernel), outputs = x.operands, x.dims[x["numbers"].output_feature_dimension]
+    is_last = dilations.dimension_to_split(x) is None
+    if is_last and isinstance(target, VectorTarget) and outputs < 4 * target.lanes:
+        x = b.append(x.clone([image, b.barrier(kernel)]))
+    return expand_convolution(b, x, target) or x
 
 
 def _with_stored_input(b: Builder, x: Instruction, target: Target) -> Instruction | None:

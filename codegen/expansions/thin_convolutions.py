@@ -1,6 +1,6 @@
 """A CPU's convolutions with only a few outputs, such as an image's colours.
 
-As one product they would leave most lanes idle. So each input pixel is multiplied by all the taps at
+As one product they would leave most lanes idle. So each pixel is multiplied by all the taps at
 once, and the results are then shifted and added (kn2row).
 """
 
@@ -27,7 +27,7 @@ def _is_thin(x: Instruction, target: VectorTarget) -> bool:
     is_plain = is_dense and x["feature_groups"] == x["batch_groups"] == 1
     products = pixels * taps * count
     fits = products <= min(_MOST_GROWTH * image.shape.size, _MOST_BYTES // x.dtype.wide.itemsize)
-    is_wasteful = 8 * count <= 3 * target.lanes_of(x.dtype.wide) and 1 < taps <= _MOST_TAPS
+    is_wasteful = 2 * count <= target.lanes_of(x.dtype.wide) and 1 < taps <= _MOST_TAPS
     return is_plain and is_wasteful and fits and pixels * count <= 2 * x.shape.size
 
 
@@ -39,7 +39,7 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     (image, kernel), window = x.operands, x["window"]
     (batch, features, *spatial), (count, depth, *taps), result = x["numbers"].orders()
     image = b.transpose(image, (batch, *spatial, features))
-    kernel = b.transpose(kernel, (depth, *taps, count))
+    kernel = b.barrier(b.transpose(kernel, (depth, *taps, count)))  # Its rows then fill vectors.
     numbers, wide = DotNumbers((len(window) + 1,), (0,)), x.dtype.wide
     products = b.make(
         "dot", [image, kernel], Shape(wide), numbers=numbers, precision=x["precision"]

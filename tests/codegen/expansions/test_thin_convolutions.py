@@ -68,7 +68,7 @@ def test_the_gradient_of_an_image(dtype):
 
 @pytest.mark.parametrize(
     "kernel, options",
-    [((3, 3, 16, 8), {}), ((7, 7, 16, 3), {}), ((3, 3, 16, 3), {"by": (2, 2)})],
+    [((2, 2, 16, 12), {}), ((7, 7, 16, 3), {}), ((3, 3, 16, 3), {"by": (2, 2)})],
     ids=["many outputs", "too many products", "strided"],
 )
 def test_others_stay(kernel, options):
