@@ -21,7 +21,7 @@ from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div, power_of_two_below
 
 CACHE_LINE = 64
-WIDEST_SHUFFLED_STRIDE = 4
+WIDEST_SHUFFLED_STRIDE = 7
 _LIBRARY_CALL = 60  # Instructions, for each lane.
 _ROW_OVERHEAD = 4  # Instructions for each total of a row, when a block of rows ends together.
 _FEWEST_ROWS = 64  # Fewer do not pay for the longer code.

@@ -12,6 +12,7 @@ from jax_kiln.support.integers import power_of_two_above
 _ZEROS = "@zeros = private constant [1024 x i8] zeroinitializer, align 64"
 _FEWEST_COPIED_LANES = 32  # Moving each lane by instructions of its own would be slow to compile.
 _COPIED_AT_ONCE = 8
+_WIDEST_MASKED_STRIDE = 4
 
 
 class Register(NamedTuple):
@@ -41,7 +42,7 @@ def _stored_type(dtype: DType) -> str:
 
 def _spans_few(index: Lanes, itemsize: int) -> bool:
     """Whether one masked load should cover all the lanes, and the gaps between them."""
-    widest = WIDEST_SHUFFLED_STRIDE if itemsize >= 4 else 1
+    widest = _WIDEST_MASKED_STRIDE if itemsize >= 4 else 1
     return not index.offsets and 1 <= index.stride <= widest
 
 
@@ -146,9 +147,10 @@ class Memory:
 
         if stride == -1:
             return f.shuffle(type_name, at(1 - width), "poison", range(width - 1, -1, -1))
-        if 1 < (step := abs(stride)) <= WIDEST_SHUFFLED_STRIDE and width > 2:
+        step = abs(stride)
+        span, half = (width - 1) * step + 1, width * power_of_two_above(step) // 2
+        if 1 < step <= WIDEST_SHUFFLED_STRIDE and width > 2 and half <= span:
             # Two overlapping loads cover the span without reading past either end.
-            span, half = (width - 1) * step + 1, width * (1 if step == 2 else 2)
             picks = [n if n < half else n + 2 * half - span for n in range(0, span, step)]
             halves, low = vector(scalar, half), min((width - 1) * stride, 0)
             both = at(low, halves), at(low + span - half, halves)
