@@ -132,7 +132,11 @@ def _schedule(
     width = min(lanes * vectors, last.extent)
     down = [axis.extent for axis in p.m]
     across = [*(axis.extent for axis in p.n[:-1]), ceil_div(last.extent, width)]
-    row_limit, panel_limit = scale * _ROWS_PER_BLOCK, scale * max(1, _COLUMNS_PER_BLOCK // width)
+    has_large_cache = target.cached_bytes >= 1 << 20
+    # Each block of rows packs all of `b` again, which from memory takes a twentieth of its time.
+    is_huge = has_large_cache and min(volume(p.m), volume(p.n)) > _COLUMNS_PER_BLOCK
+    row_limit = scale * _ROWS_PER_BLOCK * (2 if is_huge else 1)
+    panel_limit = scale * max(1, _COLUMNS_PER_BLOCK // width)
     while True:
         (row_blocks, m), (column_blocks, panels) = map(
             block_sizes, (down, across), (row_limit, panel_limit)
@@ -152,7 +156,8 @@ def _schedule(
     # A panel of `b` stays in the first-level cache while the rows of `a` stream past it.
     fitting = target.l1_bytes * 2 // 3 // (lanes * vectors * p.a.dtype.itemsize)
     # With many rows, a large second-level cache feeds it as well, and sums are stored less often.
-    least = 256 if target.cached_bytes >= 1 << 20 and volume(p.m) >= _ROWS_PER_BLOCK else 128
+    is_tall = has_large_cache and volume(p.m) >= _ROWS_PER_BLOCK
+    least = _DEEPEST_BLOCK if is_huge else 256 if is_tall else 128
     depth, rows = min(max(fitting, least), _DEEPEST_BLOCK), ceil_div(m, ceil_div(m, rows))
     return PackedSchedule(last, rows, vectors, row_limit, panel_limit, depth, wanted >= 2)
 
