@@ -89,9 +89,9 @@ class CpuTarget(VectorTarget):
         narrow, row = sorted((sizes.m, sizes.n))
         if narrow != 1 or row * sizes.k < 1 << 19:
             return 1024
-        # Down the columns of a large matrix, the prefetcher keeps up with only so many rows. Short
-        # rows are one stream to it, and a few rows are not worth a second stage.
-        return 16 if self.is_zen and row >= 256 and sizes.k > 64 else 64
+        # Down the columns of a large matrix, Zen 3's prefetcher keeps up with only so many rows.
+        # Short rows are one stream to it, and a few rows are not worth a second stage.
+        return 16 if self.is_zen and self.lanes < 16 and row >= 256 and sizes.k > 64 else 64
 
     def scan_chunk(self, length: int, rows: int, is_contiguous: bool) -> int:
         return length if length <= 16384 else 4096
