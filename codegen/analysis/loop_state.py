@@ -62,7 +62,7 @@ def readers_of(computation: Computation) -> dict[int, list[Instruction]]:
     return readers
 
 
-def as_line(loop: Instruction, x: Instruction) -> tuple[int, int] | None:
+def _as_line(loop: Instruction, x: Instruction) -> tuple[int, int] | None:
     """An index's value in the first trip, and what each trip adds to it."""
     body = loop.called[1]
     if (constant := splat_value(x)) is not None:
@@ -73,22 +73,26 @@ def as_line(loop: Instruction, x: Instruction) -> tuple[int, int] | None:
         step = splat_value(following.operands[1]) if counts else None
         return None if start is None or step is None else (int(start), int(step))
     if x.opcode in ("add", "subtract") and (constant := splat_value(x.operands[1])) is not None:
-        line, sign = as_line(loop, x.operands[0]), 1 if x.opcode == "add" else -1
+        line, sign = _as_line(loop, x.operands[0]), 1 if x.opcode == "add" else -1
         return line and (line[0] + sign * int(constant), line[1])
     if x.opcode == "subtract" and (constant := splat_value(x.operands[0])) is not None:
-        line = as_line(loop, x.operands[1])
+        line = _as_line(loop, x.operands[1])
         return line and (int(constant) - line[0], -line[1])
     return None
+
+
+def counting_step(loop: Instruction, index: Instruction, trips: int) -> int | None:
+    """1 if `index` counts the trips up from 0, and -1 if it counts them down to 0."""
+    line = _as_line(loop, index) if trips <= index.dtype.highest else None
+    return line[1] if line and line in ((0, 1), (trips - 1, -1)) else None
 
 
 def _stacked_dimension(loop: Instruction, update: Instruction, trips: int) -> int | None:
     """The one along which the trips write each slice whole, if there is one."""
     stack, part, *starts = update.operands
     for dim, start in enumerate(starts):
-        if stack.dims[dim] == trips <= start.dtype.highest and part.dims == with_size(
-            stack.dims, dim, 1
-        ):
-            return dim if as_line(loop, start) in ((0, 1), (trips - 1, -1)) else None
+        if stack.dims[dim] == trips and part.dims == with_size(stack.dims, dim, 1):
+            return dim if counting_step(loop, start, trips) else None
     return None
 
 

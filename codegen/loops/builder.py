@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from jax_kiln.codegen.kernel.ir import Buffer
 from jax_kiln.codegen.kernel.values import varying
-from jax_kiln.codegen.loops.ir import For, LoopProgram, Parallel, Statement
+from jax_kiln.codegen.loops.ir import For, If, LoopProgram, Parallel, Statement
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.scalar import Index, Value
 
@@ -34,6 +34,12 @@ class ProgramBuilder:
         outer, self._body = self._body, body
         yield body
         self._body = outer
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.inside([]) as body:
+            yield
+        self.add(If(condition, body, []))
 
     @contextlib.contextmanager
     def parallel(self, axes: Index) -> Iterator[None]:

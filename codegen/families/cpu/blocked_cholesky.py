@@ -13,7 +13,7 @@ from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.codegen.kernel.values import Elimination, Load, only, results_of, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import If, Matmul
+from jax_kiln.codegen.loops.ir import Matmul
 from jax_kiln.codegen.schedule.tasks import items_per_task
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.dtypes import PRED, S32
@@ -137,9 +137,8 @@ class _Task:
         top, left = block * self.rows, panel * self.width
         with p.loops((block,)), p.loops((panel,), start=top // self.width):
             self._sum_rows_above(top, left)
-            with p.inside([]) as body:
+            with p.when(panel.to(S32).eq((top // self.width).to(S32))):
                 self._factorise_corner(top, left)
-            p.add(If(panel.to(S32).eq((top // self.width).to(S32)), body, []))
             self._solve_panel(top, left)
 
 

@@ -13,7 +13,6 @@ from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.codegen.kernel.values import Axis, mask_of, terms, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import If
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.records import record
@@ -64,9 +63,7 @@ def schedules(r: RowScatter) -> Iterator[OwnerSchedule]:
 def build(r: RowScatter, schedule: OwnerSchedule, p: ProgramBuilder) -> None:
     nest, b = r.nest, builder_of(r.row)
     owner = b.new_axis(schedule.owners)
-    with p.parallel((owner,)), p.loops(nest.serial):
-        with p.inside([]) as update:
-            add_nest(
-                p, Nest(tuple(x for x in nest.grid if x not in nest.serial), nest.stores), r.target
-            )
-        p.add(If(b.within(r.row % schedule.owners - owner, 1), update, []))
+    is_own = b.within(r.row % schedule.owners - owner, 1)
+    grid = tuple(x for x in nest.grid if x not in nest.serial)
+    with p.parallel((owner,)), p.loops(nest.serial), p.when(is_own):
+        add_nest(p, Nest(grid, nest.stores), r.target)

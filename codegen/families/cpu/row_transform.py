@@ -103,13 +103,8 @@ class _Task:
     def __init__(self, r: RowTransform, p: ProgramBuilder) -> None:
         (self.row,), (*self.parts, root) = r.fold.axes, r.fold.args
         assert isinstance(root, Load)
-        self.r, self.p, self.b, self.dtype, self.roots = (
-            r,
-            p,
-            builder_of(root),
-            root.dtype,
-            root.buffer,
-        )
+        self.r, self.p, self.b = r, p, builder_of(root)
+        self.dtype, self.roots = root.dtype, root.buffer
         self.lane = self.b.new_axis(tile_side(root.dtype))
 
     def pair(self, buffer: int, offset: Value, apart: int) -> list[Value]:

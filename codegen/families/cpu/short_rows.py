@@ -16,7 +16,6 @@ from jax_kiln.codegen.kernel.substitution import (
 )
 from jax_kiln.codegen.kernel.values import Fold, Load, only, stride, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import If
 from jax_kiln.codegen.schedule.tasks import tasks_for
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.dtypes import INDEX
@@ -99,6 +98,5 @@ def build(s: ShortRows, schedule: ShortRowSchedule, p: ProgramBuilder) -> None:
             add_nest(p, block, s.target)
         if rest:
             last = b.new_axis(rest)
-            with p.inside([]) as body:
+            with p.when(b.within(task, 1)):
                 add_nest(p, replace_axes(s.nest, {s.row: (last + count * rows, (last,))}), s.target)
-            p.add(If(b.within(task, 1), body, []))

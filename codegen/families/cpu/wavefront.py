@@ -21,7 +21,6 @@ from jax_kiln.codegen.kernel.substitution import (
 )
 from jax_kiln.codegen.kernel.values import terms, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import If
 from jax_kiln.codegen.loops.stencils import Part, SlidingWindow, StencilKernel, row_and_place
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.scalar import Value
@@ -137,9 +136,8 @@ class _Strip:
             if count > 1:
                 nest = replace_axes(nest, {part.axis: (b.cap(position, count - 1), ())})
             is_due = b.within(position, count) & b.within(row - lag, self.front.extent)
-            with self.p.inside([]) as body:
+            with self.p.when(is_due):
                 add_nest(self.p, simplify_axes(nest), self.target)
-            self.p.add(If(is_due, body, []))
 
 
 def build(w: Wavefront, schedule: WavefrontSchedule, p: ProgramBuilder) -> None:
@@ -150,9 +148,8 @@ def build(w: Wavefront, schedule: WavefrontSchedule, p: ProgramBuilder) -> None:
         strip.whole(kernel.whole.copies_in, start)
         with p.loops((step,)):
             strip.whole(kernel.whole.step, step)
-        with p.inside([]) as copies:
+        with p.when(b.within(strip.task, 1)):
             strip.whole(kernel.whole.copies_out, end)
-        p.add(If(b.within(strip.task, 1), copies, []))
         stop = b.cap(-strip.top + kernel.rows, schedule.rows) + 2 * strip.halo
         with p.loops((strip.front,), stop=stop):
             strip.one_row(kernel.by_row.copies_in, start)

@@ -19,7 +19,7 @@ from jax_kiln.codegen.kernel.values import (
     volume,
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Block, Compute, If, Tiling
+from jax_kiln.codegen.loops.ir import Block, Compute, Tiling
 from jax_kiln.codegen.schedule.thread_blocks import BlockWriter, Side, stores_in_block
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.dtypes import S32, S64
@@ -134,6 +134,5 @@ def build(o: OddRows, schedule: PeeledSchedule, p: ProgramBuilder) -> None:
     side = Side.of((t.body,), chunk, schedule.block)
     with p.parallel((*o.rows, chunk)):
         w.store(stores_in_block(Nest((), t.of_body), {}, side), side.within)
-        with p.inside([]) as edge:
+        with p.when(t.b.within(chunk, 1)):
             w.store(t.of_edge, t.edge)
-        p.add(If(t.b.within(chunk, 1), edge, []))

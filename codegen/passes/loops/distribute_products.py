@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from jax_kiln.codegen.analysis.loop_state import (
-    as_line,
+    counting_step,
     invariant_numbers,
     readers_of,
     state_number,
@@ -84,9 +84,8 @@ class _Scan:
             return None
         if stack.dims != (self.trips, *x.dims) or part.dims != (1, *x.dims):
             return None
-        line = as_line(self.loop, index := part.operands[1])
-        is_in_turn = line in ((0, 1), (self.trips - 1, -1)) and self.trips <= index.dtype.highest
-        return _Input(stack, index, line != (0, 1)) if is_in_turn else None
+        step = counting_step(self.loop, index := part.operands[1], self.trips)
+        return _Input(stack, index, step < 0) if step else None
 
     def has_room_for(self, nbytes: int) -> bool:
         fits = self.trips * nbytes <= self.room

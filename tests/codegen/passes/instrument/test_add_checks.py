@@ -1,17 +1,8 @@
 from jax_kiln.codegen.passes.instrument.add_checks import add_checks
 from jax_kiln.codegen.passes.instrument.add_snapshots import add_snapshots
+from tests.codegen.passes.instrument.programs import ENTRY, calls
 from tests.codegen.passes.pipelines import ready_for
 from tests.helpers import opcodes
-
-ENTRY = """x = f32[8] parameter(0)
-  y = f32[9] parameter(1)
-  a = f32[8] negate(x)
-  b = f32[9] abs(y)
-  ROOT r = (f32[8], f32[9]) tuple(a, b)"""
-
-
-def calls(module):
-    return [x for x in module.entry.instructions if x.opcode == "custom-call"]
 
 
 def test_each_kernel_is_followed_by_a_check_of_its_operands_and_results():
