@@ -3,6 +3,8 @@
 A local buffer in registers is a variable that holds a tensor, so it is loaded and stored whole.
 """
 
+import functools
+import importlib.metadata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +35,31 @@ class _Place(NamedTuple):
     masks: Sequence[Value]
     dtype: DType
     """What the offset counts, which may be pairs of the buffer's elements."""
+
+
+class _Access(NamedTuple):
+    address: str
+    mask: str
+    shape: Sequence[int] = ()
+    order: Sequence[int] = ()
+    """Of the dimensions as memory is accessed. It is its own inverse, and empty for no change."""
+
+    def permuted(self, tile: str) -> str:
+        return f"tl.permute({tile}, {self.order})" if self.order else tile
+
+    def arguments(self, *operands: str) -> str:
+        """For a load, store or atomic update of global memory."""
+        tiles = [self.address, *operands, *filter(None, [self.mask])]
+        if self.order:
+            tiles = [self.permuted(f"tl.broadcast_to({x}, {self.shape})") for x in tiles]
+        return ", ".join(tiles)
+
+
+@functools.cache
+def _takes_the_first() -> bool:
+    """Whether, of dimensions that are not contiguous, Triton runs a warp along the first."""
+    installed = importlib.metadata.distributions(name="triton")
+    return any(each.version.startswith("3.6.") for each in installed)
 
 
 def _is_pair_at(offset: Value, dtype: DType) -> bool:
@@ -86,21 +113,21 @@ class MemoryEmitter(TileEmitter):
 
     # Addresses
 
-    def _coalesced(self, pointers: str, place: _Place, free: int) -> str:
-        """Says which dimension a warp should run along, where Triton cannot see one that is
-        contiguous, and would take the first. With no alignment it still makes no wide access."""
+    def _coalescing_order(self, place: _Place, free: int) -> list[int]:
+        """A swap of dimensions that has a warp run along the shortest stride, or nothing.
+        Telling Triton that this one is contiguous would do too, but it takes that for true."""
         blocks = sorted((x for x in self.blocks(free) if x.size > 1), key=lambda x: -x.dimension)
         steps = {x.dimension: stride(place.offset, x.axis) for x in blocks}
         if len(steps) < 2 or 1 in steps.values():
-            return pointers
+            return []
         nearest = min(
             steps, key=lambda n: _NEAR + 1 if (x := steps[n]) is None else abs(x) or 1 << 62
         )
-        runs = [1 + (dimension == nearest) for dimension in range(self.rank)]
-        return f"tl.multiple_of(tl.max_contiguous({pointers}, {runs}), {[1] * self.rank})"
+        order, taken = list(range(self.rank)), min(steps) if _takes_the_first() else max(steps)
+        order[nearest], order[taken] = taken, nearest
+        return order * (nearest != taken)
 
-    def _access(self, place: _Place, also_free: int = 0, pointee: str = "") -> tuple[str, str]:
-        """Its addresses, and its mask or nothing."""
+    def _access(self, place: _Place, also_free: int = 0, pointee: str = "") -> _Access:
         free, offset = (
             place.offset.free | mask_of(place.masks) | also_free,
             self.value(place.offset),
@@ -110,20 +137,22 @@ class MemoryEmitter(TileEmitter):
         mask = " & ".join([*self.validity(free), *map(self.value, place.masks)])
         if place.buffer in self._shared_starts:
             nbytes = f"{offset} * {place.dtype.itemsize} + {self._shared_starts[place.buffer]}"
-            return f"{shared.BASE} + tl.cast({nbytes}, tl.int32)", mask
+            return _Access(f"{shared.BASE} + tl.cast({nbytes}, tl.int32)", mask)
         if place.dtype is not self.program.buffer(place.buffer).dtype:
             pointee = primitives.type_name(place.dtype)
         base = f"p{place.buffer}" + f".to(tl.pointer_type({pointee}))" * bool(pointee)
-        return self._coalesced(f"{base} + {offset}", place, free), mask
+        order = self._coalescing_order(place, free)
+        return _Access(f"{base} + {offset}", mask, self.shape(free), order)
 
     # Loads
 
     def _read(self, place: _Place, pointee: str = "") -> str:
-        address, mask = self._access(place, pointee=pointee)
+        access = self._access(place, pointee=pointee)
         if place.buffer in self._shared_starts:
-            return self.assign(shared.load(address, place.dtype, mask))
-        other = f", mask={mask}, other={0.0 if pointee else 0}" * bool(mask)
-        return self.assign(f"tl.load({address}{other})" + " != 0" * (place.dtype is PRED))
+            return self.assign(shared.load(access.address, place.dtype, access.mask))
+        other = f", other={0.0 if pointee else 0}" * bool(access.mask)
+        loaded = access.permuted(f"tl.load({access.arguments()}{other})")
+        return self.assign(loaded + " != 0" * (place.dtype is PRED))
 
     def load(self, x: Load, pointee: str = "") -> str:
         """It is read as a `pointee`, if one is given."""
@@ -151,12 +180,12 @@ class MemoryEmitter(TileEmitter):
     # Stores
 
     def _write(self, place: _Place, name: str, also_free: int) -> None:
-        address, mask = self._access(place, also_free)
+        access = self._access(place, also_free)
         if place.buffer in self._shared_starts:
-            self.scope.lines.append(shared.store(address, name, place.dtype, mask))
+            self.scope.lines.append(shared.store(access.address, name, place.dtype, access.mask))
         else:
             stored = name + ".to(tl.uint8)" * (place.dtype is PRED)
-            self.scope.lines.append(f"tl.store({address}, {stored}{mask and f', mask={mask}'})")
+            self.scope.lines.append(f"tl.store({access.arguments(stored)})")
 
     def _set_variable(self, store: Store) -> None:
         (value,), shape = store.values, self.shape(store.offset.free)
@@ -196,9 +225,9 @@ class MemoryEmitter(TileEmitter):
         """Every point of the grid counts, even along an axis that nothing depends on."""
         dtype, masks = update.operand.dtype, [*filter(None, [store.mask])]
         operand = self.broadcast(self.value(update.operand), self.shape(free))
-        address, mask = self._access(_Place(store.buffer, store.offset, masks, dtype), free)
+        access = self._access(_Place(store.buffer, store.offset, masks, dtype), free)
         if store.buffer in self._shared_starts:
-            self.scope.lines.append(shared.update(update.opcode, address, operand, dtype, mask))
+            line = shared.update(update.opcode, access.address, operand, dtype, access.mask)
         else:
-            options = f'{mask and f", mask={mask}"}, sem="relaxed"'
-            self.scope.lines.append(f"tl.atomic_{update.opcode}({address}, {operand}{options})")
+            line = f'tl.atomic_{update.opcode}({access.arguments(operand)}, sem="relaxed")'
+        self.scope.lines.append(line)
