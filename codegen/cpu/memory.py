@@ -1,6 +1,6 @@
 """Vector loads and stores. How an offset varies across the lanes decides the instructions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_kiln.codegen.cost.vectors import CACHE_LINE, WIDEST_SHUFFLED_STRIDE, tile_side
@@ -29,11 +29,28 @@ class Lanes(NamedTuple):
     offsets: str | None = None
 
 
-class Fresh(NamedTuple):
-    """Which lanes of a loop's vector are new. Only the last vector can have any that are not."""
+class Fresh:
+    """Which lanes of a loop's vector are new. Only the last vector can have any that are not.
 
-    lanes: str
-    is_partial: str
+    Most loops never ask, so each answer is written when it is first wanted.
+    """
+
+    def __init__(self, f: Function, counter: str, start: str, width: int) -> None:
+        self._f, self._counter, self._start, self._width = f, counter, start, width
+
+    def _overlap(self) -> str:
+        f = self._f
+        return f.pure(f"trunc i64 {f.pure(f'sub i64 {self._counter}, {self._start}')} to i32")
+
+    @property
+    def lanes(self) -> str:
+        numbers = f"{vector('i32', self._width)} {lane_numbers(range(self._width))}"
+        overlap = self._f.splat(self._overlap(), "i32", self._width)
+        return self._f.pure(f"icmp sge {numbers}, {overlap}")
+
+    @property
+    def is_partial(self) -> str:
+        return self._f.pure(f"icmp ne i64 {self._counter}, {self._start}")
 
 
 def _stored_type(dtype: DType) -> str:
@@ -160,10 +177,17 @@ class Memory:
             self._copy_lanes(scalar, width, (start, stride), (slot, 1))
             return f.emit(f"load {type_name}, ptr {slot}, align 64")
         result = "poison"
-        for lane in range(width):
-            element = at(lane * stride, scalar)
+        for lane, place in enumerate(self._lane_places(start, scalar, stride, width)):
+            element = f.emit(f"load {scalar}, ptr {place}, align {align}")
             result = f.emit(f"insertelement {type_name} {result}, {scalar} {element}, i32 {lane}")
         return result
+
+    def _lane_places(self, start: str, scalar: str, stride: int, width: int) -> Iterator[str]:
+        """Each is a step from the one before, so that a template needs only one size for all."""
+        step = self.f.size(stride)
+        yield start
+        for _ in range(width - 1):
+            yield (start := self.f.advance(start, scalar, step))
 
     def _copy_lanes(
         self, scalar: str, count: int, source: tuple[str, int], target: tuple[str, int]
@@ -237,9 +261,8 @@ class Memory:
                 f.do(f"store {type_name} {name}, ptr {slot}, align 64")
                 self._copy_lanes(scalar, width, (slot, 1), (first, index.stride))
             else:
-                for lane in range(width):
+                for lane, place in enumerate(self._lane_places(first, scalar, index.stride, width)):
                     element = f.emit(f"extractelement {type_name} {name}, i32 {lane}")
-                    place = f.advance(first, scalar, lane * index.stride)
                     f.do(f"store {scalar} {element}, ptr {place}, align {align}")
 
     def _store_contiguous(

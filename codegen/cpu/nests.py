@@ -19,7 +19,7 @@ from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.regions import Region
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute
 from jax_kiln.codegen.kernel.values import Dot, Load, Reduce, Scan, in_order, mask_of, only, stride
-from jax_kiln.codegen.llvm.writer import Function, Loop, Scope, lane_numbers, scalar_type, vector
+from jax_kiln.codegen.llvm.writer import Function, Loop, Scope, scalar_type, vector
 from jax_kiln.codegen.loops.ir import Block, Tiling
 from jax_kiln.codegen.loops.partial_sums import Level, is_float_sum, levels_of
 from jax_kiln.hlo.dtypes import INDEX, DType
@@ -135,10 +135,7 @@ class NestEmitter(ExpressionEmitter):
             start = loop.counter
             if axis.extent % width:
                 start = f.smaller(loop.counter, axis.extent - width)
-                overlap = f.emit(f"trunc i64 {f.emit(f'sub i64 {loop.counter}, {start}')} to i32")
-                lanes = f"{vector('i32', width)} {lane_numbers(range(width))}"
-                is_new = f.emit(f"icmp sge {lanes}, {f.splat(overlap, 'i32', width)}")
-                self._fresh[f.scope] = Fresh(is_new, f.emit(f"icmp ne i32 {overlap}, 0"))
+                self._fresh[f.scope] = Fresh(f, loop.counter, start, width)
             self.bind(axis, Lanes(start, width, int(width > 1)))
             yield loop
 

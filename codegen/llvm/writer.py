@@ -167,6 +167,10 @@ class Function:
             return pointer
         return self.pure(f"getelementptr {scalar}, ptr {pointer}, i64 {count}")
 
+    def size(self, number: int) -> str:
+        """A long stride, in a form that a template can take out. Otherwise LLVM folds it."""
+        return self.pure(f"mul i64 1, {number}")
+
     def prefetch(self, pointer: str) -> None:
         """It may point anywhere: a prefetch never faults."""
         self.intrinsic("void", "prefetch", ["ptr"], f"ptr {pointer}", "i32 0", "i32 2", "i32 1")
