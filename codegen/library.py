@@ -142,5 +142,5 @@ def to_library(compiled: Compilation, target: CpuTarget, name: str) -> Library:
     if re.search(rf"@{name}\b", hidden):
         raise InvalidArgument(f"The program uses the name {name!r} itself; choose another.")
     text = constants + hidden.replace(f"internal void @{_RUNTIME}", f"void @{name}")
-    (code,) = machine_code.object_codes([(text, True)], target.for_llvm)
+    code = machine_code.object_code(text, True, target.for_llvm)
     return Library(code, _header(name, proto, workspace_bytes))

@@ -4,6 +4,7 @@ import collections
 import functools
 import hashlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -52,10 +53,18 @@ class Measurements:
         self.collectives = {name: Table(rows) for name, rows in collectives.items()}
         self.element_seconds: dict[str, float] = dict(calibration.element_seconds)
         self.is_calibrated = bool(calibration.operations_per_second)
-        self._digest = hashlib.sha256(calibration.SerializeToString(deterministic=True))
+        self._stored: bytes = calibration.SerializeToString(deterministic=True)
 
     def __repr__(self) -> str:
-        return f"Measurements({self._digest.hexdigest()})"
+        return f"Measurements({hashlib.sha256(self._stored).hexdigest()})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _read, (self._stored,)
+
+
+@functools.lru_cache(4)
+def _read(stored: bytes) -> Measurements:
+    return Measurements(protos.Calibration.FromString(stored))
 
 
 UNMEASURED = Measurements()

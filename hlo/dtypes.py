@@ -27,6 +27,9 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
     @property
     def storage(self) -> "DType":
         """The unsigned integer that fills the same bytes."""
@@ -132,3 +135,7 @@ def integer(bits: int, signed: bool) -> DType:
 
 def complex_of(part: DType) -> DType:
     return C128 if part is F64 else C64
+
+
+def _named(name: str) -> DType:
+    return BY_NAME[name]

@@ -61,6 +61,9 @@ class Literal:
         self.bytes = self.array.reshape(-1).view(np.uint8)
         self._hash = hash((self.shape, self.bytes[:_HASHED_BYTES].tobytes()))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Literal, (self.array,)
+
     def __hash__(self) -> int:
         return self._hash
 

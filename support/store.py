@@ -17,9 +17,9 @@ from jax_kiln.support.store_folder import NotPrivate, StoreFolder
 _GENERATION_BYTES = 16 << 20
 
 
-def key_of(*parts: object) -> bytes:
-    """A digest of this compiler and of `parts`, whose `repr` must tell all about them."""
-    return hashlib.sha256(repr((version.compiler_digest(), parts)).encode()).digest()
+def key_of(*parts: object, text: str = "") -> bytes:
+    """A digest of this compiler, of `parts`, whose `repr` must tell all about them, and `text`."""
+    return hashlib.sha256(f"{(version.compiler_digest(), parts)}{text}".encode()).digest()
 
 
 def folder_for(options: Options) -> StoreFolder | None:

@@ -8,9 +8,10 @@ hangs up. Where there is no interpreter to start, the calling thread does the wo
 import atexit
 import contextlib
 import functools
+import gc
+import importlib
 import os
 import pickle
-import queue
 import select
 import socket
 import subprocess
@@ -18,17 +19,16 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any, BinaryIO, Generic, Self, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from jax_kiln.support import interrupts, machine
+from jax_kiln.support import machine, version
 from jax_kiln.support.errors import Internal, KilnError
+from jax_kiln.support.garbage import without_garbage_collection
 
 Result = TypeVar("Result")
 
 _MOST_WORKERS = 16
 _ATTEMPTS = 2
-_SWITCH_SECONDS = 2e-4  # Python's usual 5 ms would leave a worker idle while its thread waits.
 _SHELL = "/bin/sh"
 _ADOPTED_IDLE_SECONDS = 2
 
@@ -39,14 +39,14 @@ def _can_start(interpreter: str, shell: str) -> bool:
     return is_python and os.path.isfile(interpreter) and os.path.isfile(shell)
 
 
-def _most_workers() -> int:
+def most_workers() -> int:
     """0 in a frozen or embedding application, where `sys.executable` is that application."""
     if getattr(sys, "frozen", False) or not _can_start(sys.executable or "", _SHELL):
         return 0
     return min(machine.usable_cores(), _MOST_WORKERS)
 
 
-class _Worker:
+class Worker:
     """A connection to one process. A shell starts it and leaves, so `os.wait` never sees it."""
 
     def __init__(self) -> None:
@@ -65,12 +65,22 @@ class _Worker:
             shell.wait()
             self._socket = ours.dup()
         self._socket.setblocking(True)
-        self._group = shell.pid
+        self._group, self.modules = shell.pid, set[str]()
 
     def ask(self, request: bytes) -> Any:
         self._socket.sendall(request, socket.MSG_NOSIGNAL)  # SIGPIPE may end the program.
         with open(self._socket.fileno(), "rb", closefd=False) as answers:
             return pickle.load(answers)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Returns the function's result, or else a `KilnError`."""
+        return self.ask(pickle.dumps((function, args)))
+
+    def prepare(self, module: str, must_be_ours: bool = False) -> None:
+        """Has it import `module`, which is then among its `modules`."""
+        digest = version.compiler_digest() if must_be_ours else None
+        if module not in self.modules and self.call(_import, module, digest) is True:
+            self.modules.add(module)
 
     def has_ended(self) -> bool:
         return _is_readable(self._socket.fileno(), 0)
@@ -86,35 +96,35 @@ class _Pool:
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self._idle, self._busy = list[_Worker](), set[_Worker]()
+        self._idle, self._busy = list[Worker](), set[Worker]()
 
-    def take(self, waits: bool = True) -> _Worker | None:
-        """An idle worker or a new one. None if there can be none, or else none without waiting."""
-        most = _most_workers()
+    def take(self, most: int, is_wanted: Callable[[], bool] = lambda: True) -> Worker | None:
+        """An idle worker or a new one, once fewer than `most` are busy, if there can be one."""
         with self.changed:
-            while waits and 0 < most <= len(self._busy):
+            while is_wanted() and 0 < most <= len(self._busy):
                 self.changed.wait()
-            if len(self._busy) >= most:
+            if not is_wanted() or len(self._busy) >= most:
                 return None
             while self._idle and self._idle[-1].has_ended():
                 self._idle.pop().hang_up()
             try:
-                worker = self._idle.pop() if self._idle else _Worker()
+                worker = self._idle.pop() if self._idle else Worker()
             except OSError:  # The system has no process or file to give.
                 return None
             self._busy.add(worker)
             return worker
 
-    def ask(self, worker: _Worker, request: bytes) -> Any:
-        """Gives a worker that was taken one request, and takes it back if it answers."""
-        has_answered = False
+    @contextlib.contextmanager
+    def returning(self, worker: Worker) -> Iterator[None]:
+        """Takes back a worker that was taken, unless it may be in the middle of an answer."""
+        is_sound = False
         try:
-            answer, has_answered = worker.ask(request), True
-            return answer
+            yield
+            is_sound = True
         finally:
             with self.changed:
                 self._busy.discard(worker)
-                if has_answered:
+                if is_sound:
                     self._idle.append(worker)
                 else:
                     worker.hang_up()
@@ -163,11 +173,11 @@ def _answer_from_any(function: Callable[..., Result], args: Sequence[Any]) -> An
     """A worker may be killed from outside, so another tries again. The call may be to blame."""
     request = pickle.dumps((function, args))
     for _ in range(_ATTEMPTS):
-        if not (worker := _pool.take()):
+        if not (worker := _pool.take(most_workers())):
             with _one_at_a_time:
                 return _answer(function, args)
-        with contextlib.suppress(*_BROKEN):
-            return _pool.ask(worker, request)
+        with contextlib.suppress(*_BROKEN), _pool.returning(worker):
+            return worker.ask(request)
     return Internal(f"A compiler process ended without an answer, {_ATTEMPTS} times in a row.")
 
 
@@ -183,7 +193,7 @@ def call_all(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) ->
 
     It must be importable by name, from a module that is quick to import.
     """
-    most = _most_workers()
+    most = most_workers()
     if most < 2 or not threading.main_thread().is_alive():  # At exit Python starts no threads.
         return [_call(function, args) for args in calls]
     from concurrent.futures import ThreadPoolExecutor  # Nor can it be imported then.
@@ -192,69 +202,27 @@ def call_all(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) ->
         return list(threads.map(lambda args: _call(function, args), calls))
 
 
-class SharedCalls(Generic[Result]):
-    """Workers begin on calls while this thread is still making more, and then it joins in.
-
-    It never waits for a worker to start, and without any it does all the work itself.
-    """
-
-    def __init__(self, function: Callable[..., Result]) -> None:
-        self._function, self._helpers = function, 0
-        self._most_helpers = _most_workers() - 1
-        self._waiting = queue.SimpleQueue[tuple[Future[Result], Sequence[Any]] | None]()
-        self._switch_interval = 0.0
-        self._hiring, self._is_over = threading.Lock(), False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def offer(self, *args: Any) -> Future[Result]:
-        self._waiting.put((answer := Future[Result](), args))
-        if self._helpers < self._most_helpers:
-            self._helpers += 1
-            if (interval := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
-                self._switch_interval = interval
-                sys.setswitchinterval(_SWITCH_SECONDS)
-            with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit.
-                threading.Thread(target=self._help_out, daemon=True).start()
-        return answer
-
-    def _help_out(self) -> None:
-        request = pickle.dumps((_load, [self._function]))
-        with self._hiring:
-            worker = None if self._is_over else _pool.take(waits=False)
-        try:
-            if not worker or isinstance(_pool.ask(worker, request), KilnError):
-                return
-        except _BROKEN:
-            return
-        for answer, args in iter(self._waiting.get, None):
-            try:
-                answer.set_result(_call(self._function, args))
-            except Exception as error:
-                answer.set_exception(error)
-
-    def _unclaimed(self) -> Iterator[tuple[Future[Result], Sequence[Any]]]:
-        with contextlib.suppress(queue.Empty):
-            yield from iter(self._waiting.get_nowait, None)
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        try:
-            for answer, args in () if kind else self._unclaimed():
-                interrupts.check()
-                answer.set_result(self._function(*args))
-        finally:
-            list(self._unclaimed())
-            for _helper in range(self._helpers):
-                self._waiting.put(None)
-            if self._switch_interval:
-                sys.setswitchinterval(self._switch_interval)
-            with self._hiring:  # No shell is left for the program to find.
-                self._is_over = True
+@contextlib.contextmanager
+def hired(most: int, is_wanted: Callable[[], bool]) -> Iterator[Worker | None]:
+    """A worker, once fewer than `most` are busy. If it breaks, the block ends quietly."""
+    if not (worker := _pool.take(most, is_wanted)):
+        yield None
+        return
+    with contextlib.suppress(*_BROKEN), _pool.returning(worker):
+        yield worker
 
 
-def _load(function: object) -> None:
-    """Nothing: receiving the function has imported its module."""
+def stop_hiring() -> None:
+    """Ends the waits of those who no longer want a worker. No shell is left running after it."""
+    with _pool.changed:
+        _pool.changed.notify_all()
+
+
+def _import(module: str, digest: str | None) -> bool:
+    """Returns whether this is the program's compiler, whose files may have changed since."""
+    importlib.import_module(module)
+    gc.freeze()
+    return not digest or digest == version.compiler_digest()
 
 
 def _is_readable(file: int, seconds: float) -> bool:
@@ -288,5 +256,6 @@ def _serve(program: int) -> None:
 
 
 def _perform(requests: BinaryIO) -> Any:
-    function, args = pickle.load(requests)
-    return function(*args)
+    with without_garbage_collection():
+        function, args = pickle.load(requests)
+        return function(*args)

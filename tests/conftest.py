@@ -25,7 +25,8 @@ def shared_store():
 
 @pytest.fixture
 def monkeypatch(monkeypatch, shared_store, tmp_path_factory):
-    """A test that may patch the compiler gets a store of its own."""
+    """A test that may patch the compiler gets a store of its own, and no workers."""
+    monkeypatch.setattr("jax_kiln.support.teams.Team._start_helper", lambda team: None)
     monkeypatch.setenv("KILN_CACHE", str(tmp_path_factory.mktemp("store")))
     return monkeypatch
 

@@ -1,13 +1,13 @@
 """Fills in an executable's machine code for a CPU."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from jax_kiln import protos
 from jax_kiln.codegen.cost.timer import Timer
-from jax_kiln.codegen.cpu.effort import Effort
+from jax_kiln.codegen.cpu import kernel_jobs
+from jax_kiln.codegen.cpu.kernel_code import KernelCode, numbered_name
 from jax_kiln.codegen.cpu.shared_loops import emit_shared_loop
-from jax_kiln.codegen.cpu.statements import Entry, declare, shared_launch, translate
+from jax_kiln.codegen.cpu.statements import Entry, shared_launch, translate
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.families.table import KernelTable
@@ -16,14 +16,13 @@ from jax_kiln.codegen.host.dependencies import known_touches
 from jax_kiln.codegen.host.entry_point import check_cancelled, context_field, emit_host_program
 from jax_kiln.codegen.host.program import HostProgram, build_host_program, launched_fusions
 from jax_kiln.codegen.host.steps import Launch, Place, Touches
-from jax_kiln.codegen.llvm import machine_code
-from jax_kiln.codegen.llvm.objects import Object, compiled_into
-from jax_kiln.codegen.llvm.templates import kernel_name
+from jax_kiln.codegen.llvm import machine_code, objects
 from jax_kiln.codegen.llvm.writer import Function, Unit
 from jax_kiln.codegen.loops.ir import LoopProgram
 from jax_kiln.codegen.loops.lowering import loop_in
 from jax_kiln.hlo.ir import Module
 from jax_kiln.protos import Message
+from jax_kiln.support.teams import Team
 
 _LEAST_SECONDS_BESIDE = 10e-6  # A shorter kernel is better off with its inputs in its own cache.
 _FEWEST_BYTES_BESIDE = 8 << 10  # Below this, the model need not be asked.
@@ -98,76 +97,38 @@ class _Cpu:
 
 
 def _emit_host(
-    unit: Unit, module: Module, kernels: KernelTable, add_kernel: Callable[[int, int], list[Entry]]
-) -> tuple[HostProgram, list[list[Entry]]]:
-    """Each kernel is added as soon as it is known, with the number of fusions still to come."""
-    entries: list[list[Entry]] = []
-
-    def catch_up(fusions_to_come: int) -> None:
-        for number in range(len(entries), len(kernels.fusions)):
-            entries.append(add_kernel(number, fusions_to_come))
-
-    fusions = launched_fusions(module)
-    for done, fusion in enumerate(fusions, start=1):
-        kernels.number(fusion)
-        catch_up(len(fusions) - done)
-    program = build_host_program(module, kernels)
-    catch_up(0)  # Collectives bring kernels of their own.
+    unit: Unit, program: HostProgram, entries: Sequence[Sequence[Entry]], kernels: KernelTable
+) -> None:
     device = _Cpu(entries, kernels, program.bindings)
     emit_host_program(unit, program.steps, device, emit_shared_loop)
-    return program, entries
-
-
-def _numbered(kernels: KernelTable, number: int) -> str:
-    return f"k{number}_{kernels.name(number)}"
 
 
 def emit_unit(unit: Unit, module: Module, kernels: KernelTable, target: CpuTarget) -> None:
     """Writes the whole program, without compiling it."""
-
-    def add_kernel(number: int, fusions_to_come: int) -> list[Entry]:
-        return translate(unit, _numbered(kernels, number), kernels.programs(number), target)
-
-    _emit_host(unit, module, kernels, add_kernel)
+    program = build_host_program(module, kernels)
+    entries = [
+        translate(unit, numbered_name(kernels, number), kernels.programs(number), target)
+        for number in range(len(kernels.fusions))
+    ]
+    _emit_host(unit, program, entries, kernels)
 
 
 def generate(
     executable: Message, module: Module, kernels: KernelTable, target: CpuTarget, dump: Dump
 ) -> HostProgram:
-    effort, made = Effort(module, kernels), list[tuple[bytes, Message, list[Entry], Object]]()
-
-    def add_kernel(number: int, fusions_to_come: int) -> list[Entry]:
-        fusion, is_optimised = kernels.fusions[number], effort.is_worth_optimising(number)
-        if stored := kernels.stored(fusion, is_optimised):
-            objects.reuse(stored.object, stored.routines)
-            declare(objects.unit, entries := list(map(_entry_of, stored.functions)))
-            return entries
-        key = kernels.key(fusion, is_optimised)
-        name = _numbered(kernels, number) if dump else kernel_name(key)
-        entries = translate(objects.unit, name, kernels.programs(number), target)
-        made.append((key, kernels.summary(number), entries, objects.close_object(is_optimised)))
-        objects.hand_out(fusions_to_come)
-        return entries
-
-    with compiled_into(executable, target.for_llvm, kernels.store, dump) as objects:
-        program, entries = _emit_host(objects.unit, module, kernels, add_kernel)
-        objects.close_object(is_optimised=False)
-    for key, summary, own, code in made:
-        stored = protos.StoredKernel(
-            summary=summary,
-            object=code.code,
-            functions=[entry._asdict() for entry in own],
-            routines={name: objects.routines[name].code for name in code.routines},
-        )
-        kernels.store.keep(key, stored.SerializeToString(deterministic=True), "kernel")
-    scratch_bytes = (entry.scratch_bytes for kernel in entries for entry in kernel)
+    for fusion in launched_fusions(module):
+        kernels.number(fusion)
+    with Team(kernel_jobs.STAGE, objects.STAGE) as team:
+        code = KernelCode(module, kernels, target, team, is_dumped=bool(dump))
+        code.write_new_kernels()
+        program = build_host_program(module, kernels)
+        code.write_new_kernels()  # Collectives bring kernels of their own.
+        _emit_host(code.sources.unit, program, code.entries(), kernels)
+        objects.dump_unit(code.sources.unit, target.for_llvm, dump)
+        objects.put_into(executable, code.finish(), target.for_llvm)
+    scratch_bytes = (entry.scratch_bytes for kernel in code.entries() for entry in kernel)
     executable.scratch_bytes_per_thread = program.private_bytes + max(scratch_bytes, default=0)
     return program
-
-
-def _entry_of(stored: Message) -> Entry:
-    flag = stored.flag if stored.HasField("flag") else None
-    return Entry(stored.name, stored.tasks, stored.scratch_bytes, flag)
 
 
 def listing(name: str, programs: Sequence[LoopProgram], target: CpuTarget) -> str:

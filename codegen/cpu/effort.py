@@ -9,6 +9,7 @@ import math
 from jax_kiln.codegen.cost.timer import Timer
 from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.hlo.ir import Module
+from jax_kiln.protos import Message
 
 _SECONDS_LOST = 1.5e-9  # By each instruction, since its operands go through the stack.
 _SHARE_OF_ONE, _SHARE_OF_ALL = 0.003, 0.03  # Of the program's time.
@@ -40,8 +41,11 @@ class Effort:
         share = min(_SHARE_OF_ONE, _SHARE_OF_ALL / count)
         self._allowance = share * seconds + _UNNOTICED_SECONDS / count
 
-    def is_worth_optimising(self, number: int) -> bool:
-        summary, digest = self._kernels.summary(number), self._kernels.digest
-        runs = self._runs.get(digest(self._kernels.fusions[number]), math.inf)
-        lost = runs * max(summary.instructions, 1) * _SECONDS_LOST
-        return bool(not summary.is_counted or lost > self._allowance)
+    def spare_instructions(self, number: int) -> float:
+        """The most that a kernel may run without being optimised."""
+        runs = self._runs.get(self._kernels.digest(self._kernels.fusions[number]), math.inf)
+        return self._allowance / (runs * _SECONDS_LOST)
+
+
+def is_worth_optimising(summary: Message, spare_instructions: float) -> bool:
+    return bool(not summary.is_counted or max(summary.instructions, 1) > spare_instructions)

@@ -22,6 +22,10 @@ from jax_kiln.support.errors import Internal, InvalidArgument
 from jax_kiln.support.store import Store, key_of
 
 
+def _shareable_pairs(summary: Message) -> set[tuple[int, int]]:
+    return set(zip(summary.shareable[::2], summary.shareable[1::2], strict=True))
+
+
 class KernelTable:
     def __init__(self, target: Target, verifies: bool = False, store: Store | None = None) -> None:
         self.target, self.verifies, self.store = target, verifies, store or Store()
@@ -58,7 +62,7 @@ class KernelTable:
             self._stored[key] = found and protos.StoredKernel.FromString(found)
         return self._stored[key]
 
-    def _stored_summary(self, fusion: Instruction) -> Message | None:
+    def stored_summary(self, fusion: Instruction) -> Message | None:
         if self.target.joins_programs:  # A GPU's kernels are stored by their source.
             return None
         found = self.stored(fusion, True) or self.stored(fusion, False)
@@ -68,6 +72,9 @@ class KernelTable:
         if (digest := self.digest(fusion)) not in self._kernels:
             self._kernels[digest] = lower_fusion(fusion, self.target)
         return self._kernels[digest]
+
+    def is_lowered(self, fusion: Instruction) -> bool:
+        return self.digest(fusion) in self._kernels
 
     def number(self, fusion: Instruction) -> int:
         if (digest := self.digest(fusion)) not in self._numbers:
@@ -110,11 +117,16 @@ class KernelTable:
             f"# {each.schedule}\n{to_text(each.program)}" for each in self.plans(number)
         )
 
+    def learn(self, number: int, summary: Message) -> None:
+        """Of a kernel that another process has planned."""
+        self._summaries[number] = summary
+        self._shareable[self.digest(self.fusions[number])] = _shareable_pairs(summary)
+
     def summary(self, number: int) -> Message:
         """A `KernelSummary`."""
         if number not in self._summaries:
             fusion = self.fusions[number]
-            self._summaries[number] = self._stored_summary(fusion) or self._summarise(number)
+            self._summaries[number] = self.stored_summary(fusion) or self._summarise(number)
         return self._summaries[number]
 
     def _summarise(self, number: int) -> Message:
@@ -139,8 +151,8 @@ class KernelTable:
 
     def _shareable_in(self, fusion: Instruction) -> set[tuple[int, int]]:
         if (digest := self.digest(fusion)) not in self._shareable:
-            if summary := self._stored_summary(fusion):
-                pairs = set(zip(summary.shareable[::2], summary.shareable[1::2], strict=True))
+            if summary := self.stored_summary(fusion):
+                pairs = _shareable_pairs(summary)
             else:
                 pairs = shareable_buffers(self.kernel(fusion))
             self._shareable[digest] = pairs

@@ -13,14 +13,16 @@ from jax_kiln.codegen.host.dependencies import dependencies, known_touches
 from jax_kiln.codegen.host.entry_point import call_runtime, emit_host_program
 from jax_kiln.codegen.host.program import HostProgram, build_host_program
 from jax_kiln.codegen.host.steps import Launch
+from jax_kiln.codegen.llvm import objects as llvm
 from jax_kiln.codegen.llvm.machine_code import BASELINE
-from jax_kiln.codegen.llvm.objects import compiled_into
+from jax_kiln.codegen.llvm.sources import Sources
 from jax_kiln.codegen.llvm.writer import Function
 from jax_kiln.codegen.loops.counting import block_count
 from jax_kiln.codegen.loops.ir import LoopProgram
 from jax_kiln.hlo.ir import Module
 from jax_kiln.protos import Message
 from jax_kiln.support.errors import ResourceExhausted
+from jax_kiln.support.teams import Team
 
 _MOST_BLOCKS = 2**31 - 1
 
@@ -107,9 +109,14 @@ def generate(
         dump.code(f"k{number}_{source.name}.ptx", cubin.ptx)
         _add_kernel(executable, source, cubin)
     executable.gpu_architecture = f"sm_{target.capability}"
-    with compiled_into(executable, BASELINE, kernels.store, dump) as objects:
-        emit_host_program(objects.unit, program.steps, _Gpu(executable, kernels, program, guards))
-        objects.close_object(is_optimised=False)
+    host = Sources(target.digest, kernels.store)
+    emit_host_program(host.unit, program.steps, _Gpu(executable, kernels, program, guards))
+    llvm.dump_unit(host.unit, BASELINE, dump)
+    with Team(llvm.STAGE) as team:
+        objects = llvm.Objects(BASELINE, kernels.store, team)
+        order = objects.order(host.cut(), is_optimised=False)
+        team.finish(llvm.STAGE)
+    llvm.put_into(executable, [objects.collect(order)], BASELINE)
     return program
 
 

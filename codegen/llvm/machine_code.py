@@ -7,7 +7,7 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -82,43 +82,33 @@ def suits_quick_selection(text: str) -> bool:
 
 
 @contextlib.contextmanager
-def _skipping_passes() -> Iterator[Callable[[str], None]]:
-    """Gives a function that skips the passes that a text does not need.
+def _skipping_passes(text: str, is_optimised: bool = True) -> Iterator[None]:
+    """Those that `text` does not need.
 
-    LLVM's options are the whole process's, so they are put back for Numba and its like. Each
-    change takes as long as compiling a few lines.
+    LLVM's options are the whole process's, so they are put back for Numba and its like.
     """
-    skipped = set[str]()
-
-    def skip(names: Collection[str]) -> None:
-        for name in skipped.symmetric_difference(names):
-            llvm.set_option("kiln", f"-{name}={name in names}")
-            skipped.symmetric_difference_update([name])
-
+    names = (_IDLE_PASSES + ("disable-lsr",) * (WALKS_POINTERS not in text)) * is_optimised
     with _options_lock:
         try:
-            yield lambda text: skip(_IDLE_PASSES + ("disable-lsr",) * (WALKS_POINTERS not in text))
+            for name in names:
+                llvm.set_option("kiln", f"-{name}=true")
+            yield
         finally:
-            skip(())
+            for name in names:
+                llvm.set_option("kiln", f"-{name}=false")
 
 
-def object_codes(sources: Sequence[tuple[str, bool]], processor: Processor) -> list[bytes]:
-    """An object for each text, which comes with whether it is worth optimising."""
-    codes = []
-    with _skipping_passes() as prepare_for:
-        for text, is_wanted in sources:
-            if is_optimised := is_wanted or not suits_quick_selection(text):
-                prepare_for(text)
-            machine = _target_machine(processor, is_optimised)
-            with _parse(text, machine) as module:
-                codes.append(bytes(machine.emit_object(module)))
-    return codes
+def object_code(text: str, is_worth_optimising: bool, processor: Processor) -> bytes:
+    is_optimised = is_worth_optimising or not suits_quick_selection(text)
+    with _skipping_passes(text, is_optimised):
+        machine = _target_machine(processor, is_optimised)
+        with _parse(text, machine) as module:
+            return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, processor: Processor) -> str:
     machine = _target_machine(processor, True)
-    with _skipping_passes() as prepare_for, _parse(text, machine) as module:
-        prepare_for(text)
+    with _skipping_passes(text), _parse(text, machine) as module:
         return str(machine.emit_assembly(module))
 
 

@@ -17,10 +17,11 @@ from jax_kiln.support.integers import round_up
 # Those of kernels and of most routines. A stand-in is as long, so that nothing in an object moves.
 _NAME = re.compile(r"(?<=@)(?!llvm\.)\w{24,}")
 _STAND_IN = re.compile(rb"kiln_stand_in_+(\d{8})")
-# An operand that is an index, a clamp's limit, or the count that a mean or a variance divides by.
+# An operand that is an index, a limit that indices are clamped to or wrapped by, or the count that
+# a mean or a variance divides by.
 _INDEX = re.compile(r"i64 (?:[%\w.]+, )?(?P<number>-?\d+)(?=[,)\n])")
 _LIMIT = re.compile(
-    r"@llvm\.smin\.\w*i32\([^,]+ %[\w.]+, (?:i32|<\d+ x i32>) "
+    r"(?:@llvm\.smin\.\w*i32\([^,]+ %[\w.]+, (?:i32|<\d+ x i32>)|= add [^%\n]*i32>? %[\w.]+,) "
     r"(?P<operand>(?P<splat>splat \(i32 )?(?P<number>\d+)(?(splat)\)))"
 )
 _COUNT = re.compile(
@@ -40,7 +41,7 @@ _OFFSETS = ("add", "sub", "getelementptr")
 _SHORTEST = 17
 _MOST_OFFSETS = 4  # A literal offset is part of an address. One that is loaded takes a register.
 _LARGEST = 2**31 - 1
-_LARGEST_COUNT = 1 << 22  # Above this, maths functions have whole numbers of their own.
+_LARGEST_COUNT = 1 << 22  # Above this, maths functions and hashes have numbers of their own.
 _SLOT_BYTES = 1024
 
 
@@ -107,7 +108,7 @@ def _indices(text: str) -> list[_Size]:
 
 def _limits_and_counts(text: str) -> Iterator[_Size]:
     for x in _LIMIT.finditer(text):
-        if int(x["number"]) >= _SHORTEST:
+        if _SHORTEST <= int(x["number"]) <= _LARGEST_COUNT:
             yield _Size(*x.span("operand"), int(x["number"]), "i32", bool(x["splat"]))
     for x in _COUNT.finditer(text):
         (count,) = struct.unpack(">d", bytes.fromhex(x["number"]))
@@ -123,11 +124,11 @@ def _load(size: _Size, number: int, line: str) -> str:
     load = f"load {scalar}, ptr {place}, !invariant.load !{{}}"
     if not size.is_splat:
         return f"  {name} = {load}\n"
-    one, width = f"<1 x {scalar}>", _VECTOR.findall(line)[0]
+    one, picks = f"<1 x {scalar}>", f"<{_VECTOR.findall(line)[0]} x i32> zeroinitializer"
     return (
         f"  {name}.bits = {load}\n"
         f"  {name}.one = insertelement {one} poison, {scalar} {name}.bits, i32 0\n"
-        f"  {name} = shufflevector {one} {name}.one, {one} poison, <{width} x i32> zeroinitializer\n"
+        f"  {name} = shufflevector {one} {name}.one, {one} poison, {picks}\n"
     )
 
 

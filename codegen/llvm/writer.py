@@ -51,7 +51,8 @@ def _is_straight_and_scalar(body: str) -> bool:
 class Unit:
     """An LLVM module."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_known: Callable[[str], bool] = lambda routine: False) -> None:
+        self._is_known = is_known
         self.declarations: dict[str, str] = {}
         self.functions: dict[str, Function] = {}
         self.written: list[Function] = []
@@ -71,7 +72,10 @@ class Unit:
     ) -> str:
         """Writes a routine the first time that it is asked for. Its name must decide its code."""
         if name not in self.functions:
-            body(self.function(name, returns, parameters))
+            if self._is_known(name):
+                self.declare(name, returns, parameters)
+            else:
+                body(self.function(name, returns, parameters))
             self.helpers.add(self.functions[name])
         return f"@{name}"
 

@@ -26,7 +26,8 @@ def test_sizes_and_names_leave_the_text():
 
 
 def test_short_axes_shifts_and_fused_loops_keep_their_literals():
-    assert template_of(text_of(16, 64)).sizes == []
+    assert template_of(text_of(16, 64)).sizes == [16, 16]  # The loops' bounds.
+    assert template_of(text_of(100, 12)).sizes == [100, 100]
     assert template_of(text_of(100, 37, has_variables=True)).sizes == []
 
 
@@ -34,7 +35,7 @@ def test_short_axes_shifts_and_fused_loops_keep_their_literals():
 @pytest.mark.parametrize("is_optimised", [False, True])
 def test_an_object_gets_its_own_sizes_and_names(name, is_optimised):
     template = template_of(text_of(0x1234567, 37))
-    (code,) = machine_code.object_codes([(template.text, is_optimised)], cpu_target(name).for_llvm)
+    code = machine_code.object_code(template.text, is_optimised, cpu_target(name).for_llvm)
     filled = template.filled_in(code)
     assert len(filled) == len(code) and b"stand_in" not in filled
     assert f"{kernel_name(b'a' * 16)}_1\0".encode() in filled

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jax_kiln._native import ffi, lib
-from jax_kiln.codegen.llvm.machine_code import BASELINE, object_codes
+from jax_kiln.codegen.llvm.machine_code import BASELINE, object_code
 from jax_kiln.runtime.loading.linker import Linked
 from jax_kiln.runtime.loading.relocations import ARCHITECTURES
 from jax_kiln.support.errors import FailedPrecondition, Internal, ResourceExhausted
@@ -16,7 +16,7 @@ AARCH64, ADRP, LOAD_64, CALL = 183, 275, 286, 283
 
 
 def linked(*texts, is_optimised=True):
-    return Linked(object_codes([(text, is_optimised) for text in texts], BASELINE), "entry")
+    return Linked([object_code(text, is_optimised, BASELINE) for text in texts], "entry")
 
 
 def call(code, signature, *args):

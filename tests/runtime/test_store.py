@@ -18,9 +18,9 @@ from jax.experimental import serialize_executable
 import jax_kiln
 from jax_kiln import command, protos
 from jax_kiln.codegen import extensions
-from jax_kiln.codegen.cpu import backend
+from jax_kiln.codegen.cpu import kernel_jobs
 from jax_kiln.codegen.cpu.target import cpu_target
-from jax_kiln.codegen.llvm import machine_code, objects
+from jax_kiln.codegen.llvm import machine_code, sources
 from jax_kiln.codegen.llvm.templates import Template
 from jax_kiln.codegen.measurements import Measurements
 from jax_kiln.hlo.fingerprint import exact_digest
@@ -28,7 +28,7 @@ from jax_kiln.hlo.literal import Literal
 from jax_kiln.runtime import compiling
 from jax_kiln.runtime.jobs import Job
 from jax_kiln.runtime.recipes import Recipe
-from jax_kiln.support import machine, store, version, workers
+from jax_kiln.support import machine, store, version
 from jax_kiln.support.options import Options
 from tests.helpers import parse
 
@@ -41,19 +41,16 @@ class Counts:
 
     def __init__(self, monkeypatch):
         self.programs, self.kernels, self.folder = 0, 0, Path(os.environ["KILN_CACHE"])
-        self.texts, object_codes = [], machine_code.object_codes
+        self.texts, object_code = [], machine_code.object_code
         monkeypatch.setenv("KILN_VERIFY", "0")
-        monkeypatch.setattr(workers, "_most_workers", lambda: 0)
         monkeypatch.setattr(
             machine_code,
-            "object_codes",
-            lambda sources, *rest: (
-                self.texts.extend(x for x, _ in sources) or object_codes(sources, *rest)
-            ),
+            "object_code",
+            lambda text, *rest: self.texts.append(text) or object_code(text, *rest),
         )
         for module, name, kind in (
             (compiling, "build", "programs"),
-            (backend, "translate", "kernels"),
+            (kernel_jobs, "translate", "kernels"),
         ):
             monkeypatch.setattr(module, name, self._counting(getattr(module, name), kind))
 
@@ -144,6 +141,10 @@ def test_a_routine_is_compiled_once_for_all_shapes(counts):
         lambda x: jax.nn.softmax(x, axis=1),
         lambda x: jnp.cumsum(x, axis=1),
         lambda x: x[:, jnp.array([5, 1, 40])],
+        lambda x: jax.nn.softmax(x.reshape(48, -1), axis=1),
+        lambda x: x.reshape(48, -1).var(1),
+        lambda x: x[x[:, 0].astype(int)],
+        lambda x: (x + x.reshape(48, -1).T).max(1),
     ],
 )
 def test_a_new_size_needs_no_llvm_and_has_the_bits_of_a_fresh_compile(
@@ -155,7 +156,7 @@ def test_a_new_size_needs_no_llvm_and_has_the_bits_of_a_fresh_compile(
     results = counts.run(function, second)
     assert counts.programs == 1 and not counts.texts
     monkeypatch.setenv("KILN_CACHE", "off")
-    monkeypatch.setattr(objects, "template_of", lambda text: Template(text, [], []))
+    monkeypatch.setattr(sources, "template_of", lambda text: Template(text, [], []))
     assert counts.run(function, second) == results and counts.texts
 
 

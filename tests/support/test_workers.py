@@ -15,19 +15,6 @@ def test_results_come_back_in_order_from_other_processes():
     assert os.getpid() not in workers.call_all(os.getpid, [()])
 
 
-def test_shared_calls_keep_their_order_and_raise_their_errors():
-    def roots(numbers):
-        with workers.SharedCalls(math.isqrt) as calls:
-            answers = [calls.offer(n) for n in numbers]
-        return [answer.result() for answer in answers]
-
-    interval = sys.getswitchinterval()
-    assert roots(n * n for n in range(50)) == list(range(50))
-    with pytest.raises((ValueError, Internal), match="nonnegative"):
-        roots([1, -1])
-    assert sys.getswitchinterval() == interval
-
-
 def test_a_worker_that_fails_or_dies_is_an_error_and_the_next_call_works():
     with pytest.raises(Internal, match="ValueError"):
         workers.call_all(math.sqrt, [(-1,)])
@@ -70,8 +57,10 @@ def printed(code):
 
 def test_workers_are_not_the_programs_children():
     code = """
-with workers.SharedCalls(math.isqrt) as calls:
-    calls.offer(4)
+from jax_kiln.support.teams import Team
+with Team("math") as team:
+    for _ in range(4):
+        team.add("math", os.getpid, id)
 workers.call_all(os.getpid, [()] * 4)
 try:
     os.waitpid(-1, os.WNOHANG)
@@ -95,7 +84,7 @@ print(os.wait()[0] == worker, workers.call_all(math.isqrt, [(9,)]))
 def test_a_dead_worker_raises_no_sigpipe():
     code = """
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-workers._Worker.has_ended = lambda self: False  # As when it dies just after that look.
+workers.Worker.has_ended = lambda self: False  # As when it dies just after that look.
 os.kill(*workers.call_all(os.getpid, [()]), signal.SIGKILL)
 print(workers.call_all(len, [(bytes(1 << 24),)]))
 """
@@ -141,9 +130,6 @@ print(workers.call_all(os.getpid, [()]) == before)
 def test_without_an_interpreter_to_start_the_caller_does_the_work(monkeypatch, name, value):
     monkeypatch.setattr(sys, name, value, raising=False)
     assert workers.call_all(os.getpid, [(), ()]) == [os.getpid()] * 2
-    with workers.SharedCalls(os.getpid) as calls:
-        answers = [calls.offer() for _ in range(50)]
-    assert {answer.result() for answer in answers} == {os.getpid()}
 
 
 def test_threads_share_as_many_workers_as_there_are_cores(monkeypatch):
