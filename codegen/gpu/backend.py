@@ -85,6 +85,7 @@ def _add_kernel(executable: Message, source: TritonKernel, cubin: Cubin) -> None
     kernel = executable.gpu_kernels.add(
         name=source.name, cubin=cubin.code, threads=cubin.threads, shared_bytes=cubin.shared_bytes
     )
+    kernel.sizes.extend(source.sizes)
     for x, (swizzle, box) in zip(source.tensor_maps, cubin.boxes, strict=True):
         kernel.tensor_maps.add(
             binding=x.buffer,

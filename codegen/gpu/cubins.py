@@ -31,7 +31,7 @@ def _cubins(
     if not importlib.util.find_spec("triton"):
         raise FailedPrecondition("kiln_cuda needs Triton, which comes with kiln's extra [cuda].")
     machine, tools = (target.capability, target.shared_bytes), version.gpu_tools()
-    keys = {each: key_of("cubin", tools, machine, each) for each in kernels}
+    keys = {x: key_of("cubin", tools, machine, x) for x in map(TritonKernel.template, kernels)}
     found = {each: store.find(key, is_of_source=True) for each, key in keys.items()}
     cubins = {each: _read(entry) for each, entry in found.items() if entry}
     missing = [each for each in keys if each not in cubins]
@@ -40,7 +40,7 @@ def _cubins(
         if cubin:
             cubins[kernel] = cubin
             store.keep(keys[kernel], _entry(cubin), f"cubin of {kernel.name}")
-    return cubins
+    return {each: cubin for each in kernels if (cubin := cubins.get(each.template()))}
 
 
 def those_that_compile(

@@ -8,7 +8,10 @@ from jax_kiln.support.errors import bug
 
 def guarded(kernel: TritonKernel) -> TritonKernel:
     """Adds a last parameter, which points at a byte. If that is zero, the kernel does nothing."""
-    guard, comma = f"p{len(kernel.pointer_types)}", ", " * bool(kernel.pointer_types)
+    guard, comma = (
+        f"p{len(kernel.pointer_types)}",
+        ", " * bool(kernel.pointer_types or kernel.sizes),
+    )
     source, count = re.subn(
         rf"^(def {kernel.name}\(.*)\):$",
         rf"\1{comma}{guard}):\n    if tl.load({guard}) == 0:\n        return",

@@ -9,6 +9,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_kiln.codegen.gpu import primitives, shared
+from jax_kiln.codegen.gpu.sizes import (
+    Sizes,
+    alignments,
+    has_costly_addresses,
+    sizes_among_constants,
+)
 from jax_kiln.codegen.gpu.tiles import TileEmitter
 from jax_kiln.codegen.kernel.atomics import AtomicUpdate
 from jax_kiln.codegen.kernel.ir import Store
@@ -91,9 +97,14 @@ def _late_sums(program: LoopProgram) -> set[int]:
 
 
 class MemoryEmitter(TileEmitter):
-    def __init__(self, program: LoopProgram, rank: int, prefix: str) -> None:
-        super().__init__(rank, needs_wide_indices(program.values()), prefix)
+    def __init__(self, program: LoopProgram, rank: int, prefix: str, sizes: Sizes) -> None:
+        super().__init__(rank, needs_wide_indices(values := program.values()), prefix, sizes)
+        self.alignments, self.variable_constants = (
+            alignments(program),
+            sizes_among_constants(values),
+        )
         self.program, self._late_sums = program, _late_sums(program)
+        self.fixes_addresses = has_costly_addresses(program)
         self._shared_starts, _ = shared.layout(program)
         self._variables: dict[int, str] = {}
         self.pairs: dict[Value, Load] = {}

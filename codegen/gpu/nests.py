@@ -6,6 +6,7 @@ from typing import Any
 
 from jax_kiln.codegen.gpu import primitives, rows
 from jax_kiln.codegen.gpu.memory import MemoryEmitter, find_pairs
+from jax_kiln.codegen.gpu.sizes import Sizes
 from jax_kiln.codegen.gpu.tiles import TileEmitter, indented
 from jax_kiln.codegen.kernel.atomics import atomic_update
 from jax_kiln.codegen.kernel.ir import Nest
@@ -39,8 +40,8 @@ def _listed(names: Sequence[str]) -> str:
 
 
 class NestEmitter(MemoryEmitter):
-    def __init__(self, program: LoopProgram, rank: int, prefix: str) -> None:
-        super().__init__(program, rank, prefix)
+    def __init__(self, program: LoopProgram, rank: int, prefix: str, sizes: Sizes) -> None:
+        super().__init__(program, rank, prefix, sizes)
         self.prefix = prefix
         self.helpers: dict[Combiner, tuple[str, str]] = {}
         """The name and source of each combiner's function."""
@@ -75,7 +76,10 @@ class NestEmitter(MemoryEmitter):
 
     def _function(self, combiner: Combiner) -> str:
         if combiner not in self.helpers:
-            name, inner = f"combine_{self.prefix}{len(self.helpers)}", TileEmitter(0, False, "t")
+            name, inner = (
+                f"combine_{self.prefix}{len(self.helpers)}",
+                TileEmitter(0, False, "t", Sizes(most=0)),
+            )
             parameters = [f"x{n}" for n in range(len(combiner.formals))]
             for formal, parameter in zip(combiner.formals, parameters, strict=True):
                 inner.top.values[formal] = _unpacked(parameter, formal)
@@ -135,8 +139,10 @@ class NestEmitter(MemoryEmitter):
 
     @contextlib.contextmanager
     def _level_loop(self, level: Level, start: str, block: Block | None) -> Iterator[str]:
-        extent = level.axis.extent
-        end = self.assign(f"tl.minimum({start} + {level.span}, {extent})") if level.span else extent
+        end: int | str = level.axis.extent
+        if level.span:
+            extent = self.size(level.axis, level.axis.extent)
+            end = self.assign(f"tl.minimum({start} + {level.span}, {extent})")
         with self.loop(start if level.span else 0, end, level.step) as position:
             if level.is_innermost:
                 self.bind(level.axis, position, block)

@@ -6,6 +6,7 @@ from typing import cast
 from jax_kiln.codegen.gpu import shared
 from jax_kiln.codegen.gpu.nests import NestEmitter
 from jax_kiln.codegen.gpu.primitives import BYTE_FLOATS, factor_type, pointer_type, type_name
+from jax_kiln.codegen.gpu.sizes import Sizes
 from jax_kiln.codegen.gpu.tiles import indented
 from jax_kiln.codegen.gpu.triton_compiler import TensorMap, TritonKernel
 from jax_kiln.codegen.kernel.values import Constant, Load
@@ -40,10 +41,12 @@ def _rank(body: Sequence[Statement]) -> int:
 
 
 class _Translator(NestEmitter):
-    def __init__(self, program: LoopProgram, prefix: str, maps: dict[TensorMap, str]) -> None:
+    def __init__(
+        self, program: LoopProgram, prefix: str, maps: dict[TensorMap, str], sizes: Sizes
+    ) -> None:
         """`maps` gets the name of each tensor map that it uses."""
         rank = min(_rank(program.body), 2)  # That of variables and factors. A nest may have more.
-        super().__init__(program, rank, prefix)
+        super().__init__(program, rank, prefix, sizes)
         self.maps, self.maps_tensors = maps, program.maps_tensors
 
     def _now(self, value: Value) -> str:
@@ -149,32 +152,48 @@ class _Translator(NestEmitter):
                     raise bug(f"a GPU has no {type(statement).__name__}")
 
 
-def _over_tasks(program: LoopProgram) -> str:
+def _over_tasks(program: LoopProgram, sizes: Sizes) -> str:
     """The loop of a persistent block. Flattened, it loads for one task during the one before."""
     if not (blocks := program.persistent_blocks):
         return ""
-    return f"for program in tl.range(block, {task_count(program)}, {blocks}, flatten=True):"
+    end, step = (
+        sizes.argument((id(program), n), x) for n, x in enumerate([task_count(program), blocks])
+    )
+    return f"for program in tl.range(block, {end}, {step}, flatten=True):"
 
 
 def translate(name: str, programs: Sequence[LoopProgram]) -> TritonKernel:
     """Several programs share one launch, each with its own range of blocks."""
     lines, helpers, maps = ["block = tl.program_id(0)"], list[str](), dict[TensorMap, str]()
+    sizes, is_joined = Sizes(), len(programs) > 1
     if static_bytes := max((shared.layout(x)[1] for x in programs), default=0):
         lines.append(shared.declaration(static_bytes))
     for n, program in enumerate(programs):
-        is_joined, blocks = len(programs) > 1, block_count(program)
-        t = _Translator(program, f"n{n}v" if is_joined else "v", maps)
+        blocks = sizes.argument(n, block_count(program)) if is_joined else ""
+        t = _Translator(program, f"n{n}v" if is_joined else "v", maps, sizes)
         with t.nested(f"if (block >= 0) & (block < {blocks}):" * is_joined):
             t.scope.lines += [] if program.persistent_blocks else ["program = block"]
-            with t.nested(_over_tasks(program)):
+            with t.nested(_over_tasks(program, sizes)):
                 t.body(program.body)
         lines += t.top.lines + [f"block -= {blocks}"] * is_joined
         helpers += (text for _, text in t.helpers.values())
     pointers = [pointer_type(buffer.dtype) for x in programs[:1] for buffer in x.buffers]
-    parameters = ", ".join([*maps.values(), *(f"p{n}" for n in range(len(pointers)))])
+    numbered = [
+        f"{x}{n}" for x, each in (("s", sizes.numbers), ("p", pointers)) for n in range(len(each))
+    ]
+    parameters = ", ".join([*maps.values(), *numbered])
     function = "\n".join(["@triton.jit", f"def {name}({parameters}):", *indented(lines)])
     source = "\n\n\n".join([_IMPORTS, *helpers, function]) + "\n"
     warps, stages = (
         max([1, *counts]) for counts in ([x.warps for x in programs], [x.stages for x in programs])
     )
-    return TritonKernel(name, source, tuple(pointers), warps, stages, tuple(maps), static_bytes)
+    return TritonKernel(
+        name,
+        source,
+        tuple(pointers),
+        warps,
+        stages,
+        tuple(maps),
+        static_bytes,
+        tuple(sizes.numbers),
+    )

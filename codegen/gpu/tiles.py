@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_kiln.codegen.gpu import primitives
+from jax_kiln.codegen.gpu.sizes import SHORTEST, WIDEST_ACCESS, Sizes
 from jax_kiln.codegen.kernel.values import (
     Affine,
     Cap,
@@ -26,7 +27,9 @@ from jax_kiln.codegen.loops.ir import Block
 from jax_kiln.codegen.loops.scopes import Scope
 from jax_kiln.hlo.dtypes import S32, S64
 from jax_kiln.hlo.scalar import Value
-from jax_kiln.support.integers import ceil_div
+from jax_kiln.support.integers import ceil_div, round_up
+
+_NEAR = 4096
 
 
 def indented(lines: Sequence[str]) -> list[str]:
@@ -34,8 +37,12 @@ def indented(lines: Sequence[str]) -> list[str]:
 
 
 class TileEmitter:
-    def __init__(self, rank: int, has_wide_indices: bool, prefix: str) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, has_wide_indices: bool, prefix: str, sizes: Sizes) -> None:
+        self.rank, self.sizes = rank, sizes
+        self.alignments: dict[Value, int] = {}
+        self.variable_constants: set[Value] = set()
+        self.fixes_addresses = False
+        """Whether even odd strides within a tile stay literal."""
         self.index_type = primitives.type_name(S64 if has_wide_indices else S32)
         self.top = self.scope = Scope(None)
         self._names = (f"{prefix}{n}" for n in itertools.count())
@@ -44,6 +51,11 @@ class TileEmitter:
         name = next(self._names)
         self.scope.lines.append(f"{name} = {expression}")
         return name
+
+    def size(self, value: Value, number: int, part: int = 0) -> str:
+        """A number that belongs to `value`, as an argument."""
+        alignment = self.alignments.get(value, WIDEST_ACCESS)
+        return self.sizes.argument((self, value, part), number, alignment)
 
     # Axes
 
@@ -57,19 +69,26 @@ class TileEmitter:
         self.scope.bind(axis, name)
         self.scope.values[axis.free, "block"] = block
         if axis.extent % block.size:
-            self.scope.values[axis.free, "valid"] = self.assign(f"{name} < {axis.extent}")
+            self.scope.values[axis.free, "valid"] = self.assign(
+                f"{name} < {self.size(axis, axis.extent)}"
+            )
 
     def spread_over_programs(self, axes: Sequence[Value], blocks: dict[Value, Block]) -> None:
         """Binds `axes` from the number in `program`, the last one fastest."""
-        count, program = 1, f"program.to({self.index_type})"
+        rest = "program"
         for axis in reversed(axes):
             size = blocks[axis].size if axis in blocks else 1
-            steps = ceil_div(axis.extent, size)
-            digit = f"{program} // {count}" if count > 1 else program
-            digit += "" if axis is axes[0] else f" % {steps}"
-            start = "0" if steps == 1 else self.assign(digit + (f" * {size}" if size > 1 else ""))
-            self.bind(axis, start, blocks.get(axis))
-            count *= steps
+            steps, digit = ceil_div(axis.extent, size), rest
+            if steps > 1 and axis is not axes[0]:
+                rest, digit = self._divided(rest, axis, steps)
+            start = f"{digit}.to({self.index_type})" + f" * {size}" * (size > 1)
+            self.bind(axis, "0" if steps == 1 else self.assign(start), blocks.get(axis))
+
+    def _divided(self, number: str, axis: Value, steps: int) -> tuple[str, str]:
+        """The quotient and the remainder."""
+        quotient = self.assign(self.sizes.quotient((self, axis), number, steps))
+        product = f"{quotient} * {self.sizes.argument((self, axis), steps)}"
+        return quotient, self.assign(f"{number} - {product}")
 
     @contextlib.contextmanager
     def nested(self, header: str = "", is_fence: bool = False) -> Iterator[None]:
@@ -84,6 +103,8 @@ class TileEmitter:
     def loop(
         self, start: int | str, stop: int | str, step: int = 1, hints: str = ""
     ) -> Iterator[str]:
+        """A known `stop` stays literal, so that the loop can be unrolled, but in whole steps."""
+        stop = round_up(stop, step) if start == 0 and isinstance(stop, int) else stop
         counter, is_single = next(self._names), start == 0 and stop in range(step + 1)
         header = f"for {counter} in tl.range({start}, {stop}, {step}{hints}):"
         with self.nested("" if is_single else header):
@@ -131,28 +152,47 @@ class TileEmitter:
         self.scope = here
         return result
 
+    def _bound(self, value: Value, number: int) -> int | str:
+        return (
+            self.size(value, number)
+            if number >= SHORTEST or not self.blocks(value.free)
+            else number
+        )
+
+    def _sum(self, index: Affine, names: Sequence[str]) -> str:
+        """Within a tile, literal strides and offsets become parts of each thread's addresses."""
+        parts, is_fixed = [], self.fixes_addresses and self.blocks(index.free)
+        for n, (term, stride) in enumerate(zip(index.args, index.coefficients, strict=True)):
+            is_kept = (is_fixed or stride % WIDEST_ACCESS == 0) and self.blocks(term.free)
+            is_literal = is_kept or abs(stride) < SHORTEST or stride.bit_count() == 1
+            factor = stride if is_literal else self.size(index, stride, n)
+            parts.append(names[n] if stride == 1 else f"{names[n]} * {factor}")
+        if offset := index.constant:
+            is_literal = is_fixed or abs(offset) < _NEAR
+            parts.append(str(offset) if is_literal else self.size(index, offset, -1))
+        return " + ".join(parts)
+
     def compute(self, value: Value, args: list[Any]) -> Any:
         match value:
             case Result(position=position):
                 return args[0][position]
             case Rarely():
                 return args[0]
+            case Constant(literal=literal) if value in self.variable_constants:
+                size = self.size(value, int(literal))
+                return self.assign(f"tl.cast({size}, {primitives.type_name(value.dtype)})")
             case Constant(literal=literal):
                 return self.assign(primitives.constant(literal, value.dtype))
-            case Affine(coefficients=coefficients, constant=constant):
-                pairs = zip(args, coefficients, strict=True)
-                parts = [name if c == 1 else f"{name} * {c}" for name, c in pairs]
-                if not parts:
-                    return str(constant)
-                return self.assign(" + ".join([*parts, str(constant)] if constant else parts))
+            case Affine(constant=constant):
+                return self.assign(self._sum(value, args)) if args else str(constant)
             case Within(args=(index,), size=size):
                 tests = [f"({args[0]} >= 0)"] * (index.low < 0)
-                tests += [f"({args[0]} < {size})"] * (index.high >= size)
+                tests += [f"({args[0]} < {self._bound(value, size)})"] if index.high >= size else []
                 return self.assign(" & ".join(tests))
             case ToIndex():
                 return self.assign(f"{args[0]}.to({self.index_type})")
             case Cap(limit=limit):
-                return self.assign(f"tl.minimum({args[0]}, {limit})")
+                return self.assign(f"tl.minimum({args[0]}, {self._bound(value, limit)})")
             case Quotient(divisor=divisor):
                 return self.assign(f"{args[0]} // {divisor}")
             case Remainder(divisor=divisor):

@@ -33,6 +33,13 @@ class TritonKernel(NamedTuple):
     """Its first parameters."""
     static_bytes: int = 0
     """Of shared memory, beside what Triton takes."""
+    sizes: tuple[int, ...] = ()
+    """The arguments after its tensor maps."""
+
+    def template(self) -> "TritonKernel":
+        """Without the numbers that only a launch needs. Kernels with one template share a cubin."""
+        maps = tuple(each._replace(dims=(0, 0), pitch=0) for each in self.tensor_maps)
+        return self._replace(tensor_maps=maps, sizes=(0,) * len(self.sizes))
 
 
 class Cubin(NamedTuple):
@@ -77,8 +84,10 @@ def compile_kernel(kernel: TritonKernel, capability: int, shared_bytes: int) -> 
         triton.knobs.cache.dir = folder  # kiln has a cache of its own, for just what it needs.
         maps = [f"tensordesc<{x.element_type}{list(x.window)}>" for x in kernel.tensor_maps]
         signature = {f"m{n}": name for n, name in enumerate(maps)}
+        signature |= {f"s{n}": "i32" for n in range(len(kernel.sizes))}
+        pointers = range(len(signature), len(signature) + len(kernel.pointer_types))
         signature |= {f"p{n}": name for n, name in enumerate(kernel.pointer_types)}
-        aligned = {(n,): [["tt.divisibility", 16]] for n in range(len(maps), len(signature))}
+        aligned = {(n,): [["tt.divisibility", 16]] for n in pointers}
         source = triton.compiler.ASTSource(_function(kernel), signature, attrs=aligned)
         target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
         for stages in range(kernel.stages, 0, -1):  # Triton does not check shared memory itself.

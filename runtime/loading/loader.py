@@ -197,21 +197,22 @@ class LoadedProgram(Owner):
 
     def _gpu_launches(self, executable: Message, device: CData, skipped: set[int]) -> CData:
         functions = [self._load_gpu_kernel(kernel, device) for kernel in executable.gpu_kernels]
-        maps, launches = list(map(self._tensor_maps, executable.gpu_kernels)), []
+        given, launches = list(map(self._fixed_arguments, executable.gpu_kernels)), []
         for x in executable.gpu_launches:
             kernel = executable.gpu_kernels[x.kernel]
             sizes = x.blocks * (x.first_binding not in skipped), kernel.threads, kernel.shared_bytes
             bindings = x.first_binding, x.binding_count, x.is_guarded
             edges = len(x.after), self.array("int32_t", x.after) if x.has_edges else ffi.NULL
-            launches.append((functions[x.kernel], *sizes, *bindings, *edges, *maps[x.kernel]))
+            launches.append((functions[x.kernel], *sizes, *bindings, *edges, *given[x.kernel]))
         return self.array("kiln_launch", launches)
 
-    def _tensor_maps(self, kernel: Message) -> tuple[int, CData]:
+    def _fixed_arguments(self, kernel: Message) -> tuple[int, CData, int, CData]:
         maps = [
             (x.binding, x.element_bytes, x.swizzle, list(x.dims), x.row_bytes, list(x.box))
             for x in kernel.tensor_maps
         ]
-        return len(maps), self.array("kiln_tensor_map", maps)
+        sizes = len(kernel.sizes), self.array("int32_t", list(kernel.sizes))
+        return len(maps), self.array("kiln_tensor_map", maps), *sizes
 
     def _load_gpu_kernel(self, kernel: Message, device: CData) -> CData:
         _check_driver(kernel.cubin)

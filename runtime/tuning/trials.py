@@ -13,6 +13,7 @@ from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.codegen.gpu.cubins import those_that_compile
 from jax_kiln.codegen.gpu.statements import translate
 from jax_kiln.codegen.gpu.target import GpuTarget
+from jax_kiln.codegen.gpu.triton_compiler import TritonKernel
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.hlo.shape import Shape
@@ -54,15 +55,20 @@ def _best_seconds(runner: Runner, buffers: Sequence[CData]) -> float:
     return min(times)
 
 
+def triton_kernels(fusion: Instruction, ways: list[Way], target: GpuTarget) -> list[TritonKernel]:
+    kernel, name = lower_fusion(fusion, target), fusion.name.replace("-", "_")
+    return [translate(name, [each.program for each in plan(kernel, target, way)]) for way in ways]
+
+
 def _broken(
     offered: Mapping[Instruction, list[Way]], target: GpuTarget, store: Store
 ) -> set[tuple[Instruction, int]]:
     """Compiles them all at once, and the trials then find them in the store."""
-    sources = {}
-    for x, ways in offered.items():
-        kernel, name = lower_fusion(x, target), x.name.replace("-", "_")
-        for number, way in enumerate(ways):
-            sources[x, number] = translate(name, [y.program for y in plan(kernel, target, way)])
+    sources = {
+        (x, number): source
+        for x, ways in offered.items()
+        for number, source in enumerate(triton_kernels(x, ways, target))
+    }
     compiled = those_that_compile(list(sources.values()), target, store)
     return {key for key, source in sources.items() if source not in compiled}
 

@@ -33,6 +33,7 @@ SAMPLES = {
                       "tests/codegen/families/gpu/test_elimination.py", "-k", "not qr"],
     "products": ["tests/gpu/test_products.py"],
     "strides": ["tests/gpu/test_strided_accesses.py"],
+    "sizes": ["tests/gpu/test_sizes.py", "-k", "right"],
     "ragged all-to-all": ["tests/jax_plugin/test_ragged_all_to_all.py", "-k",
                           "(wild and uint64) or (gradients and pairs) or bfloat16 or stands_in"],
     "several processes": ["tests/runtime/test_processes.py"],

@@ -227,6 +227,8 @@ typedef struct kiln_launch {
   const int32_t *after; /* Launches of its run that it must follow. NULL stands for the one before it. */
   int32_t map_count;
   const kiln_tensor_map *maps;
+  int32_t size_count;
+  int32_t *sizes;
   void *graphs; /* The core's cache for the run of launches that starts here. */
 } kiln_launch;
 

@@ -45,6 +45,7 @@ static kiln_error *point_at_parameters(const kiln_launch *l, void **buffers, ten
     RETURN_IF_ERROR(encode(&l->maps[n], buffers[l->first_binding + l->maps[n].binding], &maps[n]));
     for (int k = 0; k < PARAMETERS_PER_MAP; k++) *next++ = k ? (void *)&nothing : &maps[n];
   }
+  for (int n = 0; n < l->size_count; n++) *next++ = &l->sizes[n];
   for (int n = 0; n < l->binding_count; n++) *next++ = &buffers[l->first_binding + n];
   for (int n = 0; n < TRITON_HIDDEN_PARAMETERS; n++) *next++ = &nothing;
   return NULL;
@@ -53,7 +54,8 @@ static kiln_error *point_at_parameters(const kiln_launch *l, void **buffers, ten
 /* Declares a kernel_node for a launch, with its parameters on the stack. */
 #define DESCRIBE(node, run, l)                                                                        \
   tensor_map maps[(l)->map_count + 1];                                                                \
-  void *parameters[PARAMETERS_PER_MAP * (l)->map_count + (l)->binding_count + TRITON_HIDDEN_PARAMETERS]; \
+  void *parameters[PARAMETERS_PER_MAP * (l)->map_count + (l)->size_count + (l)->binding_count +         \
+                   TRITON_HIDDEN_PARAMETERS];                                                         \
   RETURN_IF_ERROR(point_at_parameters(l, (run)->buffers, maps, parameters));                          \
   kernel_node node = {.function = (l)->function, .grid = {(l)->blocks, 1, 1}, .block = {(l)->threads, 1, 1}, \
                       .shared_bytes = (l)->shared_bytes, .parameters = parameters}
