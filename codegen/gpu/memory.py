@@ -12,7 +12,6 @@ from jax_kiln.codegen.gpu import primitives, shared
 from jax_kiln.codegen.gpu.sizes import (
     Sizes,
     alignments,
-    has_costly_addresses,
     sizes_among_constants,
 )
 from jax_kiln.codegen.gpu.tiles import TileEmitter
@@ -104,7 +103,6 @@ class MemoryEmitter(TileEmitter):
             sizes_among_constants(values),
         )
         self.program, self._late_sums = program, _late_sums(program)
-        self.fixes_addresses = has_costly_addresses(program)
         self._shared_starts, _ = shared.layout(program)
         self._variables: dict[int, str] = {}
         self.pairs: dict[Value, Load] = {}

@@ -139,10 +139,8 @@ class NestEmitter(MemoryEmitter):
 
     @contextlib.contextmanager
     def _level_loop(self, level: Level, start: str, block: Block | None) -> Iterator[str]:
-        end: int | str = level.axis.extent
-        if level.span:
-            extent = self.size(level.axis, level.axis.extent)
-            end = self.assign(f"tl.minimum({start} + {level.span}, {extent})")
+        extent = level.axis.extent
+        end = self.assign(f"tl.minimum({start} + {level.span}, {extent})") if level.span else extent
         with self.loop(start if level.span else 0, end, level.step) as position:
             if level.is_innermost:
                 self.bind(level.axis, position, block)

@@ -20,7 +20,7 @@ from jax_kiln.codegen.kernel.values import (
     Select,
     only,
 )
-from jax_kiln.codegen.loops.ir import Compute, LoopProgram, walk
+from jax_kiln.codegen.loops.ir import Compute, LoopProgram, Matmul, walk
 from jax_kiln.hlo.dtypes import F32, PRED, S32, S64
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div
@@ -96,10 +96,13 @@ def alignments(program: LoopProgram) -> dict[Value, int]:
     return {value: wanted[value] for value in values}
 
 
-def has_costly_addresses(program: LoopProgram) -> bool:
-    """As convolutions and work in shared memory have. Literal strides then save registers."""
-    divisors = (x.divisor for x in program.values() if isinstance(x, Quotient | Remainder))
-    return bool(program.shared) or any(each.bit_count() > 1 for each in divisors)
+def needs_literals(program: LoopProgram) -> bool:
+    """Whether its addresses are so costly that knowing its sizes saves registers, as they are in
+    shared memory, and in a convolution."""
+    divisions = (x for x in program.values() if isinstance(x, Quotient | Remainder))
+    has_windows = any(x.divisor.bit_count() > 1 and x.free.bit_count() > 1 for x in divisions)
+    has_products = any(isinstance(each, Matmul) for each in walk(program.body))
+    return bool(program.shared) or (has_windows and has_products)
 
 
 def sizes_among_constants(values: list[Value]) -> set[Value]:

@@ -6,7 +6,7 @@ from typing import cast
 from jax_kiln.codegen.gpu import shared
 from jax_kiln.codegen.gpu.nests import NestEmitter
 from jax_kiln.codegen.gpu.primitives import BYTE_FLOATS, factor_type, pointer_type, type_name
-from jax_kiln.codegen.gpu.sizes import Sizes
+from jax_kiln.codegen.gpu.sizes import Sizes, needs_literals
 from jax_kiln.codegen.gpu.tiles import indented
 from jax_kiln.codegen.gpu.triton_compiler import TensorMap, TritonKernel
 from jax_kiln.codegen.kernel.values import Constant, Load
@@ -165,7 +165,8 @@ def _over_tasks(program: LoopProgram, sizes: Sizes) -> str:
 def translate(name: str, programs: Sequence[LoopProgram]) -> TritonKernel:
     """Several programs share one launch, each with its own range of blocks."""
     lines, helpers, maps = ["block = tl.program_id(0)"], list[str](), dict[TensorMap, str]()
-    sizes, is_joined = Sizes(), len(programs) > 1
+    is_joined = len(programs) > 1
+    sizes = Sizes(most=0) if any(map(needs_literals, programs)) else Sizes()
     if static_bytes := max((shared.layout(x)[1] for x in programs), default=0):
         lines.append(shared.declaration(static_bytes))
     for n, program in enumerate(programs):

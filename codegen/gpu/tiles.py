@@ -41,8 +41,6 @@ class TileEmitter:
         self.rank, self.sizes = rank, sizes
         self.alignments: dict[Value, int] = {}
         self.variable_constants: set[Value] = set()
-        self.fixes_addresses = False
-        """Whether even odd strides within a tile stay literal."""
         self.index_type = primitives.type_name(S64 if has_wide_indices else S32)
         self.top = self.scope = Scope(None)
         self._names = (f"{prefix}{n}" for n in itertools.count())
@@ -160,16 +158,15 @@ class TileEmitter:
         )
 
     def _sum(self, index: Affine, names: Sequence[str]) -> str:
-        """Within a tile, literal strides and offsets become parts of each thread's addresses."""
-        parts, is_fixed = [], self.fixes_addresses and self.blocks(index.free)
+        """Aligned strides within a tile and near offsets stay literal, as parts of addresses."""
+        parts = []
         for n, (term, stride) in enumerate(zip(index.args, index.coefficients, strict=True)):
-            is_kept = (is_fixed or stride % WIDEST_ACCESS == 0) and self.blocks(term.free)
-            is_literal = is_kept or abs(stride) < SHORTEST or stride.bit_count() == 1
+            is_aligned = stride % WIDEST_ACCESS == 0 and self.blocks(term.free)
+            is_literal = is_aligned or abs(stride) < SHORTEST or stride.bit_count() == 1
             factor = stride if is_literal else self.size(index, stride, n)
             parts.append(names[n] if stride == 1 else f"{names[n]} * {factor}")
         if offset := index.constant:
-            is_literal = is_fixed or abs(offset) < _NEAR
-            parts.append(str(offset) if is_literal else self.size(index, offset, -1))
+            parts.append(str(offset) if abs(offset) < _NEAR else self.size(index, offset, -1))
         return " + ".join(parts)
 
     def compute(self, value: Value, args: list[Any]) -> Any:
