@@ -30,11 +30,11 @@ _COUNT = re.compile(
 )
 _LINE = re.compile(
     r"  (?:(?P<name>%v\d+) = (?P<kind>icmp slt i64 %loop\d+\.next|icmp|mul|add|sub|select|udiv|urem"
-    r"|getelementptr(?! ptr,)|call i64 @llvm\.[su]m)|call void [%@](?!llvm))[^<\n]*\n"
+    r"|getelementptr(?! ptr,)|call i64 @llvm\.[su]m(?:in|ax))|call void [%@](?!llvm))[^<\n]*\n"
 )
 _VECTOR = re.compile(r"<(\d+) x ")
 _PREAMBLE = re.compile(r"^entry:\n(?:  .*\n)*", re.MULTILINE)
-_SLOT = re.compile(r"(?<= = alloca \[)\d{3,}(?= x i8\])")
+_SLOT = re.compile(r"(?<= = alloca \[)\d+(?= x i8\])")
 _ACCESSED = re.compile(r", ptr (%v\d+)(?=, align|\n)")
 _CALL = re.compile(r"call void [%@](?!llvm).*")
 _OFFSETS = ("add", "sub", "getelementptr")
@@ -42,7 +42,7 @@ _SHORTEST = 17
 _MOST_OFFSETS = 4  # A literal offset is part of an address. One that is loaded takes a register.
 _LARGEST = 2**31 - 1
 _LARGEST_COUNT = 1 << 22  # Above this, maths functions and hashes have numbers of their own.
-_SLOT_BYTES = 1024
+_LINE_BYTES, _SLOT_BYTES = 64, 1024
 
 
 def kernel_name(key: bytes) -> str:
@@ -80,10 +80,10 @@ class _Size(NamedTuple):
 
 
 def _is_size(kind: str | None, number: int, is_once_a_task: bool) -> bool:
-    """`kind` is None for a routine's argument. Like a loop's bound, it gains nothing from being
-    literal. Elsewhere short axes, shifts and divisors do."""
-    if is_once_a_task or not kind or kind.endswith(".next"):
-        return abs(number) <= _LARGEST and (number != 1 or kind in (None, "icmp"))
+    """`kind` is None for a routine's argument. Like a loop's bound or limit, it gains nothing from
+    being literal. Elsewhere short axes, shifts and divisors do."""
+    if is_once_a_task or not kind or kind.endswith((".next", "smin")):
+        return abs(number) <= _LARGEST and (number != 1 or kind not in ("add", "sub", "mul"))
     if kind in ("udiv", "urem") or (kind == "mul" and number.bit_count() == 1):
         return False
     return _SHORTEST <= number <= _LARGEST
@@ -132,8 +132,12 @@ def _load(size: _Size, number: int, line: str) -> str:
     )
 
 
+def _slot_bytes(nbytes: int) -> int:
+    return round_up(nbytes, _LINE_BYTES if nbytes <= _LINE_BYTES else _SLOT_BYTES)
+
+
 def _without_sizes(text: str) -> tuple[str, list[int]]:
-    text = _SLOT.sub(lambda x: str(round_up(int(x[0]), _SLOT_BYTES)), text) + "\n"
+    text = _SLOT.sub(lambda x: str(_slot_bytes(int(x[0]))), text) + "\n"
     if not (sizes := sorted([*_indices(text), *_limits_and_counts(text)])):
         return text, []
     edits = list[tuple[int, int, str]]()

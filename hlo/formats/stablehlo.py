@@ -41,11 +41,17 @@ class _Reader:
         self.functions = {each.attributes["sym_name"].value: each for each in functions}
         self._read: dict[str, Computation | None] = {}
         self._shapes: dict[Any, Shape] = {}
+        self._sources: dict[Any, Source] = {}
 
     def shape(self, mlir_type: Any) -> Shape:
         if (shape := self._shapes.get(mlir_type)) is None:
             shape = self._shapes[mlir_type] = mlir.shape_of(mlir_type)
         return shape
+
+    def source(self, location: Any) -> Source:
+        if (source := self._sources.get(key := location.attr)) is None:
+            source = self._sources[key] = mlir.source_of(location, self.with_callers)
+        return source
 
     def function(self, name: str) -> Computation:
         if name not in self._read:
@@ -95,7 +101,7 @@ class _Region:
 
     def _read_operation(self, operation: Any) -> None:
         b, name = self.builder, operation.name
-        source = b.source = mlir.source_of(operation.location, self.reader.with_callers)
+        source = b.source = self.reader.source(operation.location)
         operands, results = [self.lookup(x) for x in operation.operands], list(operation.results)
         try:
             if name not in CONVERTERS:
