@@ -1,6 +1,7 @@
 import ast
 import configparser
 import graphlib
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,19 @@ def test_no_modules_import_each_other_in_a_circle():
     }
     assert len(modules) > 400
     graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_the_c_core_reaches_a_gpu_through_one_table_and_the_network_not_at_all(tmp_path):
+    def symbols(folder, kind):
+        (objects := tmp_path / folder).mkdir()
+        sources = (ROOT / "runtime/native" / folder).glob("*.c")
+        subprocess.run(["cc", "-std=gnu11", "-c", *sources], cwd=objects, check=True)
+        command = ["nm", "--extern-only", kind, "--format=just-symbols", *objects.iterdir()]
+        return set(subprocess.check_output(command, text=True).split())
+
+    needed = symbols("core", "--undefined-only")
+    assert needed & symbols("cuda", "--defined-only") == {"kiln_gpus"}
+    assert needed & symbols("network", "--defined-only") == set()
 
 
 def test_every_package_is_installed():

@@ -2,6 +2,8 @@
    that never use kiln next to nothing. */
 #include "pjrt.h"
 
+#include "../../runtime/native/cuda/interface.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 

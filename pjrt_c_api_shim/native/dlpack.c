@@ -1,6 +1,8 @@
 /* Sharing a GPU's arrays with other libraries: PJRT's stream extension, and DLPack's tensors. */
 #include "pjrt.h"
 
+#include "../../runtime/native/cuda/interface.h"
+
 #include <stdlib.h>
 
 static kiln_error *check_gpu(const kiln_device *device) {

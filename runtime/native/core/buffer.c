@@ -144,10 +144,10 @@ kiln_buffer *kiln_buffer_adopt(const kiln_shape *shape, kiln_storage *storage, v
   kiln_device *device = storage->memory->device;
   kiln_event *ready = foreign && device->gpu ? kiln_event_new() : kiln_event_done();
   if (foreign && device->gpu) {
-    kiln_stream *stream = kiln_stream_of(device, KILN_COPIES);
+    kiln_stream *stream = kiln_gpus.stream_of(device, KILN_COPIES);
     kiln_completion *completion = kiln_record(sizeof *completion);
     *completion = (kiln_completion){.finish = let_go, .done = kiln_event_retain(ready)};
-    kiln_stream_then(stream, completion, kiln_stream_wait_for_foreign(stream, foreign));
+    kiln_gpus.stream_then(stream, completion, kiln_gpus.stream_wait_for_foreign(stream, foreign));
   }
   return kiln_buffer_new(shape, storage->memory, storage, ready);
 }
@@ -155,5 +155,5 @@ kiln_buffer *kiln_buffer_adopt(const kiln_shape *shape, kiln_storage *storage, v
 kiln_error *kiln_buffer_put_before(kiln_buffer *buffer, void *foreign) {
   kiln_mark mark;
   RETURN_IF_ERROR(kiln_event_wait_for_mark(buffer->ready, &mark));
-  return mark.stream ? kiln_foreign_stream_wait(foreign, mark) : NULL;
+  return mark.stream ? kiln_gpus.foreign_stream_wait(foreign, mark) : NULL;
 }

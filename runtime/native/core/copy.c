@@ -23,12 +23,12 @@ static void copy_strided(char *target, const int64_t *target_strides, const char
 }
 
 static kiln_error *to_host(char *host, kiln_storage *storage) {
-  if (storage->nbytes && kiln_memory_is_on_gpu(storage->memory)) return kiln_cuda_download(host, storage);
+  if (storage->nbytes && kiln_memory_is_on_gpu(storage->memory)) return kiln_gpus.download(host, storage);
   return kiln_copy_bytes(storage->memory->device, host, storage->data, storage->nbytes);
 }
 
 static kiln_error *from_host(kiln_storage *storage, const char *host, kiln_event **ready) {
-  if (kiln_memory_is_on_gpu(storage->memory)) return kiln_cuda_upload(storage, host, ready);
+  if (kiln_memory_is_on_gpu(storage->memory)) return kiln_gpus.upload(storage, host, ready);
   return kiln_copy_bytes(storage->memory->device, storage->data, host, storage->nbytes);
 }
 
@@ -107,7 +107,7 @@ static void copy_now(kiln_error *error, void *argument) {
 }
 
 static kiln_queue *downloads(pending_copy *copy) {
-  return kiln_stream_queue(kiln_stream_of(copy->source->memory->device, KILN_DOWNLOADS));
+  return kiln_gpus.stream_queue(kiln_gpus.stream_of(copy->source->memory->device, KILN_DOWNLOADS));
 }
 
 static void download(kiln_job *job) {
@@ -134,11 +134,11 @@ static kiln_error *finish_queued_copy(kiln_completion *completion, kiln_error *e
 
 static void queue_on_gpu(kiln_error *error, void *argument) {
   pending_copy *copy = argument;
-  kiln_stream *stream = kiln_stream_of(copy->target->memory->device, KILN_COPIES);
+  kiln_stream *stream = kiln_gpus.stream_of(copy->target->memory->device, KILN_COPIES);
   if (!error) error = kiln_event_put_before(copy->buffer->ready, stream);
-  if (!error) error = kiln_stream_copy(stream, copy->target->data, copy->source->data, copy->source->nbytes);
+  if (!error) error = kiln_gpus.stream_copy(stream, copy->target->data, copy->source->data, copy->source->nbytes);
   copy->completion.finish = finish_queued_copy;
-  kiln_stream_then(stream, &copy->completion, error);
+  kiln_gpus.stream_then(stream, &copy->completion, error);
 }
 
 /* It takes over `copy`, and the reference to its target. */

@@ -57,11 +57,11 @@ kiln_error *kiln_client_new(const char *name, const char *version, int device_co
     return kiln_error_new(KILN_INVALID_ARGUMENT, "A process has at most %d devices, not %d.",
                           KILN_MOST_LOCAL_DEVICES, device_count);
   bool is_gpu = device_count == 0;
-  if (is_gpu) RETURN_IF_ERROR(kiln_check_not_forked() ?: kiln_cuda_device_count(&device_count));
+  if (is_gpu) RETURN_IF_ERROR(kiln_check_not_forked() ?: kiln_gpus.device_count(&device_count));
   kiln_client *client = kiln_client_imagine(name, version, "", device_count);
   client->local_devices = client->devices;
   client->local_count = client->device_count;
-  for (int n = 0; is_gpu && n < device_count; n++) RETURN_IF_ERROR(kiln_cuda_open(client->devices[n]));
+  for (int n = 0; is_gpu && n < device_count; n++) RETURN_IF_ERROR(kiln_gpus.open(client->devices[n]));
   kiln_notice_forks();
   pthread_mutex_lock(&clients_lock);
   client->next = clients;
@@ -131,7 +131,7 @@ void kiln_device_drain(kiln_device *device) {
 
 void kiln_device_drain_streams(kiln_device *device) {
   for (int kind = 0; device->gpu && !kiln_is_parents_gpu(device) && kind < KILN_STREAM_KINDS; kind++)
-    kiln_queue_wait_until_fewer(kiln_stream_queue(kiln_stream_of(device, kind)), 1);
+    kiln_queue_wait_until_fewer(kiln_gpus.stream_queue(kiln_gpus.stream_of(device, kind)), 1);
 }
 
 void kiln_client_close(kiln_client *client) {

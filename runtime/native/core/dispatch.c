@@ -223,7 +223,7 @@ static kiln_error *accept(kiln_program *program, const kiln_invocation *calls, c
   for (size_t n = 0; n < count; n++) {
     kiln_device *device = calls[n].device;
     if (device->gpu && !runs_on_this_thread)
-      kiln_queue_wait_until_fewer(kiln_stream_queue(kiln_stream_of(device, KILN_COMPUTE)), MOST_PENDING_JOBS);
+      kiln_queue_wait_until_fewer(kiln_gpus.stream_queue(kiln_gpus.stream_of(device, KILN_COMPUTE)), MOST_PENDING_JOBS);
     executions[n] = new_execution(program, &program->members[n], &calls[n]);
     duties[n] = (duty){0};
   }

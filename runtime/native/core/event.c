@@ -209,7 +209,7 @@ kiln_error *kiln_event_wait_for_mark(kiln_event *event, kiln_mark *mark) {
 kiln_error *kiln_event_put_before(kiln_event *event, kiln_stream *stream) {
   kiln_mark mark;
   RETURN_IF_ERROR(kiln_event_wait_for_mark(event, &mark));
-  return mark.stream ? kiln_stream_wait(stream, mark) : NULL;
+  return mark.stream ? kiln_gpus.stream_wait(stream, mark) : NULL;
 }
 
 /* Which failures the client has heard of. JAX keeps tokens that would repeat them for ever. */

@@ -65,7 +65,7 @@ void kiln_team_leave(kiln_team *team, const kiln_member *member, kiln_error *err
     kiln_signal_wait(signal, seen, 0);
   for (size_t n = 0; signal && member->device->gpu && n < team->program->member_count; n++)
     for (int kind = KILN_EXCHANGES; kind <= KILN_NETWORK; kind++)
-      kiln_error_release(kiln_stream_synchronize(kiln_stream_of(team->program->members[n].device, kind)));
+      kiln_error_release(kiln_gpus.stream_synchronize(kiln_gpus.stream_of(team->program->members[n].device, kind)));
   if (ADD(team->references, -1) > 0) return;
   kiln_error_release(team->error);
   free(team);
@@ -78,10 +78,10 @@ static bool claim(link *l) {
 }
 
 static kiln_error *queue_copy(kiln_device *device, link *l, size_t nbytes) {
-  kiln_stream *stream = kiln_stream_of(device, KILN_EXCHANGES);
-  if (l->source) RETURN_IF_ERROR(kiln_stream_wait(stream, l->source_written));
-  RETURN_IF_ERROR(kiln_stream_wait(stream, l->target_free));
-  return kiln_stream_copy(stream, l->target, l->source, nbytes) ?: kiln_stream_mark(stream, &l->end);
+  kiln_stream *stream = kiln_gpus.stream_of(device, KILN_EXCHANGES);
+  if (l->source) RETURN_IF_ERROR(kiln_gpus.stream_wait(stream, l->source_written));
+  RETURN_IF_ERROR(kiln_gpus.stream_wait(stream, l->target_free));
+  return kiln_gpus.stream_copy(stream, l->target, l->source, nbytes) ?: kiln_gpus.stream_mark(stream, &l->end);
 }
 
 static kiln_error *copy(kiln_run *run, const kiln_transfer *t, link *l) {
@@ -117,8 +117,9 @@ static kiln_error *start(kiln_run *run, int64_t number, char **args) {
   size_t message_count = 0;
   const kiln_network *network = run->device->client->network;
   kiln_mark now = {0};
-  if (run->device->gpu) RETURN_IF_ERROR(kiln_stream_mark(kiln_stream_of(run->device, KILN_COMPUTE), &now));
-  if (run->device->gpu && network) RETURN_IF_ERROR(kiln_stream_wait(kiln_stream_of(run->device, KILN_NETWORK), now));
+  if (run->device->gpu) RETURN_IF_ERROR(kiln_gpus.stream_mark(kiln_gpus.stream_of(run->device, KILN_COMPUTE), &now));
+  if (run->device->gpu && network)
+    RETURN_IF_ERROR(kiln_gpus.stream_wait(kiln_gpus.stream_of(run->device, KILN_NETWORK), now));
   for (int32_t n = first; n < end; n++) {
     const kiln_transfer *t = &run->program->transfers[member->transfers[n]];
     link *l = &run->team->links[member->transfers[n]];
@@ -165,7 +166,8 @@ static kiln_error *make_gpu_wait(kiln_run *run, int64_t number) {
   const kiln_member *member = run->member;
   for (int32_t n = member->first_transfers[number]; n < member->first_transfers[number + 1]; n++) {
     const link *l = &run->team->links[member->transfers[n]];
-    RETURN_IF_ERROR(kiln_stream_wait(kiln_stream_of(run->device, KILN_COMPUTE), l->message.peer ? l->message.mark : l->end));
+    RETURN_IF_ERROR(kiln_gpus.stream_wait(kiln_gpus.stream_of(run->device, KILN_COMPUTE),
+                                          l->message.peer ? l->message.mark : l->end));
   }
   return NULL;
 }

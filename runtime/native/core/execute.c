@@ -58,7 +58,7 @@ int32_t kiln_run_fail(kiln_run *run, kiln_error *error) {
   return kiln_error_code(error);
 }
 
-static kiln_stream *stream_of(const execution *e) { return kiln_stream_of(e->device, KILN_COMPUTE); }
+static kiln_stream *stream_of(const execution *e) { return kiln_gpus.stream_of(e->device, KILN_COMPUTE); }
 
 const kiln_network *kiln_execution_gpu_network(const execution *e) {
   bool spans_processes = e->program->transfer_count && e->program->member_count < e->program->device_count;
@@ -68,7 +68,7 @@ const kiln_network *kiln_execution_gpu_network(const execution *e) {
 static kiln_error *failure_of_inputs(execution *e) {
   for (size_t n = 0; n < e->program->parameter_count; n++) RETURN_IF_ERROR(kiln_event_wait(e->arguments[n].ready));
   if (!e->program->transfer_count) return NULL;
-  for (size_t n = 0; n < e->program->member_count; n++) RETURN_IF_ERROR(kiln_cuda_check(e->program->members[n].device));
+  for (size_t n = 0; n < e->program->member_count; n++) RETURN_IF_ERROR(kiln_gpus.check(e->program->members[n].device));
   const kiln_network *network = kiln_execution_gpu_network(e);
   return network ? network->failure() : NULL;
 }
@@ -76,7 +76,7 @@ static kiln_error *failure_of_inputs(execution *e) {
 kiln_error *kiln_run_check_inputs(kiln_run *run) { return failure_of_inputs(run->execution); }
 
 kiln_error *kiln_run_catch_up(kiln_run *run) {
-  return kiln_stream_synchronize(stream_of(run->execution)) ?: kiln_run_check_inputs(run);
+  return kiln_gpus.stream_synchronize(stream_of(run->execution)) ?: kiln_run_check_inputs(run);
 }
 
 static kiln_error *wait_for_arguments(execution *e) {
@@ -111,14 +111,14 @@ static kiln_error *call_entry_point(execution *e) {
     kiln_storage *result = e->results[n].storage;
     if (donor < 0 || e->arguments[donor].is_taken_over) continue;
     char *kept = e->arguments[donor].storage->data;
-    RETURN_IF_ERROR(e->device->gpu ? kiln_stream_copy(stream_of(e), result->data, kept, result->nbytes)
+    RETURN_IF_ERROR(e->device->gpu ? kiln_gpus.stream_copy(stream_of(e), result->data, kept, result->nbytes)
                                    : kiln_copy_bytes(e->device, result->data, kept, result->nbytes));
   }
   for (size_t n = 0; n < program->binding_count; n++)
     e->buffers[n] = base_of(e, program->bindings[n]) + program->bindings[n].offset;
   kiln_run run = {
       .context = {KILN_ABI_VERSION, &e->watch.is_cancelled, scratch, kiln_parallel_for,
-                  kiln_custom_call_run, kiln_cuda_launch, kiln_cuda_read_back, kiln_exchange_start,
+                  kiln_custom_call_run, kiln_gpus.launch, kiln_gpus.read_back, kiln_exchange_start,
                   kiln_exchange_await, NULL},
       .program = program,
       .member = e->member,
@@ -194,7 +194,7 @@ static void leave_to_gpu(execution *e, kiln_error *error) {
   stop_using_memory(e, kiln_storage_release_in_order);
   STORE(e->watch.started_at, 0); /* Ctrl-C allows it no less time for being behind others. */
   e->completion = (kiln_completion){.finish = complete_on_gpu, .done = e->done, .started_at = &e->watch.started_at};
-  kiln_stream_then(stream_of(e), &e->completion, error);
+  kiln_gpus.stream_then(stream_of(e), &e->completion, error);
 }
 
 kiln_event *kiln_execution_run(execution *e, kiln_error **error) {

@@ -68,7 +68,7 @@ static kiln_device *gpu_of(const ffi_context *context) {
 }
 
 SERVICE(kiln_error *, stream_get, ffi_context *context; void *stream;) {
-  if (gpu_of(a->context)) return kiln_cuda_lend_stream(gpu_of(a->context), &a->stream);
+  if (gpu_of(a->context)) return kiln_gpus.lend_stream(gpu_of(a->context), &a->stream);
   return kiln_error_new(KILN_FAILED_PRECONDITION, "Only a running FFI handler for CUDA has a stream.");
 }
 
@@ -80,7 +80,7 @@ typedef struct ffi_scratch {
 static kiln_error *allocate_on_gpu(ffi_context *context, size_t size, size_t alignment, void **data) {
   kiln_storage *storage;
   if (__builtin_add_overflow(size, alignment, &size)) size = SIZE_MAX;
-  RETURN_IF_ERROR(kiln_cuda_take_scratch(gpu_of(context), size, &storage));
+  RETURN_IF_ERROR(kiln_gpus.take_scratch(gpu_of(context), size, &storage));
   ffi_scratch *scratch = kiln_record(sizeof *scratch);
   *scratch = (ffi_scratch){context->scratch, storage};
   context->scratch = scratch;
@@ -91,7 +91,7 @@ static kiln_error *allocate_on_gpu(ffi_context *context, size_t size, size_t ali
 static void return_scratch(ffi_context *context) {
   for (ffi_scratch *scratch; (scratch = context->scratch); free(scratch)) {
     context->scratch = scratch->next;
-    kiln_cuda_return_scratch(scratch->storage);
+    kiln_gpus.return_scratch(scratch->storage);
   }
 }
 
@@ -305,7 +305,7 @@ static kiln_error *invoke_on_copies(ffi_context *context, kiln_device *device, v
 }
 
 static kiln_error *invoke_on_gpu(ffi_context *context, kiln_device *device, void **args) {
-  RETURN_IF_ERROR(kiln_cuda_enter(device)); /* CUDA's libraries work on the current device. */
+  RETURN_IF_ERROR(kiln_gpus.enter(device)); /* CUDA's libraries work on the current device. */
   context->device = device->hardware_id;
   return invoke_stages(context, args);
 }

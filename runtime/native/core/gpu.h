@@ -1,23 +1,3 @@
-/* What the rest of the core knows of GPUs. It is part of core.h.
-
-   Work is queued on a stream, and the host goes on. Three rules keep that safe:
-   - A stream waits only for marks that exist, so queued work never waits for this process's host.
-   - A program lets go of its memory once it is queued. Only later programs, which follow it on the
-     same stream, may have that memory before it has run.
-   - Work on any other stream holds on to its memory until it has run. */
-#pragma once
-
-/* the driver and contexts: cuda/driver.c */
-
-kiln_error *kiln_cuda_device_count(int *);
-kiln_error *kiln_cuda_open(kiln_device *);
-/* Makes it this thread's current GPU. */
-kiln_error *kiln_cuda_enter(kiln_device *);
-/* What is wrong with the GPU, if anything. It does not wait. */
-kiln_error *kiln_cuda_check(kiln_device *);
-
-/* streams: cuda/streams.c */
-
 typedef enum {
   KILN_COMPUTE,
   KILN_UPLOADS,
@@ -27,27 +7,6 @@ typedef enum {
   KILN_NETWORK,
   KILN_STREAM_KINDS,
 } kiln_stream_kind;
-
-kiln_stream *kiln_stream_of(kiln_device *, kiln_stream_kind);
-/* Its jobs are the stream's completions, and whatever else has to wait for it. */
-kiln_queue *kiln_stream_queue(kiln_stream *);
-/* The driver's own handle, for another library. It makes the GPU current. */
-kiln_error *kiln_stream_lend(kiln_stream *, void **handle);
-/* A source of NULL gives zeros. */
-kiln_error *kiln_stream_copy(kiln_stream *, void *target, const void *source, size_t nbytes);
-kiln_error *kiln_stream_mark(kiln_stream *, kiln_mark *);
-/* The stream waits, and the host does not. */
-kiln_error *kiln_stream_wait(kiln_stream *, kiln_mark);
-/* The same, for all that another library has queued on a stream of its own, and the other way. */
-kiln_error *kiln_stream_wait_for_foreign(kiln_stream *, void *handle);
-kiln_error *kiln_foreign_stream_wait(void *handle, kiln_mark);
-kiln_error *kiln_stream_synchronize(kiln_stream *);
-/* A mark that will follow all that is queued now. It may not exist yet, so nothing can wait for it. */
-kiln_mark kiln_stream_next_mark(kiln_stream *);
-/* As far as the host has heard. It does not ask the driver. */
-bool kiln_mark_is_behind(kiln_mark);
-kiln_error *kiln_mark_poll(kiln_mark, bool *has_passed);
-kiln_error *kiln_mark_await(kiln_mark);
 
 /* What to do on the host once a stream has run some work. */
 typedef struct kiln_completion {
@@ -61,33 +20,60 @@ typedef struct kiln_completion {
   kiln_mark mark;
 } kiln_completion;
 
-/* Follows all that is queued. Without an error, other streams may wait for `done` from now on. */
-void kiln_stream_then(kiln_stream *, kiln_completion *, kiln_error *);
+/* The core reaches a GPU only through this table, which cuda/table.c fills in. */
+extern const struct kiln_gpus {
+  kiln_error *(*device_count)(int *);
+  kiln_error *(*open)(kiln_device *);
+  /* Makes it this thread's current GPU. */
+  kiln_error *(*enter)(kiln_device *);
+  /* What is wrong with the GPU, if anything. It does not wait. */
+  kiln_error *(*check)(kiln_device *);
 
-/* memory: cuda/memory.c */
+  /* streams */
 
-kiln_spares *kiln_cuda_spares(kiln_memory *);
-/* NULL if the driver has none, or if it would go over the limit or into the driver's own room. */
-void *kiln_cuda_allocate(kiln_memory *, size_t nbytes);
-void kiln_cuda_free(kiln_memory *, void *, size_t nbytes);
-size_t kiln_cuda_memory_limit(const kiln_device *);
-size_t kiln_cuda_pool_bytes(const kiln_device *);
-/* For an FFI handler: the stream that programs run on, and memory for what it queues there. */
-kiln_error *kiln_cuda_lend_stream(kiln_device *, void **stream);
-kiln_error *kiln_cuda_take_scratch(kiln_device *, size_t nbytes, kiln_storage **);
-void kiln_cuda_return_scratch(kiln_storage *);
+  kiln_stream *(*stream_of)(kiln_device *, kiln_stream_kind);
+  /* Its jobs are the stream's completions, and whatever else has to wait for it. */
+  kiln_queue *(*stream_queue)(kiln_stream *);
+  /* A source of NULL gives zeros. */
+  kiln_error *(*stream_copy)(kiln_stream *, void *target, const void *source, size_t nbytes);
+  kiln_error *(*stream_mark)(kiln_stream *, kiln_mark *);
+  /* The stream waits, and the host does not. */
+  kiln_error *(*stream_wait)(kiln_stream *, kiln_mark);
+  /* The same, for all that another library has queued on a stream of its own, and the other way. */
+  kiln_error *(*stream_wait_for_foreign)(kiln_stream *, void *handle);
+  kiln_error *(*foreign_stream_wait)(void *handle, kiln_mark);
+  kiln_error *(*stream_synchronize)(kiln_stream *);
+  /* A mark that will follow all that is queued now. It may not exist yet, so nothing can wait for it. */
+  kiln_mark (*stream_next_mark)(kiln_stream *);
+  /* As far as the host has heard. It does not ask the driver. */
+  bool (*mark_is_behind)(kiln_mark);
+  /* Follows all that is queued. Without an error, other streams may wait for `done` from now on. */
+  void (*stream_then)(kiln_stream *, kiln_completion *, kiln_error *);
 
-/* to and from the host's own memory: cuda/transfers.c */
+  /* memory */
 
-/* It returns once it has read `host`. */
-kiln_error *kiln_cuda_upload(kiln_storage *, const char *host, kiln_event **done);
-kiln_error *kiln_cuda_download(char *host, kiln_storage *);
-/* Between any two addresses that no queued work uses. It returns when it is done. */
-kiln_error *kiln_cuda_copy(kiln_device *, void *target, const void *source, size_t nbytes);
+  kiln_spares *(*spares)(kiln_memory *);
+  /* NULL if the driver has none, or if it would go over the limit or into the driver's own room. */
+  void *(*allocate)(kiln_memory *, size_t nbytes);
+  void (*free)(kiln_memory *, void *, size_t nbytes);
+  size_t (*memory_limit)(const kiln_device *);
+  /* For an FFI handler: the stream that programs run on, and memory for what it queues there. */
+  kiln_error *(*lend_stream)(kiln_device *, void **stream);
+  kiln_error *(*take_scratch)(kiln_device *, size_t nbytes, kiln_storage **);
+  void (*return_scratch)(kiln_storage *);
 
-/* kernels: cuda/launches.c */
+  /* to and from the host's own memory */
 
-int32_t kiln_cuda_launch(kiln_context *, int64_t first, int64_t count);
-/* One launch, which it waits for. The time is the GPU's own. */
-kiln_error *kiln_cuda_time_launch(kiln_run *, int64_t number, int64_t *nanoseconds);
-int32_t kiln_cuda_read_back(kiln_context *, void *host, const void *device, int64_t nbytes);
+  /* It returns once it has read `host`. */
+  kiln_error *(*upload)(kiln_storage *, const char *host, kiln_event **done);
+  kiln_error *(*download)(char *host, kiln_storage *);
+  /* Between any two addresses that no queued work uses. It returns when it is done. */
+  kiln_error *(*copy)(kiln_device *, void *target, const void *source, size_t nbytes);
+
+  /* kernels */
+
+  int32_t (*launch)(kiln_context *, int64_t first, int64_t count);
+  /* One launch, which it waits for. The time is the GPU's own. */
+  kiln_error *(*time_launch)(kiln_run *, int64_t number, int64_t *nanoseconds);
+  int32_t (*read_back)(kiln_context *, void *host, const void *device, int64_t nbytes);
+} kiln_gpus;

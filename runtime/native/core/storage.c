@@ -43,7 +43,11 @@ bool kiln_memory_is_on_gpu(const kiln_memory *memory) {
 /* CPU devices all draw on the same RAM, so what they keep does not multiply with their number. */
 static kiln_spares cpu_spares = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-static kiln_spares *spares_of(kiln_memory *memory) { return memory->device->gpu ? kiln_cuda_spares(memory) : &cpu_spares; }
+static kiln_spares *spares_of(kiln_memory *memory) {
+  return memory->device->gpu ? kiln_gpus.spares(memory) : &cpu_spares;
+}
+
+static kiln_stream *programs_stream(kiln_memory *memory) { return kiln_gpus.stream_of(memory->device, KILN_COMPUTE); }
 
 void kiln_storage_at_fork(kiln_fork_stage stage) {
   if (stage == KILN_IN_CHILD) cpu_spares.has_sweeper = false;
@@ -70,18 +74,18 @@ static char *map_huge_pages(size_t size) {
 }
 
 static char *allocate(kiln_memory *memory, size_t size) {
-  if (memory->device->gpu) return kiln_cuda_allocate(memory, size);
+  if (memory->device->gpu) return kiln_gpus.allocate(memory, size);
   return size >= HUGE_PAGE ? map_huge_pages(size) : aligned_alloc(LINE, size);
 }
 
 static bool is_idle(kiln_memory *memory, kiln_block *block) {
   return !memory->device->gpu ||
-         kiln_mark_is_behind((kiln_mark){kiln_stream_of(memory->device, KILN_COMPUTE), LOAD(block->last_use)});
+         kiln_gpus.mark_is_behind((kiln_mark){programs_stream(memory), LOAD(block->last_use)});
 }
 
 static void free_block(kiln_memory *memory, kiln_block *block) {
-  if (!is_idle(memory, block)) kiln_error_release(kiln_stream_synchronize(kiln_stream_of(memory->device, KILN_COMPUTE)));
-  if (memory->device->gpu) kiln_cuda_free(memory, block->start, block->size);
+  if (!is_idle(memory, block)) kiln_error_release(kiln_gpus.stream_synchronize(programs_stream(memory)));
+  if (memory->device->gpu) kiln_gpus.free(memory, block->start, block->size);
   else if (block->size >= HUGE_PAGE) munmap(block->start, block->size);
   else free(block->start);
   free(block);
@@ -230,9 +234,9 @@ void kiln_storage_describe(kiln_storage *storage, const kiln_shape *shape) {
 }
 
 static kiln_error *out_of_memory(kiln_memory *memory, size_t nbytes) {
-  if (memory->device->gpu) RETURN_IF_ERROR(kiln_cuda_check(memory->device));
+  if (memory->device->gpu) RETURN_IF_ERROR(kiln_gpus.check(memory->device));
   char text[1024] = "", *end = text, limit[64] = "";
-  if (kiln_memory_is_on_gpu(memory)) sprintf(limit, " of at most %zu", kiln_cuda_memory_limit(memory->device));
+  if (kiln_memory_is_on_gpu(memory)) sprintf(limit, " of at most %zu", kiln_gpus.memory_limit(memory->device));
   const kiln_block *largest[MOST_NAMED_BLOCKS + 1] = {NULL};
   pthread_mutex_lock(&spares_of(memory)->lock);
   for (const kiln_block *block = memory->used_blocks; block; block = block->next) {
@@ -353,12 +357,12 @@ void kiln_storage_release(kiln_storage *storage) {
 
 void kiln_storage_release_in_order(kiln_storage *storage) {
   kiln_block *block = storage ? (storage->owner ?: storage)->block : NULL;
-  if (block) kiln_raise_to(&block->last_use, kiln_stream_next_mark(kiln_stream_of(storage->memory->device, KILN_COMPUTE)).number);
+  if (block) kiln_raise_to(&block->last_use, kiln_gpus.stream_next_mark(programs_stream(storage->memory)).number);
   kiln_storage_release(storage);
 }
 
 kiln_error *kiln_copy_bytes(kiln_device *device, void *target, const void *source, size_t nbytes) {
-  if (nbytes && device->gpu) return kiln_cuda_copy(device, target, source, nbytes);
+  if (nbytes && device->gpu) return kiln_gpus.copy(device, target, source, nbytes);
   if (nbytes) kiln_copy_on_pool(target, source, nbytes);
   return NULL;
 }

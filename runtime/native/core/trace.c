@@ -82,8 +82,8 @@ SERVICE(await_exchange, kiln_exchange_await, KILN_WAITING)
 
 static int32_t launch_and_wait(kiln_run *run, int64_t number) {
   int64_t binding = run->member->launches[number].first_binding, nanoseconds;
-  if (!begin(run, binding, KILN_WORK)) return kiln_cuda_launch(&run->context, number, 1);
-  int32_t status = kiln_run_fail(run, kiln_cuda_time_launch(run, number, &nanoseconds));
+  if (!begin(run, binding, KILN_WORK)) return kiln_gpus.launch(&run->context, number, 1);
+  int32_t status = kiln_run_fail(run, kiln_gpus.time_launch(run, number, &nanoseconds));
   if (!status) end(run, binding, KILN_WORK, kiln_nanoseconds() - nanoseconds);
   return status;
 }
@@ -93,7 +93,7 @@ static int32_t launch(kiln_context *context, int64_t first, int64_t count) {
   const kiln_launch *l = &run->member->launches[first];
   uint8_t goes_on = 1; /* Kernels that their guard would stop are not counted. */
   void *guard = count && l->is_guarded ? run->buffers[l->first_binding + l->binding_count - 1] : NULL;
-  int32_t status = guard ? kiln_cuda_read_back(context, &goes_on, guard, 1) : 0;
+  int32_t status = guard ? kiln_gpus.read_back(context, &goes_on, guard, 1) : 0;
   for (int64_t n = first; n < first + count && goes_on && !status; n++) status = launch_and_wait(run, n);
   return status;
 }

@@ -1,6 +1,6 @@
 /* What the files of this folder share. */
 #pragma once
-#include "../core/core.h"
+#include "interface.h"
 
 #include "api.h"
 

@@ -2,7 +2,7 @@
 
    Its communicators do not block, so that they can be aborted at any time. An abort ends only this
    process's kernels, and what follows them in their streams then runs on whatever they left. */
-#include "../core/core.h"
+#include "../cuda/interface.h"
 
 #include <dlfcn.h>
 #include <limits.h>
