@@ -7,7 +7,7 @@ from jax_kiln.codegen import integrity
 from jax_kiln.codegen.cost.timer import Timer
 from jax_kiln.codegen.dump import Dump
 from jax_kiln.codegen.families.table import KernelTable
-from jax_kiln.codegen.target import FEWEST_FOR_MORE_KERNELS, TileTarget
+from jax_kiln.codegen.target import FEWEST_FOR_MORE_KERNELS, Target, TileTarget
 from jax_kiln.hlo.ir import CONTROL_FLOW, Module
 from jax_kiln.hlo.ops import OPS
 from jax_kiln.hlo.ops.collectives import TRANSFERS
@@ -88,6 +88,10 @@ class Pass:
         return bool(run(module, **self._arguments))
 
 
+class CommonPass(Pass):
+    """One that the body of a `grid` goes through too."""
+
+
 _LOOPS = _has("while")
 _UPDATES = _has("dynamic-update-slice", "scatter")
 _CALLERS = _has(*CONTROL_FLOW, "fusion")
@@ -107,13 +111,13 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
     return [
         Pass("normalise.pad_dynamic_sizes", _has_dynamic_sizes),
         Pass("instrument.add_snapshots", _given(snapshots), folder=snapshots),
-        Pass("normalise.inline_calls", _CALLERS),
-        Pass("expand.expand_reducers", _REDUCERS, target=target),
-        Pass("normalise.order_reductions", _has("reduce")),
+        CommonPass("normalise.inline_calls", _CALLERS),
+        CommonPass("expand.expand_reducers", _REDUCERS, target=target),
+        CommonPass("normalise.order_reductions", _has("reduce")),
         Pass("parallel.partition", _is_partitioned, target=target),
-        Pass("normalise.flatten_tuples"),
-        Pass("normalise.remove_empty_arrays"),
-        Pass("simplify.simplify"),
+        CommonPass("normalise.flatten_tuples"),
+        CommonPass("normalise.remove_empty_arrays"),
+        CommonPass("simplify.simplify"),
         Pass("loops.unstack_invariants", _has_stacking_loops),
         Pass("loops.accumulate_in_place", _has_all("while", "add")),
         Pass("loops.distribute_products", _has_all("while", "dot"), target=target),
@@ -127,13 +131,13 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
             target=target,
         ),
         Pass("parallel.split_batched_loops", _has_loops_and_products, target=target),
-        Pass("expand.expand_ops", target=target),
+        CommonPass("expand.expand_ops", target=target),
         Pass("loops.pack_invariants", _LOOPS, target=target),
-        Pass("loops.simplify_loops", _LOOPS, target=target),
+        CommonPass("loops.simplify_loops", _LOOPS, target=target),
         Pass("simplify.mask_updates", _UPDATES),
         Pass("fuse.fuse_attention", _has_all("dot", "reduce"), target=target),
         Pass("expand.split_reductions", _has("reduce", "dot", "convolution"), target=target),
-        Pass("simplify.simplify"),
+        CommonPass("simplify.simplify"),
         Pass("loops.batch_scalars", _has_scalar_maths, target=target),
         Pass(
             "memory.remove_idle_fills", _has_stacking_loops, target=target, is_checked=options.check
@@ -141,13 +145,13 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
         Pass("simplify.remove_idle_copies", _has("copy-to-memory")),
         Pass("memory.alias_donors", _has_donors),
         Pass("fuse.outline_grids", _has("grid"), clears_outputs=options.check),
-        Pass("fuse.fuse", target=target, policy=policy),
+        CommonPass("fuse.fuse", target=target, policy=policy),
         Pass("parallel.share_scatters", on_many_threads("scatter"), target=target),
         Pass("fuse.fuse_column_sums", on_gpu, target=target, policy=policy),
-        Pass("fuse.remove_barriers", _has("opt-barrier")),
-        Pass("memory.alias_branches", _has("conditional")),
+        CommonPass("fuse.remove_barriers", _has("opt-barrier")),
+        CommonPass("memory.alias_branches", _has("conditional")),
         Pass("memory.choose_layouts", _has_free_layouts, target=target),
-        Pass("memory.assign_layouts", target=target),
+        CommonPass("memory.assign_layouts", target=target),
         Pass("parallel.share_factors", on_many_threads("dot"), target=target),
         Pass("loops.hoist_copies", _LOOPS),
         Pass(
@@ -156,8 +160,8 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
             is_wanted=options.check,
             folder=dump.folder,
         ),
-        Pass("fuse.optimize_grids", _has("grid"), target=target),
-        Pass("memory.schedule"),
+        Pass("fuse.optimize_grids", _has("grid"), target=target, passes_for=common_passes),
+        CommonPass("memory.schedule"),
         Pass("fuse.tile_time", _has_counted_loops_of_large_arrays, target=target, policy=policy),
         Pass(
             "parallel.overlap_transfers",
@@ -165,12 +169,20 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
             seconds=timer,
             extra_bytes=options.overlap_bytes,
         ),
-        Pass("memory.insert_copies", may_share=may_share),
+        CommonPass("memory.insert_copies", may_share=may_share),
         Pass("fuse.fuse_loops", _LOOPS, kernels=kernels, policy=policy),
         Pass("memory.alternate_buffers", _LOOPS, may_share=may_share, always=joins),
         Pass("parallel.share_loops", _LOOPS, target=target),
         Pass("fuse.join_launches", _given(joins), kernels=kernels, policy=policy),
     ]
+
+
+def common_passes(target: Target) -> tuple[list[Pass], list[Pass]]:
+    """Those before fusion, and those from it on."""
+    listed = passes(KernelTable(target), Timer(target), Dump(Options()), Options())
+    common: list[Pass] = [each for each in listed if isinstance(each, CommonPass)]
+    fusion = [each.name for each in common].index("fuse")
+    return common[:fusion], common[fusion:]
 
 
 def optimize(

@@ -24,7 +24,7 @@ def invariant_numbers(loop: Instruction) -> set[int]:
 
 def trips_of(loop: Instruction) -> int | None:
     """The count of `for (i = start; i < limit; i += 1)`, when both ends are constants."""
-    condition, body = loop.called
+    condition = loop.called[0]
     test, state = condition.root, loop.operands[0].operands
     if test.opcode != "compare" or test["direction"] != "LT":
         return None
@@ -34,23 +34,25 @@ def trips_of(loop: Instruction) -> int | None:
     limit = splat_value(test.operands[1])
     if bound is not None and bound in invariant_numbers(loop):
         limit = splat_value(state[bound])
-    start, step = splat_value(state[counter]), body.root.operands[counter]
-    counts_up = step.opcode == "add" and state_number(body, step.operands[0]) == counter
-    if start is None or limit is None or not counts_up or splat_value(step.operands[1]) != 1:
+    start, step = _counter(loop, counter) or (0, 0)
+    return max(int(limit) - start, 0) if limit is not None and step == 1 else None
+
+
+def _counter(loop: Instruction, number: int) -> tuple[int, int] | None:
+    """The start and step of an integer in the state that goes up or down by a constant."""
+    body = loop.called[1]
+    x, start = body.results[number], splat_value(loop.operands[0].operands[number])
+    if x.opcode not in ("add", "subtract") or not x.dtype.is_integer or start is None:
         return None
-    return max(int(limit - start), 0)
+    step = splat_value(x.operands[1]) if state_number(body, x.operands[0]) == number else None
+    return (int(start), int(step) * (1 if x.opcode == "add" else -1)) if step else None
 
 
 def counters_of(loop: Instruction, trips: int) -> tuple[tuple[int, int, int], ...]:
-    """(number, start, step) of each 32-bit integer that goes up or down by a constant."""
-    body, counters = loop.called[1], []
-    for number, (first, x) in enumerate(zip(loop.operands[0].operands, body.results, strict=True)):
-        if x.opcode in ("add", "subtract") and x.shape == Shape(S32):
-            start, step = splat_value(first), splat_value(x.operands[1])
-            if state_number(body, x.operands[0]) == number and start is not None and step:
-                step *= 1 if x.opcode == "add" else -1
-                counters += [(number, start, step)] * (abs(start + trips * step) < S32.highest)
-    return tuple(counters)
+    """(number, start, step) of each 32-bit counter that does not overflow."""
+    numbers = (n for n, shape in enumerate(loop.shape.elements) if shape == Shape(S32))
+    counters = ((n, *line) for n in numbers if (line := _counter(loop, n)))
+    return tuple(x for x in counters if abs(x[1] + trips * x[2]) < S32.highest)
 
 
 def readers_of(computation: Computation) -> dict[int, list[Instruction]]:
@@ -68,10 +70,7 @@ def _as_line(loop: Instruction, x: Instruction) -> tuple[int, int] | None:
     if (constant := splat_value(x)) is not None:
         return int(constant), 0
     if (number := state_number(body, x)) is not None:
-        start, following = splat_value(loop.operands[0].operands[number]), body.results[number]
-        counts = following.opcode == "add" and following.operands[0] is x
-        step = splat_value(following.operands[1]) if counts else None
-        return None if start is None or step is None else (int(start), int(step))
+        return _counter(loop, number)
     if x.opcode in ("add", "subtract") and (constant := splat_value(x.operands[1])) is not None:
         line, sign = _as_line(loop, x.operands[0]), 1 if x.opcode == "add" else -1
         return line and (line[0] + sign * int(constant), line[1])

@@ -4,25 +4,11 @@ It comes after layouts, which the body's refs take from the kernel's operands an
 """
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 from jax_kiln.codegen.analysis.splats import splat_value
 from jax_kiln.codegen.families.shared import grid as family
-from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.codegen.loops.grids import lower_grid
-from jax_kiln.codegen.passes.expand.expand_ops import expand_ops
-from jax_kiln.codegen.passes.expand.expand_reducers import expand_reducers
-from jax_kiln.codegen.passes.fuse.fuse import fuse
-from jax_kiln.codegen.passes.fuse.remove_barriers import remove_barriers
-from jax_kiln.codegen.passes.loops.simplify_loops import simplify_loops
-from jax_kiln.codegen.passes.memory.alias_branches import alias_branches
-from jax_kiln.codegen.passes.memory.assign_layouts import assign_layouts
-from jax_kiln.codegen.passes.memory.insert_copies import insert_copies
-from jax_kiln.codegen.passes.memory.schedule import schedule
-from jax_kiln.codegen.passes.normalise.flatten_tuples import flatten_tuples
-from jax_kiln.codegen.passes.normalise.inline_calls import inline_calls
-from jax_kiln.codegen.passes.normalise.order_reductions import order_reductions
-from jax_kiln.codegen.passes.normalise.remove_empty_arrays import remove_empty_arrays
-from jax_kiln.codegen.passes.simplify.simplify import simplify
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.builder import Builder, copy_of, rewrite_all
 from jax_kiln.hlo.ir import Computation, Instruction, Module
@@ -32,6 +18,10 @@ from jax_kiln.hlo.ops.grids import grid_in, parameters_of
 from jax_kiln.hlo.ops.reduction import identity, monoid
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.support.errors import Unimplemented
+
+_Passes = Sequence[Callable[[Module], bool]]
+PassesFor = Callable[[Target], tuple[_Passes, _Passes]]
+"""Gives the pipeline's passes that a body needs: those before fusion, and the rest."""
 
 _STRUCTURE = "parameter constant tuple get-tuple-element opt-barrier while conditional".split()
 
@@ -58,31 +48,22 @@ def _by_dimensions(b: Builder, x: Instruction) -> Instruction | None:
     return total
 
 
-def _optimized(grid: Instruction, target: Target) -> Computation:
+def _optimized(grid: Instruction, target: Target, passes_for: PassesFor) -> Computation:
     body, parameters = Module(grid["name"], copy_of(grid.called[0])), parameters_of(grid)
     refs = [*grid.shape.leaves(), *(x.shape for x in grid.operands[grid["updated"] :])]
     body.parameter_layouts = {
         n: x.minor_to_major for n, x in enumerate(refs, len(parameters.ids)) if x.layout
     }
     target = dataclasses.replace(target, threads=1, launch_seconds=0)
-    inline_calls(body)
+    before_fusion, from_fusion = passes_for(target)
     rewrite_all(body, lambda _, x: x.operands[0] if x.opcode == "sharding" else None, ["sharding"])
-    expand_reducers(body, target)
-    order_reductions(body)
-    for run in (flatten_tuples, remove_empty_arrays, simplify):
+    for run in before_fusion:
         run(body)
-    expand_ops(body, target)
     if isinstance(target, TileTarget):
         rewrite_all(body, _by_dimensions, ["reduce"])
-    simplify_loops(body, target)
-    simplify(body)
     _check_ops(body, grid)
-    fuse(body, target)
-    remove_barriers(body)
-    alias_branches(body)
-    assign_layouts(body, target)
-    schedule(body)
-    insert_copies(body, KernelTable(target).may_share)
+    for run in from_fusion:
+        run(body)
     return body.entry
 
 
@@ -96,13 +77,13 @@ def _add_workspaces(fusion: Instruction, grid: Instruction, target: Target) -> N
         fusion.shape = fused.root.shape
 
 
-def optimize_grids(module: Module, target: Target) -> bool:
+def optimize_grids(module: Module, target: Target, passes_for: PassesFor) -> bool:
     found = [(x, grid) for x in module.host_instructions() if (grid := grid_in(x))]
     bodies: dict[object, Computation] = {}
     for fusion, grid in found:
         key = grid.called[0], grid.shape, *(x.shape for x in grid.operands)
         if key not in bodies:
-            bodies[key] = _optimized(grid, target)
+            bodies[key] = _optimized(grid, target, passes_for)
         grid.called = (bodies[key],)
         if isinstance(target, TileTarget):
             _add_workspaces(fusion, grid, target)

@@ -11,6 +11,7 @@ from jax_kiln.codegen.gpu.target import gpu_target
 from jax_kiln.codegen.passes.fuse.optimize_grids import optimize_grids
 from jax_kiln.codegen.passes.fuse.outline_grids import outline_grids
 from jax_kiln.codegen.passes.normalise.inline_calls import inline_calls
+from jax_kiln.codegen.pipeline import common_passes
 from jax_kiln.hlo.ops.grids import grid_in
 from tests.helpers import apply_pass, check_unchanged, module_of, opcodes
 
@@ -25,7 +26,9 @@ def reverse(x, out):
 def optimized_fusion(target):
     module = module_of(pl.pallas_call(reverse, X), X)
     inline_calls(module), outline_grids(module)
-    assert apply_pass(functools.partial(optimize_grids, target=target), module)
+    assert apply_pass(
+        functools.partial(optimize_grids, target=target, passes_for=common_passes), module
+    )
     return next(filter(grid_in, module.entry.instructions))
 
 
@@ -44,7 +47,7 @@ def test_argmax_in_a_kernel_may_take_any_order_and_finds_the_first_nan():
     call = pl.pallas_call(kernel, X[:, 0])
     np.testing.assert_array_equal(call(x), x.argmax(1))
     inline_calls(module := module_of(call, x)), outline_grids(module)
-    optimize_grids(module, cpu_target())
+    optimize_grids(module, cpu_target(), common_passes)
     assert [commutes(y.called[0]) for y in module.instructions() if y.opcode == "reduce"] == [True]
 
 
@@ -62,5 +65,5 @@ def test_refs_take_the_layouts_of_their_arrays():
 
 
 def test_other_programs_do_not_change():
-    run = functools.partial(optimize_grids, target=cpu_target())
+    run = functools.partial(optimize_grids, target=cpu_target(), passes_for=common_passes)
     check_unchanged(run, "x = f32[4] parameter(0)\nROOT y = f32[4] negate(x)")
