@@ -20,7 +20,7 @@ from jax_kiln.codegen.kernel.values import (
     Select,
     only,
 )
-from jax_kiln.codegen.loops.ir import Compute, LoopProgram, Matmul, walk
+from jax_kiln.codegen.loops.ir import LoopProgram, Matmul, nests_of, walk
 from jax_kiln.hlo.dtypes import F32, PRED, S32, S64
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div
@@ -65,9 +65,7 @@ class Sizes:
 def alignments(program: LoopProgram) -> dict[Value, int]:
     """For each value, the power of two up to which its divisibility can widen an access."""
     values, wanted = program.values(), collections.defaultdict[Value, int](lambda: 1)
-    stores = [
-        x for each in walk(program.body) if isinstance(each, Compute) for x in each.nest.stores
-    ]
+    stores = [x for nest in nests_of(program.body) for x in nest.stores]
     touching: list[Load | Store] = [*only(Load, values), *stores]
     accesses = [x for x in touching if x.buffer >= 0]
 

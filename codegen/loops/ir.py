@@ -6,7 +6,7 @@ in local buffers, which a back end keeps in registers where it can.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jax_kiln.codegen.kernel.ir import Buffer, Nest
@@ -209,6 +209,10 @@ def bodies_of(statement: Statement) -> list[list[Statement]]:
         case If(body=body, otherwise=otherwise):
             return [body, otherwise]
     return []
+
+
+def nests_of(body: Iterable[Statement]) -> list[Nest]:
+    return [each.nest for each in walk(list(body)) if isinstance(each, Compute)]
 
 
 def values_of(statement: Statement) -> list[Value]:

@@ -9,14 +9,18 @@ from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substit
 from jax_kiln.codegen.kernel.values import Axis, Load, only, reachable, terms
 from jax_kiln.codegen.loops.ir import (
     Compute,
+    For,
     If,
     Statement,
     While,
     bodies_of,
     values_of,
+    walk,
     with_bodies,
 )
 from jax_kiln.hlo.scalar import Index, Value
+
+_MOST_UNPOLLED_TRIPS = 1024
 
 
 class Touch(NamedTuple):
@@ -62,6 +66,16 @@ def with_nests(
         else:
             written.append(with_bodies(s, [with_nests(each, write) for each in bodies_of(s)]))
     return written
+
+
+def polling(s: Statement, is_wanted: bool = False) -> Statement:
+    """A loop looks at the cancel flag if it may run for long, or `is_wanted` to."""
+    if isinstance(s, For):
+        is_long = s.axis.extent > _MOST_UNPOLLED_TRIPS or any(
+            isinstance(x, For) for x in walk(s.body)
+        )
+        return dataclasses.replace(s, polls=is_long or is_wanted)
+    return dataclasses.replace(s, polls=True) if isinstance(s, While) else s
 
 
 def relocated(

@@ -1,6 +1,5 @@
 """Writes a grid's loops: its tasks, the programs that each takes in turn, and their nests."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from jax_kiln.codegen.families.shared.grid import tile_nests, vector_nests
@@ -8,23 +7,15 @@ from jax_kiln.codegen.families.shared.grid.schedule import Grid, GridSchedule
 from jax_kiln.codegen.kernel.blocks import flat_index
 from jax_kiln.codegen.kernel.values import varying
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import For, Statement, While, bodies_of, walk, with_bodies
+from jax_kiln.codegen.loops.ir import For, Statement, bodies_of, with_bodies
+from jax_kiln.codegen.schedule.statements import polling
 from jax_kiln.codegen.target import VectorTarget
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div
 
-_MOST_UNPOLLED_TRIPS = 1024
-
 
 def _polling(body: Sequence[Statement]) -> list[Statement]:
-    polling = []
-    for s in body:
-        s = with_bodies(s, [_polling(each) for each in bodies_of(s)])
-        if isinstance(s, For):
-            is_outer = any(isinstance(x, For) for x in walk(s.body))
-            s = dataclasses.replace(s, polls=is_outer or s.axis.extent > _MOST_UNPOLLED_TRIPS)
-        polling.append(dataclasses.replace(s, polls=True) if isinstance(s, While) else s)
-    return polling
+    return [polling(with_bodies(s, list(map(_polling, bodies_of(s))))) for s in body]
 
 
 def build(grid: Grid, schedule: GridSchedule, p: ProgramBuilder) -> None:

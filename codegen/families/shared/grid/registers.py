@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jax_kiln.codegen.kernel.ir import Buffer, Nest
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute_nest
 from jax_kiln.codegen.kernel.values import Fold, Reduce, mask_of, only, reachable, stride
-from jax_kiln.codegen.loops.ir import Compute, LoopProgram, tensor_size, walk
+from jax_kiln.codegen.loops.ir import Compute, LoopProgram, nests_of, tensor_size
 from jax_kiln.codegen.schedule.products import Product, find_product
 from jax_kiln.codegen.schedule.statements import Touch, loads, touches, whole_axes
 from jax_kiln.codegen.target import TileTarget
@@ -57,7 +57,7 @@ def _freedom(options: list[RegisterNest]) -> tuple[bool, bool, int]:
 class Registers:
     def __init__(self, program: LoopProgram, target: TileTarget) -> None:
         self.program, self.target = program, target
-        self.nests = [each.nest for each in walk(program.body) if isinstance(each, Compute)]
+        self.nests = nests_of(program.body)
         self.has_products = any(map(find_product, self.nests))
         self.tiles: list[RegisterNest | None] = [None] * len(self.nests)
         """For each nest, in the program's order. Without one, it has loops."""

@@ -1,11 +1,11 @@
 """Finds the axes along which a loop is many independent recurrences."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.values import Fold, Load, only, volume
-from jax_kiln.codegen.loops.ir import Compute, LoopProgram, Statement, walk
+from jax_kiln.codegen.loops.ir import Compute, LoopProgram, nests_of
 from jax_kiln.codegen.schedule.dependences import digit_stride
 from jax_kiln.hlo.scalar import Value
 
@@ -19,10 +19,6 @@ class ParallelAxis:
     """What it is in each nest, in the program's order."""
     strides: dict[int, int]
     """For each buffer that changes. It is 0 where all steps have the same."""
-
-
-def nests_of(body: Iterable[Statement]) -> list[Nest]:
-    return [each.nest for each in walk(list(body)) if isinstance(each, Compute)]
 
 
 def accesses(nest: Nest) -> Iterator[tuple[int, Value]]:

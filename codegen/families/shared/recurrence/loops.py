@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jax_kiln.codegen.cost.vectors import VectorCosts
 from jax_kiln.codegen.families.cpu import vector_loops
 from jax_kiln.codegen.families.gpu import thread_tiles
-from jax_kiln.codegen.families.shared.recurrence.batches import accesses, nests_of
+from jax_kiln.codegen.families.shared.recurrence.batches import accesses
 from jax_kiln.codegen.families.shared.recurrence.schedule import (
     MOST_UNROLLED,
     Recurrence,
@@ -25,14 +25,14 @@ from jax_kiln.codegen.loops.builder import ProgramBuilder
 from jax_kiln.codegen.loops.ir import (
     Block,
     Compute,
-    For,
     If,
     Statement,
     While,
     bodies_of,
-    walk,
+    nests_of,
     with_bodies,
 )
+from jax_kiln.codegen.schedule.statements import polling
 from jax_kiln.codegen.target import VectorTarget
 from jax_kiln.hlo.ops.movement import unflatten_index
 from jax_kiln.hlo.scalar import Index, Value
@@ -42,7 +42,6 @@ _MOST_SCALARS = 400  # Values, for a nest that would otherwise use vectors.
 _MOST_GROWTH = 5  # Scalars for each instruction of the rolled nest.
 _MOST_VECTORS = 500  # Values in all, for a batch.
 _LONGEST_SCALAR_RUN = 36
-_MOST_UNPOLLED_TRIPS = 1024
 
 
 def _vector_axes(costs: VectorCosts) -> list[Value]:
@@ -210,10 +209,8 @@ class _Loops:
                     s = dataclasses.replace(
                         s, condition=substitute([s.condition], {}, rule=self._moved)[0]
                     )
-                if isinstance(s, (While, For)) and isinstance(self.r.target, VectorTarget):
-                    inner = [x for x in walk(s.body) if isinstance(x, For)]
-                    is_long = isinstance(s, While) or s.axis.extent > _MOST_UNPOLLED_TRIPS
-                    s = dataclasses.replace(s, polls=is_long or is_outermost or bool(inner))
+                if isinstance(self.r.target, VectorTarget):
+                    s = polling(s, is_wanted=is_outermost)
                 self.p.add(s)
         return written
 

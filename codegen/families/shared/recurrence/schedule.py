@@ -9,7 +9,6 @@ from jax_kiln.codegen.families.shared.recurrence.batches import (
     ParallelAxis,
     accesses,
     find_batches,
-    nests_of,
 )
 from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.regions import is_arithmetic
@@ -26,7 +25,15 @@ from jax_kiln.codegen.kernel.values import (
     reachable,
     stride,
 )
-from jax_kiln.codegen.loops.ir import Compute, For, LoopProgram, Statement, While, bodies_of
+from jax_kiln.codegen.loops.ir import (
+    Compute,
+    For,
+    LoopProgram,
+    Statement,
+    While,
+    bodies_of,
+    nests_of,
+)
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import power_of_two_below

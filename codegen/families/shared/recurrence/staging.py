@@ -4,12 +4,11 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_kiln.codegen.families.shared.recurrence.batches import nests_of
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.codegen.kernel.values import Load, mask_of, only, reachable, stride, terms, varying
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import LoopProgram
+from jax_kiln.codegen.loops.ir import LoopProgram, nests_of
 from jax_kiln.hlo.scalar import Index, Value
 
 
