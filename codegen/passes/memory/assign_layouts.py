@@ -5,7 +5,6 @@ transfers and updates in place require one.
 """
 
 import collections
-import math
 from collections.abc import Container, Sequence
 
 from jax_kiln.codegen.analysis import dataflow
@@ -27,8 +26,6 @@ from jax_kiln.hlo.shape import Dims, Shape
 from jax_kiln.support.errors import InvalidArgument
 
 _CAUSE = "it is needed in another layout"
-_CACHE_WAYS, _CACHE_WAY_BYTES = 8, 4096
-_SHORTEST_VECTOR = 4
 
 
 def with_minor(shape: Shape, order: list[int]) -> Shape:
@@ -73,27 +70,6 @@ def _packed_images(x: Instruction, target: Target) -> list[Instruction]:
     return [x.operands[y["number"]] for y in images if y.opcode == "parameter"]
 
 
-def _thrashes(shape: Shape) -> bool:
-    """Whether rows that fill a short vector are spread over planes that share a cache's sets."""
-    if not shape.layout or shape.dims[-1] != _SHORTEST_VECTOR:
-        return False
-    minor = shape.minor_to_major[0]
-    is_in_step = shape.dims[minor] * shape.dtype.itemsize % _CACHE_WAY_BYTES == 0
-    return is_in_step and math.prod(shape.dims[minor + 1 :]) > _CACHE_WAYS
-
-
-def _better_in_rows(computation: Computation, target: Target) -> dict[Output, Shape]:
-    """Small matrices whose planes would thrash, if short vectors keep up with all the work."""
-    fusions = [x for x in computation.instructions if x.opcode == "fusion"]
-    arrays = [array for x in fusions for array in made_by(x)]
-    if not any(_thrashes(_preferred(array.shape, target)) for array in arrays):
-        return {}
-    members = (each for x in fusions for each in x.called[0].instructions)
-    if any(x.opcode == "reduce" or OPS[x.opcode].work(x) > _SHORTEST_VECTOR for x in members):
-        return {}
-    return {x: x.shape.without_layout() for x in arrays if x.shape.dims[-1:] == (_SHORTEST_VECTOR,)}
-
-
 def _stepped_dimensions(loop: Instruction) -> dict[int, set[int]]:
     """For each part of the state, the dimensions along which the body takes or puts thin slices."""
     body, stepped = loop.called[1], collections.defaultdict[int, set[int]](set)
@@ -136,8 +112,7 @@ class _Assigner:
         self.target = target
 
     def _preferences(self, computation: Computation, results: list[Shape]) -> dict[Output, Shape]:
-        preferred = _better_in_rows(computation, self.target)
-        preferred |= zip(map(array_of, computation.results), results, strict=True)
+        preferred = dict(zip(map(array_of, computation.results), results, strict=True))
         for each in reversed(computation.instructions):
             inputs = inputs_of(each)
             if _scatters_rows(each) and self.target.shortest_row:

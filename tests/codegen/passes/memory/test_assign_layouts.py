@@ -17,17 +17,12 @@ def test_arrays_with_long_rows_stay_row_major():
     assert str(loop.shape) == "(s32[], f32[64,8], f32[64,8])"
 
 
-@pytest.mark.parametrize(
-    "batch, step, has_planes",
-    [(4096, jnp.abs, False), (4000, jnp.abs, True), (4096, jnp.exp, True)],
-)
-def test_small_matrices_stay_in_rows_if_planes_would_thrash_and_work_is_light(
-    batch, step, has_planes
-):
+@pytest.mark.parametrize("batch", [4000, 4096])
+def test_small_matrices_between_kernels_are_stored_in_planes(batch):
     matrices = jax.ShapeDtypeStruct((batch, 4, 4), "float32")
-    module = helpers.module_of(lambda x: (y := step(x @ x)) @ y @ y, matrices)
+    module = helpers.module_of(lambda x: (y := abs(x @ x)) @ y @ y, matrices)
     helpers.optimized(module, cpu_target("avx2"))
-    assert any(x.shape.layout for x in module.entry.instructions) == has_planes
+    assert any(x.shape.layout for x in module.entry.instructions)
 
 
 def test_a_kernel_writes_the_layout_that_is_asked_for_without_a_copy():
