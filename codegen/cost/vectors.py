@@ -61,8 +61,9 @@ def is_contiguous(store: Store, axis: Value) -> bool:
 class VectorCosts:
     """An axis of None stands for scalar code."""
 
-    def __init__(self, nest: Nest, target: VectorTarget) -> None:
-        self.nest, self.regions = nest, nest.regions
+    def __init__(self, nest: Nest, target: VectorTarget, whole: Value | None = None) -> None:
+        """One vector holds all of the axis `whole`, whatever its length."""
+        self.nest, self.regions, self.whole = nest, nest.regions, whole
         typed = (x for x in nest.values if x.free and x.dtype not in (INDEX, PRED, TUPLE))
         sizes = sorted(x.dtype.itemsize for x in typed) or [4]
         # A few wide values, such as the 64-bit counter of a random stream, may take two vectors.
@@ -72,6 +73,8 @@ class VectorCosts:
 
     def width(self, axis: Value | None) -> int:
         """The lanes of one machine vector along `axis`."""
+        if axis and axis is self.whole:
+            return axis.extent
         if axis and self.nest.serial and axis.extent < 2 * self.lanes:
             # A load would stall on the store that it overlaps, so the vectors must fit exactly.
             if axis.extent < self.lanes and not self.regions.of_fold and not self.scans:
@@ -92,7 +95,8 @@ class VectorCosts:
         if axis is None or not (offset.free | around) & axis.free:
             return trips * parts
         step, width = stride(offset, axis), self.width(axis)
-        return trips / width * parts * access_cost(1 if step == parts else step, width)
+        pieces = width.bit_count() if axis is self.whole else 1
+        return trips / width * parts * pieces * access_cost(1 if step == parts else step, width)
 
     def _region(self, fold: Reduce | None, axis: Value | None) -> float:
         """Of the grid's body, or of a reduction's loop, which nothing that it varies can leave."""

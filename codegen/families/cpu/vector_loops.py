@@ -35,7 +35,7 @@ from jax_kiln.codegen.loops.partial_sums import is_float_sum
 from jax_kiln.codegen.schedule.tasks import tasks_for
 from jax_kiln.codegen.target import CYCLES_PER_SECOND, Target, VectorTarget
 from jax_kiln.hlo.scalar import Index, Value
-from jax_kiln.support.integers import ceil_div, power_of_two_below
+from jax_kiln.support.integers import ceil_div, power_of_two_below, round_up
 from jax_kiln.support.records import record
 
 _USUAL_THREADS = 4  # The real number must not choose vectors, which could change a sum's order.
@@ -71,8 +71,8 @@ class VectorSchedule:
 class Loops(VectorCosts):
     """A nest, and the choices that follow from the axis of its vectors."""
 
-    def __init__(self, nest: Nest, target: VectorTarget) -> None:
-        super().__init__(nest, target)
+    def __init__(self, nest: Nest, target: VectorTarget, whole: Value | None = None) -> None:
+        super().__init__(nest, target, whole)
         self.target = target
         self.cost = functools.cache(self.instructions)
         self.stages = functools.cache(self._stages)
@@ -336,10 +336,32 @@ def _without_short_axes(loops: Loops) -> Loops:
     return _try_unroll(loops, long) if is_wanted else loops
 
 
+def _with_whole_rows(nest: Nest, target: VectorTarget) -> Loops | None:
+    """Each short row of the result is one vector, and the other short axes are written out."""
+    long = [axis for axis in nest.regions.axes if axis.extent > _LONGEST_SHORT_ROW]
+    rows = (x for x in nest.grid if all(stride(each.offset, x) == 1 for each in nest.stores))
+    if not (row := next(rows, None)) or row in long or row.extent < 3 or set(long) - set(nest.grid):
+        return None
+    if unrolled_size(nest, [*long, row]) > _MOST_UNROLLED:
+        return None
+    return Loops(unroll(nest, [*long, row])[0], target, row)
+
+
 def match(nest: Nest, target: Target) -> Loops | None:
+    """Whole rows suit a batch of tiny products, and rows that two vectors would overlap in."""
     if not isinstance(target, VectorTarget):
         return None
-    return _without_short_axes(Loops(as_runs(nest), target))
+    usual = _without_short_axes(loops := Loops(as_runs(nest), target))
+    if loops.scans or nest.serial or nest.regions.trips(-1) < _FEWEST_UNROLLED_POINTS:
+        return usual
+    axis = min((*reversed(usual.nest.grid), None), key=usual.cost)
+    is_short = axis and axis.extent <= _LONGEST_SHORT_ROW
+    overlap = round_up(axis.extent, usual.width(axis)) / axis.extent if axis and is_short else 1
+    if (overlap > 1 or loops.regions.of_fold) and (rows := _with_whole_rows(loops.nest, target)):
+        best = min((*rows.nest.grid, None), key=rows.cost)
+        if (best or overlap > 1) and rows.cost(best) < overlap * usual.cost(axis):
+            return rows
+    return usual
 
 
 def schedules(loops: Loops) -> Iterator[VectorSchedule]:

@@ -52,7 +52,18 @@ def _for_fusion(fusion: Instruction, shape: Shape, target: Target) -> Shape:
         others = [dim for dim in reversed(range(shape.rank)) if dim != root["dimension"]]
         if shape.size >= target.shortest_row * shape.dims[root["dimension"]]:
             return with_minor(shape, others)
+    if _multiplies_rows(fusion, shape):
+        return shape.without_layout()
     return _preferred(shape, target)
+
+
+def _multiplies_rows(fusion: Instruction, shape: Shape) -> bool:
+    """Whether it multiplies a batch of matrices that are row-major. Its vectors are then rows."""
+    batch, members = shape.dims[:-2], fusion.called[0].instructions
+    if not batch or min(shape.dims[-2:]) < 3:
+        return False
+    layouts = {x.shape.layout for x in fusion.operands if x.dims[:-2] == batch}
+    return layouts == {None} and any(x.opcode == "dot" and x.dims[:-2] == batch for x in members)
 
 
 def _scatters_rows(x: Instruction) -> bool:

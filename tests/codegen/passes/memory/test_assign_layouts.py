@@ -17,12 +17,12 @@ def test_arrays_with_long_rows_stay_row_major():
     assert str(loop.shape) == "(s32[], f32[64,8], f32[64,8])"
 
 
-@pytest.mark.parametrize("batch", [4000, 4096])
-def test_small_matrices_between_kernels_are_stored_in_planes(batch):
-    matrices = jax.ShapeDtypeStruct((batch, 4, 4), "float32")
-    module = helpers.module_of(lambda x: (y := abs(x @ x)) @ y @ y, matrices)
+@pytest.mark.parametrize("side, has_planes", [(2, True), (5, False)])
+def test_products_of_tiny_matrices_are_stored_in_planes_unless_rows_fill_vectors(side, has_planes):
+    matrices = jax.ShapeDtypeStruct((4096, side, side), "float32")
+    module = helpers.module_of(lambda x: jax.lax.optimization_barrier(x @ x) @ x, matrices)
     helpers.optimized(module, cpu_target("avx2"))
-    assert any(x.shape.layout for x in module.entry.instructions)
+    assert any(x.shape.layout for x in module.entry.instructions) == has_planes
 
 
 def test_a_kernel_writes_the_layout_that_is_asked_for_without_a_copy():
