@@ -116,6 +116,8 @@ class VectorTarget(Target):
     """Of the last level, as far as it is much faster than memory."""
     table_bytes: int = 0
     """Up to this size, permuting registers looks up a table sooner than a gather does."""
+    has_mask_registers: bool = False
+    """Whether storing some lanes of a vector is as quick as storing all."""
 
     def packings(self) -> Collection[str]:
         """Of `STEPS_IN_A_LANE`, those that one instruction multiplies and adds."""

@@ -129,7 +129,7 @@ class VectorCosts:
 
         None unless that is cheaper than vectors across the rows, along `axis` of the grid.
         """
-        if axis is None or axis not in self.nest.grid:
+        if axis is None or axis not in self.nest.grid or self.width(axis).bit_count() > 1:
             return None
         if self.scans or self.nest.serial or self._nested(fold):
             return None

@@ -56,12 +56,11 @@ def _before_wrapping(index: Value) -> Value | None:
 class ExpressionEmitter:
     """An index becomes `Lanes`, a fold a list of registers, and any other value a `Register`."""
 
-    def __init__(self, f: Function, index_type: str, sizes: Mapping[int, int]) -> None:
+    def __init__(self, memory: Memory, sizes: Mapping[int, int]) -> None:
         """`sizes` are the buffers', in elements."""
-        self.f, self.sizes = f, sizes
+        self.f, self.memory, self.sizes = memory.f, memory, sizes
         self.tables: dict[int, DType] = {}
         """The buffers that are small enough to look up in registers, with their types."""
-        self.memory = Memory(f, index_type)
         self.buffers: dict[int, str] = {}
 
     def buffer(self, number: int) -> str:
@@ -152,7 +151,7 @@ class ExpressionEmitter:
 
         def write(g: Function) -> None:
             steps = ValueBuilder().combiner([F32], lambda x: [function(x[0].to(F64)).to(F32)])
-            (result,) = ExpressionEmitter(g, "i32", {}).combine(steps, ["%x"], width)
+            (result,) = ExpressionEmitter(Memory(g), {}).combine(steps, ["%x"], width)
             g.do(f"ret {type_name} {result}")
 
         name = f"wide_{call.function}_x{width}"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_kiln.codegen.cpu.expressions import ExpressionEmitter
+from jax_kiln.codegen.cpu.memory import Memory
 from jax_kiln.codegen.kernel.builder import ValueBuilder
 from jax_kiln.codegen.kernel.ir import Buffer
 from jax_kiln.codegen.kernel.values import Combiner
@@ -86,7 +87,7 @@ class _Stage:
         self._store(z, self._at(self.target, p, self.gap), self.width)
 
     def _compute(self, step: Combiner, args: Sequence[str]) -> list[str]:
-        return ExpressionEmitter(self.f, "i32", {}).combine(step, args, self.lanes)
+        return ExpressionEmitter(Memory(self.f), {}).combine(step, args, self.lanes)
 
     def _unrolled(self) -> None:
         args = [part for q in range(self.radix) for part in self._point(q)]

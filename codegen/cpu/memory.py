@@ -64,8 +64,10 @@ def _spans_few(index: Lanes, itemsize: int) -> bool:
 
 
 class Memory:
-    def __init__(self, f: Function, index_type: str) -> None:
-        self.f = f
+    def __init__(
+        self, f: Function, index_type: str = "i32", has_mask_registers: bool = False
+    ) -> None:
+        self.f, self._has_mask_registers = f, has_mask_registers
         self.index_type = index_type
         """For indices held in vectors. Scalar ones are always i64."""
 
@@ -232,7 +234,9 @@ class Memory:
         if dtype is PRED:
             names = [f.emit(f"zext {masks} {name} to {type_name}") for name in names]
         start = f.advance(buffer, scalar, index.base)
-        if width > 1 and index.stride == len(names) and not index.offsets and not mask:
+        # Blending in the old lanes would stall on the store that it overlaps.
+        is_masked = mask or (fresh and self._has_mask_registers and len(names) == 1)
+        if width > 1 and index.stride == len(names) and not index.offsets and not is_masked:
             self._store_contiguous(start, scalar, align, names, width, fresh)
             return
         conditions = [each for each in (mask and mask.name, fresh and fresh.lanes) if each]

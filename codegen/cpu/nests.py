@@ -13,13 +13,13 @@ from jax_kiln.codegen.cost.vectors import tile_side
 from jax_kiln.codegen.cpu import prefetching
 from jax_kiln.codegen.cpu.expressions import ExpressionEmitter
 from jax_kiln.codegen.cpu.horizontal import merge_lanes
-from jax_kiln.codegen.cpu.memory import Fresh, Lanes, Register
+from jax_kiln.codegen.cpu.memory import Fresh, Lanes, Memory, Register
 from jax_kiln.codegen.kernel.branches import Branch, branches_of, in_range_under
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.regions import Region
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute
 from jax_kiln.codegen.kernel.values import Dot, Load, Reduce, Scan, in_order, mask_of, only, stride
-from jax_kiln.codegen.llvm.writer import Function, Loop, Scope, scalar_type, vector
+from jax_kiln.codegen.llvm.writer import Loop, Scope, scalar_type, vector
 from jax_kiln.codegen.loops.ir import Block, Tiling
 from jax_kiln.codegen.loops.partial_sums import Level, is_float_sum, levels_of
 from jax_kiln.hlo.dtypes import INDEX, DType
@@ -62,8 +62,8 @@ def _row_constants(folds: Sequence[Reduce], region: Region, axis: Value) -> list
 
 
 class NestEmitter(ExpressionEmitter):
-    def __init__(self, f: Function, index_type: str, sizes: Mapping[int, int]) -> None:
-        super().__init__(f, index_type, sizes)
+    def __init__(self, memory: Memory, sizes: Mapping[int, int]) -> None:
+        super().__init__(memory, sizes)
         self._tiled_loads: dict[Value, Value] = {}
         self._staged: dict[Value, Value] = {}
         self._branches: dict[Value, Branch] = {}
@@ -187,6 +187,8 @@ class NestEmitter(ExpressionEmitter):
 
     def _stores(self, stores: Sequence[Store], is_repeatable: bool) -> None:
         f = self.f
+        for fold in self._regions.main.folds if self._staged else ():
+            self.value(fold)  # First, so that the rows that it stages are there to be loaded.
         for store in stores:
             for value in store.inputs():
                 self.value(value)

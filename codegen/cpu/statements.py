@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jax_kiln.codegen.cpu.fourier import emit_transform
 from jax_kiln.codegen.cpu.matmul import emit_matmul
-from jax_kiln.codegen.cpu.memory import Lanes
+from jax_kiln.codegen.cpu.memory import Lanes, Memory
 from jax_kiln.codegen.cpu.nests import NestEmitter
 from jax_kiln.codegen.cpu.sort import emit_sort
 from jax_kiln.codegen.host.buffers import padded
@@ -52,7 +52,7 @@ class _Translator:
             n: program.buffer(n).size for n in range(-len(program.locals), len(program.buffers))
         }
         index_type = "i64" if needs_wide_indices(program.values()) else "i32"
-        self.e = NestEmitter(self.f, index_type, sizes)
+        self.e = NestEmitter(Memory(self.f, index_type, target.has_mask_registers), sizes)
         # A local was probably just written piece by piece, and loading it whole would stall.
         for number, buffer in enumerate(program.buffers):
             if buffer.dtype.itemsize >= 4 and buffer.nbytes <= target.table_bytes:

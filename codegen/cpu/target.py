@@ -141,5 +141,6 @@ def cpu_target(name: str = "native") -> CpuTarget:
         registers=32 if is_arm or lanes == 16 else 16,
         l1_bytes=l1_bytes,
         shared_cache_bytes=min(l3_bytes, _LARGEST_FAST_CACHE),
+        has_mask_registers=lanes == 16,
         table_bytes=256 if lanes == 16 else 0,
     )

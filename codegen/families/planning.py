@@ -64,6 +64,7 @@ FAMILIES: list[tuple[str, type[Target], type[Value]]] = [
     ("gpu.odd_rows", TileTarget, Value),
     ("cpu.owned_runs", VectorTarget, Within),
     ("cpu.owned_rows", VectorTarget, Load),
+    ("cpu.row_blocks", VectorTarget, Fold),
     ("cpu.short_rows", VectorTarget, Value),
     ("cpu.vector_loops", VectorTarget, Value),
     ("gpu.thread_tiles", TileTarget, Value),

@@ -202,11 +202,12 @@ class Loops(VectorCosts):
             work += count * volume(loops) / (self.width(axis) if axis in loops else 1)
         return work
 
-    def staged(self, schedule: VectorSchedule) -> list[tuple[Value, Value]]:
+    def staged(self, axis: Value | None = None, width: int = 1) -> list[tuple[Value, Value]]:
+        """Costly values that several passes over a row need, each with that row's axis."""
         regions, staged = self.regions, {}
         for fold, region in regions.of_fold.items():
             row = fold.axes[-1]
-            rows = schedule.width if schedule.axis and fold.free & schedule.axis.free else 1
+            rows = width if axis and fold.free & axis.free else 1
             if len(fold.axes) > 1 or row.extent * rows > _LONGEST_STAGED_ROW:
                 continue
             later = [each for other, each in regions.of_fold.items() if other.number > fold.number]
@@ -336,15 +337,18 @@ def _without_short_axes(loops: Loops) -> Loops:
     return _try_unroll(loops, long) if is_wanted else loops
 
 
-def _with_whole_rows(nest: Nest, target: VectorTarget) -> Loops | None:
+def _with_whole_rows(loops: Loops) -> Loops | None:
     """Each short row of the result is one vector, and the other short axes are written out."""
-    long = [axis for axis in nest.regions.axes if axis.extent > _LONGEST_SHORT_ROW]
+    nest, longest = loops.nest, max(loops.lanes - 1, _LONGEST_SHORT_ROW)
     rows = (x for x in nest.grid if all(stride(each.offset, x) == 1 for each in nest.stores))
-    if not (row := next(rows, None)) or row in long or row.extent < 3 or set(long) - set(nest.grid):
+    if not (row := next(rows, None)) or not 3 <= row.extent <= longest:
         return None
-    if unrolled_size(nest, [*long, row]) > _MOST_UNROLLED:
+    kept = [axis for axis in nest.regions.axes if axis.extent > _LONGEST_SHORT_ROW or axis is row]
+    if any(row in fold.axes for fold in nest.regions.of_fold):
         return None
-    return Loops(unroll(nest, [*long, row])[0], target, row)
+    if unrolled_size(nest, kept) > _MOST_UNROLLED:
+        return None
+    return Loops(unroll(nest, kept)[0], loops.target, row)
 
 
 def match(nest: Nest, target: Target) -> Loops | None:
@@ -355,11 +359,12 @@ def match(nest: Nest, target: Target) -> Loops | None:
     if loops.scans or nest.serial or nest.regions.trips(-1) < _FEWEST_UNROLLED_POINTS:
         return usual
     axis = min((*reversed(usual.nest.grid), None), key=usual.cost)
-    is_short = axis and axis.extent <= _LONGEST_SHORT_ROW
+    is_short = axis and axis.extent < max(usual.lanes, _LONGEST_SHORT_ROW + 1)
     overlap = round_up(axis.extent, usual.width(axis)) / axis.extent if axis and is_short else 1
-    if (overlap > 1 or loops.regions.of_fold) and (rows := _with_whole_rows(loops.nest, target)):
+    if (overlap > 1 or loops.regions.of_fold) and (rows := _with_whole_rows(loops)):
         best = min((*rows.nest.grid, None), key=rows.cost)
-        if (best or overlap > 1) and rows.cost(best) < overlap * usual.cost(axis):
+        may_be_scalar = axis and overlap > 1 and axis.extent <= _LONGEST_SHORT_ROW
+        if (best or may_be_scalar) and rows.cost(best) < overlap * usual.cost(axis):
             return rows
     return usual
 
@@ -388,7 +393,7 @@ def build(loops: Loops, schedule: VectorSchedule, p: ProgramBuilder) -> None:
         (Block(axis, schedule.width),) if axis else (),
         tuple(loops.shares(order, schedule)),
         tuple(loops.fold_blocks()),
-        () if by_lane else tuple(loops.staged(schedule)),
+        () if by_lane else tuple(loops.staged(axis, schedule.width)),
         tuple(transposed),
         by_lane,
         loops.stages(axis) if schedule.width * 8 <= (axis.extent if axis else 0) else (),

@@ -15,6 +15,7 @@ CASES = {
     "by a transpose": (lambda x, y: x @ y.mT, 5, "f4"),
     "doubles": (lambda x, y: x.mT @ y - x, 6, "f8"),
     "integers": (lambda x, y: jnp.maximum(x @ y, 0), 7, "i4"),
+    "rows of ten": (lambda x, y: x @ y, 10, "f4"),
     "a tropical product": (lambda x, y: (x[..., None] + y[:, None]).min(2), 5, "f4"),
 }
 
