@@ -185,11 +185,13 @@ class Memory:
         return result
 
     def _lane_places(self, start: str, scalar: str, stride: int, width: int) -> Iterator[str]:
-        """Each is a step from the one before, so that a template needs only one size for all."""
-        step = self.f.size(stride)
-        yield start
-        for _ in range(width - 1):
-            yield (start := self.f.advance(start, scalar, step))
+        """All follow from one size, so that other strides share the template."""
+        f, step = self.f, self.f.size(stride)
+        twice, thrice, far = (f.pure(f"mul i64 {step}, {n}") for n in (2, 3, 4))
+        near = "0", step, twice, thrice
+        for lane in range(width):
+            start = f.advance(start, scalar, far) if lane and not lane % len(near) else start
+            yield f.advance(start, scalar, near[lane % len(near)])
 
     def _copy_lanes(
         self, scalar: str, count: int, source: tuple[str, int], target: tuple[str, int]

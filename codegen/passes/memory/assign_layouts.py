@@ -45,25 +45,26 @@ def _preferred(shape: Shape, target: Target, stepped: Container[int] = ()) -> Sh
     return with_minor(shape, long[-1:])
 
 
-def _for_fusion(fusion: Instruction, shape: Shape, target: Target) -> Shape:
+def _for_fusion(fusion: Instruction, shape: Shape, target: Target, multiplied: set[Dims]) -> Shape:
     root = fusion.called[0].root
     if root.opcode == "fft-stage" and target.shortest_row:
         # Vectors then run across independent transforms, where every stage is contiguous.
         others = [dim for dim in reversed(range(shape.rank)) if dim != root["dimension"]]
         if shape.size >= target.shortest_row * shape.dims[root["dimension"]]:
             return with_minor(shape, others)
-    if _multiplies_rows(fusion, shape):
+    if shape.dims[-2:] in multiplied and _is_made_from_rows(fusion, shape):
         return shape.without_layout()
     return _preferred(shape, target)
 
 
-def _multiplies_rows(fusion: Instruction, shape: Shape) -> bool:
-    """Whether it multiplies a batch of matrices that are row-major. Its vectors are then rows."""
-    batch, members = shape.dims[:-2], fusion.called[0].instructions
-    if not batch or min(shape.dims[-2:]) < 3:
-        return False
-    layouts = {x.shape.layout for x in fusion.operands if x.dims[:-2] == batch}
-    return layouts == {None} and any(x.opcode == "dot" and x.dims[:-2] == batch for x in members)
+def _multiplied_matrices(module: Module) -> set[Dims]:
+    """The sizes of those that are multiplied in batches, and whose rows can be vectors."""
+    sizes = (x.dims[-2:] for x in module.instructions() if x.opcode == "dot" and x.shape.rank > 2)
+    return {each for each in sizes if min(each) > 2}
+
+
+def _is_made_from_rows(fusion: Instruction, shape: Shape) -> bool:
+    return {x.shape.layout for x in fusion.operands if x.shape.rank == shape.rank} == {None}
 
 
 def _scatters_rows(x: Instruction) -> bool:
@@ -119,8 +120,8 @@ def required_inputs(x: Instruction, target: Target) -> dict[int, Shape]:
 
 
 class _Assigner:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, module: Module, target: Target) -> None:
+        self.target, self.multiplied = target, _multiplied_matrices(module)
 
     def _preferences(self, computation: Computation, results: list[Shape]) -> dict[Output, Shape]:
         preferred = dict(zip(map(array_of, computation.results), results, strict=True))
@@ -175,7 +176,8 @@ class _Assigner:
             x.shape = x.shape.with_leaves(
                 x.operands[array.leaf].shape
                 if array.leaf in overwritten
-                else preferred.get(array) or _for_fusion(x, array.shape, self.target)
+                else preferred.get(array)
+                or _for_fusion(x, array.shape, self.target, self.multiplied)
                 for array in made_by(x)
             )
             (fused,) = x.called
@@ -223,7 +225,7 @@ def assign_layouts(module: Module, target: Target) -> bool:
     parameters, results = signature(module)
     for parameter, shape in zip(module.entry.parameters, parameters, strict=True):
         parameter.shape = shape
-    _Assigner(target).assign(module.entry, results)
+    _Assigner(module, target).assign(module.entry, results)
     rewrite_all(
         module,
         lambda _, x: x.operands[0] if x.opcode == "layout-constraint" else None,
