@@ -108,14 +108,14 @@ except KeyboardInterrupt:
 
 def test_ctrl_c_stops_a_long_compile():
     code = """
-from jax_kiln.codegen.cpu import backend
-emitted, emit = [], backend.translate
+from jax_kiln.codegen.cpu import kernel_jobs
+emitted, emit = [], kernel_jobs.translate
 def emit_and_interrupt(*args):
     emitted.append(args)
     if len(emitted) == 3:
         signal.raise_signal(signal.SIGINT)
     return emit(*args)
-backend.translate = emit_and_interrupt
+kernel_jobs.translate = emit_and_interrupt
 try:
     sums = jax.jit(lambda x: [x[:n].sum() for n in range(2, 100)])
     sums.lower(jax.ShapeDtypeStruct([100], "f")).compile()
@@ -145,9 +145,9 @@ except KeyboardInterrupt:
 def test_a_handler_that_exits_during_a_compile_ends_the_process_with_its_status():
     code = """
 import sys
-from jax_kiln.codegen.cpu import backend
-emit = backend.translate
-backend.translate = lambda *args: signal.raise_signal(signal.SIGTERM) or emit(*args)
+from jax_kiln.codegen.cpu import kernel_jobs
+emit = kernel_jobs.translate
+kernel_jobs.translate = lambda *args: signal.raise_signal(signal.SIGTERM) or emit(*args)
 signal.signal(signal.SIGTERM, lambda *args: sys.exit(7))
 carries_on()
 """
