@@ -13,6 +13,7 @@ from jax_kiln.codegen.kernel.values import (
     only,
     reachable,
     stride,
+    terms,
     volume,
 )
 from jax_kiln.codegen.target import VectorTarget
@@ -22,6 +23,7 @@ from jax_kiln.support.integers import ceil_div, power_of_two_below
 
 CACHE_LINE = 64
 WIDEST_SHUFFLED_STRIDE = 7
+FEWEST_LOOKED_UP = 4  # Lanes.
 _LIBRARY_CALL = 60  # Instructions, for each lane.
 _ROW_OVERHEAD = 4  # Instructions for each total of a row, when a block of rows ends together.
 _FEWEST_ROWS = 64  # Fewer do not pay for the longer code.
@@ -69,6 +71,7 @@ class VectorCosts:
         # A few wide values, such as the 64-bit counter of a random stream, may take two vectors.
         self.lanes = min(target.lanes * 4 // max(sizes[len(sizes) * 3 // 4], sizes[-1] // 2), 32)
         self.scans = only(Scan, self.regions.main.values)
+        self._table_bytes = target.table_bytes
         self._own_axes: dict[Value, tuple[float, Value | None]] = {}
 
     def width(self, axis: Value | None) -> int:
@@ -98,6 +101,15 @@ class VectorCosts:
         pieces = width.bit_count() if axis is self.whole else 1
         return trips / width * parts * pieces * access_cost(1 if step == parts else step, width)
 
+    def _table_registers(self, load: Load, axis: Value) -> int:
+        """How many hold all that a gather along `axis` can reach. 0 if too many would."""
+        if load.mask or load.buffer < 0 or stride(load.offset, axis) is not None:
+            return 0
+        varying = ((x, n) for x, n in terms(load.offset)[0].items() if x.free & axis.free)
+        nbytes = (1 + sum(abs(n) * x.high for x, n in varying)) * load.dtype.itemsize
+        fits = load.dtype.itemsize >= 4 and nbytes <= self._table_bytes
+        return ceil_div(nbytes, CACHE_LINE) if fits and self.width(axis) >= FEWEST_LOOKED_UP else 0
+
     def _region(self, fold: Reduce | None, axis: Value | None) -> float:
         """Of the grid's body, or of a reduction's loop, which nothing that it varies can leave."""
         bit, width = axis.free if axis else 0, self.width(axis)
@@ -113,6 +125,8 @@ class VectorCosts:
         for load in region.loads:
             if axis and tile_axis and transposable(load, tile_axis, axis):
                 cost += 6 * self.regions.trips(load.free) / width
+            elif axis and (registers := self._table_registers(load, axis)):
+                cost += 2 * registers * self.regions.trips(load.free | around(load.free)) / width
             else:
                 cost += self._access(load.offset, axis, around=around(load.free))
         return cost

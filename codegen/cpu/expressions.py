@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax_kiln.codegen.cost.vectors import FEWEST_LOOKED_UP
 from jax_kiln.codegen.cpu.arithmetic import emit_operation
 from jax_kiln.codegen.cpu.memory import Lanes, Memory, Register
 from jax_kiln.codegen.kernel.builder import ValueBuilder
+from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.codegen.kernel.values import (
     Affine,
     Cap,
@@ -23,6 +25,7 @@ from jax_kiln.codegen.kernel.values import (
     ToIndex,
     Within,
     only,
+    terms,
 )
 from jax_kiln.codegen.llvm.writer import Function, Scope, literal, scalar_type, vector
 from jax_kiln.hlo.dtypes import F32, F64, INDEX, DType
@@ -30,7 +33,6 @@ from jax_kiln.hlo.ir import post_order
 from jax_kiln.hlo.maths.trigonometric import cos, sin, tan
 from jax_kiln.hlo.scalar import Value
 
-_FEWEST_LOOKED_UP = 4  # Lanes.
 _STRAY_SHARE = 200  # One stray load can take as long as this many others.
 _PERIODIC = {each.__name__: each for each in (sin, cos, tan)}
 
@@ -59,8 +61,8 @@ class ExpressionEmitter:
     def __init__(self, memory: Memory, sizes: Mapping[int, int]) -> None:
         """`sizes` are the buffers', in elements."""
         self.f, self.memory, self.sizes = memory.f, memory, sizes
-        self.tables: dict[int, DType] = {}
-        """The buffers that are small enough to look up in registers, with their types."""
+        self.tables: dict[int, tuple[DType, int]] = {}
+        """The buffers that may be looked up in registers: their types, and how many fit."""
         self.buffers: dict[int, str] = {}
 
     def buffer(self, number: int) -> str:
@@ -119,11 +121,30 @@ class ExpressionEmitter:
         names = [self.spread(x, width) for x in self.needs(value)]
         return Register(self._primitive(value, names, width), width)
 
+    def _table_for(self, load: Load) -> tuple[Value, int] | None:
+        """The start and length of what a gather can reach, if registers hold that: its whole
+        buffer, or one row of it."""
+        dtype, longest = self.tables.get(load.buffer, (None, 0))
+        size, b = self.sizes[load.buffer], builder_of(load)
+        if dtype is not load.dtype:
+            return None
+        if size <= longest:
+            return b.index(0), size
+        coefficients, constant = terms(load.offset)
+        start = b.affine(
+            {x: n for x, n in coefficients.items() if self.value(x).width == 1}, constant
+        )
+        within = load.offset - start
+        is_inside = min(start.low, within.low) >= 0 and start.high + within.high < size
+        return (start, within.high + 1) if is_inside and within.high < longest else None
+
     def _load(self, load: Load, index: Lanes, mask: Register | None = None) -> Register:
         buffer, size = self.buffer(load.buffer), self.sizes[load.buffer]
-        is_table = self.tables.get(load.buffer) is load.dtype
-        if is_table and index.offsets and index.width >= _FEWEST_LOOKED_UP and not mask:
-            return self.memory.look_up(buffer, load.dtype, size, index)
+        is_gather = index.offsets and index.width >= FEWEST_LOOKED_UP and not mask
+        if is_gather and (table := self._table_for(load)):
+            start, length = table
+            first = self.f.advance(buffer, scalar_type(load.dtype), self.value(start).base)
+            return self.memory.look_up(first, load.dtype, length, self.value(load.offset - start))
         reach = max(-load.offset.low, load.offset.high - size)
         strays = reach * _STRAY_SHARE > load.offset.high - load.offset.low
         return self.memory.load(buffer, load.dtype, index, mask, strays)

@@ -1,5 +1,6 @@
 """Vector loads and stores. How an offset varies across the lanes decides the instructions."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -68,6 +69,8 @@ class Memory:
         self, f: Function, index_type: str = "i32", has_mask_registers: bool = False
     ) -> None:
         self.f, self._has_mask_registers = f, has_mask_registers
+        self.is_brief = False
+        """Of the nest at hand."""
         self.index_type = index_type
         """For indices held in vectors. Scalar ones are always i64."""
 
@@ -185,13 +188,15 @@ class Memory:
         return result
 
     def _lane_places(self, start: str, scalar: str, stride: int, width: int) -> Iterator[str]:
-        """All follow from one size, so that other strides share the template."""
-        f, step = self.f, self.f.size(stride)
-        twice, thrice, far = (f.pure(f"mul i64 {step}, {n}") for n in (2, 3, 4))
-        near = "0", step, twice, thrice
-        for lane in range(width):
-            start = f.advance(start, scalar, far) if lane and not lane % len(near) else start
-            yield f.advance(start, scalar, near[lane % len(near)])
+        """In a brief nest each is a step from the one before, so that other strides can share its
+        template. That takes a tenth longer."""
+        f = self.f
+        if not self.is_brief:
+            return (f.advance(start, scalar, lane * stride) for lane in range(width))
+        steps = [f.size(stride)] * (width - 1)
+        return itertools.accumulate(
+            steps, lambda x, step: f.advance(x, scalar, step), initial=start
+        )
 
     def _copy_lanes(
         self, scalar: str, count: int, source: tuple[str, int], target: tuple[str, int]

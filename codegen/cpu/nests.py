@@ -31,6 +31,7 @@ _Row = Callable[[], contextlib.AbstractContextManager[None]]
 """Opens a scope in which the axes are bound to one row."""
 
 _STRIP = 8  # Blocks. With more, memory would stand idle through the later stages.
+_MOST_BRIEF_POINTS = 1 << 16  # Beside a compile, their time is nothing.
 _ROWS_AT_ONCE, _MOST_TOTALS = 4, 8
 _MOST_REPEATED_WORK = 6  # Operations and totals, in a loop that is written out for several rows.
 
@@ -91,6 +92,7 @@ class NestEmitter(ExpressionEmitter):
         f, self._regions, self._order = self.f, nest.regions, tiling.order
         self._tiled_loads, self._staged = dict(tiling.transposed), dict(tiling.staged)
         self._fold_blocks, self._by_lane = dict(tiling.fold_blocks), tiling.by_lane
+        self.memory.is_brief = nest.regions.trips(-1) < _MOST_BRIEF_POINTS
         self._branches = branches_of(nest, f.has_variables)
         chosen = self._vector = _vector_of(tiling.blocks[0] if tiling.blocks else None)
         scans = only(Scan, nest.regions.main.values)
@@ -298,16 +300,16 @@ class NestEmitter(ExpressionEmitter):
 
     def _select(
         self,
-        fresh: Fresh | None,
+        fresh_lanes: str | None,
         new: Sequence[str],
         old: Sequence[str],
         types: Sequence[str],
         width: int,
     ) -> list[str]:
-        if fresh is None:
+        if fresh_lanes is None:
             return list(new)
         choices = zip(types, new, old, strict=True)
-        return [self.f.select(fresh.lanes, t, x, y, width) for t, x, y in choices]
+        return [self.f.select(fresh_lanes, t, x, y, width) for t, x, y in choices]
 
     def _level_loop(
         self, level: Level, start: str, carried: Sequence[tuple[str, str]]
@@ -382,13 +384,14 @@ class NestEmitter(ExpressionEmitter):
         starts = [self.spread(x, width) for x in inits] * len(rows)
 
         def step(totals: list[str]) -> list[str]:
-            old, new = iter(totals), []
+            old, new, fresh = iter(totals), [], self._fresh_lanes(own.axis)
+            lanes = fresh.lanes if fresh else None  # Written last, it slows the loop by a third.
             for row in rows:
                 with row():
                     self._prefetch(folds[0], own, width)
                     for fold in folds:
                         new += self._fold_step(fold, [next(old) for _ in fold.inits], width)
-            return self._select(self._fresh_lanes(own.axis), new, totals, types, width)
+            return self._select(lanes, new, totals, types, width)
 
         axes = tuple(sorted(folds[0].axes, key=lambda axis: axis is own.axis))
         levels = levels_of(folds, [(axis, own.step(axis)) for axis in axes])
@@ -484,7 +487,10 @@ class NestEmitter(ExpressionEmitter):
         with self._scan_levels(scan, levels, carried, width) as (*blocks, loop):
             names = [self.spread(x, width) for x in scan.inputs]
             if axis is chosen.axis:  # Scan within the vector, doubling the distance each round.
-                names = self._select(self._fresh_lanes(axis), names, identities, types, width)
+                fresh = self._fresh_lanes(axis)
+                names = self._select(
+                    fresh.lanes if fresh else None, names, identities, types, width
+                )
                 for distance in (1 << bit for bit in range(width.bit_length() - 1)):
                     picks = [width] * distance + list(range(width - distance))
                     pairs = zip(types, names, identities, strict=True)

@@ -55,8 +55,8 @@ class _Translator:
         self.e = NestEmitter(Memory(self.f, index_type, target.has_mask_registers), sizes)
         # A local was probably just written piece by piece, and loading it whole would stall.
         for number, buffer in enumerate(program.buffers):
-            if buffer.dtype.itemsize >= 4 and buffer.nbytes <= target.table_bytes:
-                self.e.tables[number] = buffer.dtype
+            if buffer.dtype.itemsize >= 4:
+                self.e.tables[number] = buffer.dtype, target.table_bytes // buffer.dtype.itemsize
         calls = (Matmul, Sort, Transform)
         only_computes = not any(isinstance(each, calls) for each in walk(program.body))
         for number, local in enumerate(program.locals):

@@ -158,3 +158,14 @@ def test_a_scattered_row_may_be_wider_than_a_register():
         check_exactly(
             fold, *(shaped(x, 60, 11) for x in ("float64", "float32")), shaped("int32", 60)
         )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8"])
+@pytest.mark.parametrize("length", [9, 16, 33, 64, 65])
+def test_a_gather_from_one_short_row(length, dtype):
+    rng = np.random.default_rng(length)
+    x, places = rng.integers(99, size=(7, length)).astype(dtype), rng.integers(length, size=(7, 40))
+    with jax.enable_x64():
+        np.testing.assert_array_equal(jax.jit(lambda x, i: x[:, i])(x, places[0]), x[:, places[0]])
+        got = jax.jit(lambda x, i: jnp.take_along_axis(x[2:], i[2:], 1, mode="clip"))(x, places)
+    np.testing.assert_array_equal(got, np.take_along_axis(x, places, 1)[2:])
