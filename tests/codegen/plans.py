@@ -12,12 +12,17 @@ def shaped(dtype, *dims):
     return jax.ShapeDtypeStruct(dims, np.dtype(dtype))
 
 
+def plans_of(module, cpu):
+    """Optimises the module in place, and gives the plans of its kernels."""
+    kernels = optimized(module, cpu_target(cpu))
+    fusions = [x for x in module.host_instructions() if x.opcode == "fusion"]
+    return [plan for x in fusions for plan in kernels.plans(kernels.number(x))]
+
+
 def planned(function, *args, cpu="avx2"):
     """The optimised module, and the loop programs of its kernels."""
     module = module_of(function, *args)
-    kernels = optimized(module, cpu_target(cpu))
-    fusions = [x for x in module.host_instructions() if x.opcode == "fusion"]
-    return module, [plan.program for x in fusions for plan in kernels.plans(kernels.number(x))]
+    return module, [plan.program for plan in plans_of(module, cpu)]
 
 
 def computes(function, *args, cpu="avx2"):

@@ -7,15 +7,14 @@ from scipy import special
 from jax_kiln.codegen.cpu import backend
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.llvm.writer import Unit
+from tests.codegen.plans import plans_of
 from tests.fuzzing.interpreted import run_interpreted
 from tests.helpers import compile_and_run, module_of, optimized, reference
 from tests.oracle import assert_same
 
 
 def schedules(module):
-    kernels = optimized(module, cpu_target("avx2"))
-    fusions = (x for x in module.host_instructions() if x.opcode == "fusion")
-    return " ".join(y.schedule for x in fusions for y in kernels.plans(kernels.number(x)))
+    return " ".join(plan.schedule for plan in plans_of(module, "avx2"))
 
 
 def numbers(rows, length, dtype="i4"):

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_kiln.codegen.cpu.target import cpu_target
+from tests.codegen.plans import plans_of
 from tests.fuzzing.interpreted import run_interpreted
-from tests.helpers import compile_and_run, module_of, optimized, reference
+from tests.helpers import compile_and_run, module_of, reference
 from tests.oracle import assert_same
 
 CASES = {
@@ -30,9 +30,7 @@ def module_for(function, side, dtype):
 
 
 def schedules(module):
-    kernels = optimized(module, cpu_target("avx512"))
-    fusions = (x for x in module.host_instructions() if x.opcode == "fusion")
-    return [plan.schedule for x in fusions for plan in kernels.plans(kernels.number(x))]
+    return [plan.schedule for plan in plans_of(module, "avx512")]
 
 
 @pytest.mark.parametrize("run", [compile_and_run, run_interpreted])
