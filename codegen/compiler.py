@@ -49,7 +49,7 @@ def build(
     store: Store | None = None,
 ) -> Compilation:
     """It needs no device, and leaves `module` optimised. `profile` has times by `timing_key`."""
-    _check_sizes(module)
+    check_sizes(module)
     dump = Dump(options, module.name)
     # A dump shows the code of every kernel, under names that only this program has.
     kernels = KernelTable(target, options.verify, None if dump else store)
@@ -69,12 +69,11 @@ def generate(
     if tuner:
         distinct = {kernels.digest(x): x for x in launched_fusions(module)}
         kernels.tuned = dict(zip(distinct, tuner([*distinct.values()], target), strict=True))
-    executable = protos.Executable(name=module.name, abi_version=ABI_VERSION)
+    executable = without_code(module)
     launched = launched_fusions(module) if dump.wants("code") else []
     for number in dict.fromkeys(map(kernels.number, launched)):
         dump.code(f"k{number}_{kernels.name(number)}.loops", kernels.text(number))
     program = backend_for(target).generate(executable, module, kernels, target, dump)
-    _describe_signature(executable, module)
     _describe_memory(executable, program)
     names = "flops", "transcendentals", "bytes accessed"
     executable.costs.update(zip(names, count_module(module), strict=True))
@@ -85,14 +84,16 @@ def generate(
     return Compilation(binary, module, kernels, program, timer)
 
 
-def _check_sizes(module: Module) -> None:
+def check_sizes(module: Module) -> None:
     for x in module.instructions():
         if x.shape.size * 16 > _LARGEST_ARRAY:
             message = f"Out of memory: no machine can hold {x.shape}, made by {x.source}."
             raise ResourceExhausted(message)
 
 
-def _describe_signature(executable: Message, module: Module) -> None:
+def without_code(module: Module) -> Message:
+    """An executable that has only the module's name and signature."""
+    executable = protos.Executable(name=module.name, abi_version=ABI_VERSION)
     parameters, results = signature(module)
     executable.replicas, executable.partitions = module.replicas, module.partitions
     for number, shape in enumerate(parameters):
@@ -110,6 +111,7 @@ def _describe_signature(executable: Message, module: Module) -> None:
         write_sharding(sharding, executable.parameters[number].sharding)
     for number, sharding in module.result_shardings.items():
         write_sharding(sharding, executable.results[number].sharding)
+    return executable
 
 
 def _describe_memory(executable: Message, program: HostProgram) -> None:

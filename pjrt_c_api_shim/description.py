@@ -53,10 +53,26 @@ def _memory_stats(proto: Message) -> list[int]:
     return [getattr(stats, field.name) for field in stats.DESCRIPTOR.fields]
 
 
+def add_analyses(described: CData, owner: Owner, proto: Message) -> None:
+    """Fills in the rest of a `pjrt_executable`, which only the compiler knows."""
+    costs = [
+        {
+            "struct_size": ffi.sizeof("pjrt_named_value"),
+            "name": owner.text(name.encode()),
+            "type": _FLOAT_VALUE,
+            "float_value": value,
+            "value_size": 1,
+        }
+        for name, value in sorted(proto.costs.items())
+    ]
+    described.costs, described.cost_count = owner.array("pjrt_named_value", costs), len(costs)
+    described.memory_stats = _memory_stats(proto)
+
+
 def describe(
     loaded: LoadedProgram, proto: Message, device_ids: Sequence[int], compile_options: bytes
 ) -> CData:
-    """Returns a `pjrt_executable`."""
+    """Returns a `pjrt_executable`, with all that follows from the signature."""
     inputs, outputs = map(_without_size_vectors, (proto.parameters, proto.results))
     parameters = [read_shape(x.shape) for x in inputs]
     results = [read_shape(x.shape) for x in outputs]
@@ -65,16 +81,6 @@ def describe(
     assignment = protos.DeviceAssignmentProto(replica_count=replicas, computation_count=partitions)
     for partition in range(partitions):
         assignment.computation_devices.add(replica_device_ids=device_ids[partition::partitions])
-    costs = [
-        {
-            "struct_size": ffi.sizeof("pjrt_named_value"),
-            "name": loaded.text(name.encode()),
-            "type": _FLOAT_VALUE,
-            "float_value": value,
-            "value_size": 1,
-        }
-        for name, value in sorted(proto.costs.items())
-    ]
     return loaded.new(
         "pjrt_executable",
         {
@@ -92,8 +98,5 @@ def describe(
             "result_types": loaded.array("int32_t", [pjrt_type(shape.dtype) for shape in results]),
             "result_dims": loaded.array("int64_t", [n for shape in results for n in shape.dims]),
             "result_ranks": loaded.array("size_t", [shape.rank for shape in results]),
-            "costs": loaded.array("pjrt_named_value", costs),
-            "cost_count": len(costs),
-            "memory_stats": _memory_stats(proto),
         },
     )

@@ -8,15 +8,17 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from jax_kiln import protos
 from jax_kiln._native import ffi, lib
+from jax_kiln.codegen.binary import Binary
 from jax_kiln.codegen.extensions import custom_partitioners
 from jax_kiln.hlo.formats import bytecode
-from jax_kiln.pjrt_c_api_shim.description import describe, pjrt_type
-from jax_kiln.runtime.executables import Executable, assigned_ids, compile_job
+from jax_kiln.pjrt_c_api_shim.description import add_analyses, describe, pjrt_type
+from jax_kiln.runtime.executables import Executable, assigned_ids, compile_module, read_job
 from jax_kiln.runtime.jobs import Job
 from jax_kiln.runtime.loading.loader import (
     LoadedProgram,
@@ -25,13 +27,15 @@ from jax_kiln.runtime.loading.loader import (
     gpu_architecture,
     loaded_program,
 )
-from jax_kiln.runtime.native_calls import CData, bytes_of, error_for, new_error
+from jax_kiln.runtime.native_calls import CData, bytes_of, error_for, new_error, raise_if_error
 from jax_kiln.runtime.recipes import Recipe, device_ids
+from jax_kiln.support import explicit_compiles
 from jax_kiln.support.errors import Code, InvalidArgument, KilnError
 from jax_kiln.support.garbage import without_garbage_collection
 
 if TYPE_CHECKING:
     from jax_kiln.codegen.compiler import Compilation
+    from jax_kiln.hlo.ir import Module
 
 _OPTIMIZED_FORMAT = ffi.new("char[]", b"hlo_with_config")
 
@@ -76,6 +80,9 @@ def entry_point(body: Callable[[CData], None]) -> None:
 
 
 def executable_of(program: CData) -> Executable:
+    """Once it has been compiled."""
+    if program.compiled != ffi.NULL:
+        raise_if_error(lib.kiln_event_wait(program.compiled))
     return executables[loaded_program(program)]
 
 
@@ -101,7 +108,43 @@ def _load(
     executables[loaded] = executable
     for watcher in list(watchers):
         watcher(loaded, compiled)
-    return describe(loaded, executable.proto, ids, compile_options)
+    described = describe(loaded, executable.proto, ids, compile_options)
+    add_analyses(described, loaded, executable.proto)
+    return described
+
+
+def _finish_loading(described: CData, outcome: Future[Binary | KilnError]) -> None:
+    """Calls of the program then go ahead, or fail."""
+    program, error = described.program, ffi.NULL
+    try:
+        if isinstance(binary := outcome.result(), KilnError):
+            raise binary
+        loaded = loaded_program(program)
+        loaded.set_code(binary)
+        add_analyses(described, loaded, binary.proto)
+        executables[loaded].binary = binary
+    except Exception as failure:
+        error = error_for(type(failure), failure, failure.__traceback__)
+    lib.kiln_event_set(program.compiled, error)
+    lib.kiln_program_release(program)
+
+
+def _compile_in_background(client: CData, job: Job, module: "Module") -> CData | None:
+    """A program that can be called already, if a worker has taken the job."""
+    from jax_kiln.codegen.compiler import without_code
+    from jax_kiln.runtime import background
+
+    if not (outcome := background.offer(job, module)):
+        return None
+    signature, options = without_code(module), job.recipe.compile_options
+    signature.source_digest = job.recipe.digests.program
+    binary, ids = Binary(signature, (), job.is_for_this_processor), assigned_ids(options, signature)
+    loaded = LoadedProgram(binary, [find_device(client, n) for n in ids], pjrt_type, has_code=False)
+    executables[loaded] = Executable(binary, job.recipe, job)
+    described = describe(loaded, signature, ids, options)
+    lib.kiln_program_retain(loaded.program)
+    outcome.add_done_callback(functools.partial(_finish_loading, described))
+    return described
 
 
 @without_garbage_collection()
@@ -116,7 +159,11 @@ def _compile(client: CData, program: CData, options: bytes) -> CData:
     if stored := Executable.stored(job):
         with contextlib.suppress(KilnError):  # A new compile's error will name the user's line.
             return _load(client, stored, options)
-    compiled = compile_job(job, with_callers=bool(watchers))
+    module = read_job(job, with_callers=bool(watchers))
+    may_be_late = not (explicit_compiles.may_be_under_way() or watchers or imagined)
+    if may_be_late and (described := _compile_in_background(client, job, module)):
+        return described
+    compiled = compile_module(job, module)
     return _load(client, Executable.of(compiled, job), options, compiled)
 
 
@@ -128,6 +175,11 @@ def python_compile(args: CData) -> None:
 @entry_point
 def python_compile_for_topology(args: CData) -> None:
     args.executable = _compile(args.topology, args.program, bytes_of(args.options))
+
+
+@entry_point
+def python_wait_for_code(described: CData) -> None:
+    executable_of(described.program)
 
 
 @entry_point

@@ -6,7 +6,7 @@ from pathlib import Path
 from jax_kiln import protos
 from jax_kiln.codegen.compiler import Compilation, build
 from jax_kiln.codegen.extensions import custom_partitioners
-from jax_kiln.hlo.formats.reading import read_module
+from jax_kiln.hlo.ir import Module
 from jax_kiln.hlo.literal import DATA_BYTES
 from jax_kiln.runtime import program_store
 from jax_kiln.runtime.jobs import Job
@@ -15,14 +15,18 @@ from jax_kiln.support import progress
 from jax_kiln.support.store import store_for
 
 
-def compile_job(job: Job, with_callers: bool) -> Compilation:
-    recipe, options = job.recipe, job.options
+def has_data(module: Module) -> bool:
+    """Whether it has a constant that may not be written to the store."""
+    return any(
+        x.opcode == "constant" and x.shape.nbytes > DATA_BYTES for x in module.instructions()
+    )
+
+
+def compile_module(job: Job, module: Module) -> Compilation:
+    """`module` is the job's program, as it was read. It is left optimised."""
+    options, came_with_data = job.options, has_data(module)
     target = performance.find_target(job.target, options, job.tables)
-    with progress.doing("reading a program"):
-        module = read_module(recipe.code, recipe.form, job.devices, with_callers)
-    given = module.instructions()
-    has_data = any(x.opcode == "constant" and x.shape.nbytes > DATA_BYTES for x in given)
-    asks_python = any(x.attrs.get("target") in custom_partitioners for x in given)
+    asks_python = any(x.attrs.get("target") in custom_partitioners for x in module.instructions())
     profile, tuner, consulted = (
         protos.Profile.FromString(job.tables.profile or b""),
         None,
@@ -39,7 +43,7 @@ def compile_job(job: Job, with_callers: bool) -> Compilation:
         from jax_kiln.runtime.tuning import profile_use
 
         profile_use.report(profile, options.profile, module)
-    compiled.binary.proto.source_digest = recipe.digests.program
+    compiled.binary.proto.source_digest = job.recipe.digests.program
     if not asks_python:  # No key could cover a partitioner's answers.
-        program_store.keep(job, compiled.binary, compiled.program.pooled, has_data, consulted)
+        program_store.keep(job, compiled.binary, compiled.program.pooled, came_with_data, consulted)
     return compiled

@@ -1,9 +1,11 @@
 """Compiling for a device, and storing and restoring the result."""
 
+import contextlib
 import copy
 import math
 import signal
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,12 +20,13 @@ from jax_kiln.runtime.jobs import Job
 from jax_kiln.runtime.loading import envelope
 from jax_kiln.runtime.loading.loader import devices_of
 from jax_kiln.runtime.recipes import Recipe, device_ids
-from jax_kiln.support import interrupts
+from jax_kiln.support import interrupts, progress
 from jax_kiln.support.errors import InvalidArgument
 from jax_kiln.support.garbage import without_garbage_collection
 
 if TYPE_CHECKING:
     from jax_kiln.codegen.compiler import Compilation
+    from jax_kiln.hlo.ir import Module
 
 _describing = threading.Lock()
 
@@ -36,14 +39,32 @@ def assigned_ids(compile_options: bytes, executable: Message) -> list[int]:
     return ids
 
 
-def compile_job(job: Job, with_callers: bool = False) -> "Compilation":
-    """Compiles it even if the store has it, though perhaps from kernels that the store has."""
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         lib.kiln_listen_for_interrupts()
     with without_garbage_collection(), interrupts.stopped_by(lib.kiln_interrupt_count):
-        from jax_kiln.runtime import compiling
+        yield
 
-        return compiling.compile_job(job, with_callers)
+
+@_compiling()
+def read_job(job: Job, with_callers: bool = False) -> "Module":
+    from jax_kiln.hlo.formats.reading import read_module
+
+    with progress.doing("reading a program"):
+        return read_module(job.recipe.code, job.recipe.form, job.devices, with_callers)
+
+
+@_compiling()
+def compile_module(job: Job, module: "Module") -> "Compilation":
+    from jax_kiln.runtime import compiling
+
+    return compiling.compile_module(job, module)
+
+
+def compile_job(job: Job, with_callers: bool = False) -> "Compilation":
+    """Compiles it even if the store has it, though perhaps from kernels that the store has."""
+    return compile_module(job, read_job(job, with_callers))
 
 
 class Executable:
@@ -51,8 +72,12 @@ class Executable:
         self, binary: Binary, recipe: Recipe, origin: "Compilation | Job | None" = None
     ) -> None:
         """`origin` is what it can be described from, unless it has been."""
-        self.binary, self.proto, self.recipe = binary, binary.proto, recipe
+        self.binary, self.recipe = binary, recipe
         self._origin = origin if origin is None or isinstance(origin, Job) else origin.module
+
+    @property
+    def proto(self) -> Message:
+        return self.binary.proto
 
     @classmethod
     def compile(cls, recipe: Recipe, architecture: str) -> "Executable":

@@ -14,7 +14,6 @@ from jax_kiln.support import interrupts, workers
 Result = TypeVar("Result")
 
 _SWITCH_SECONDS = 2e-4  # Python's usual 5 ms would leave a worker idle while its thread waits.
-_JOBS_WORTH_AN_IMPORT = 4
 
 
 class _Job(NamedTuple):
@@ -105,7 +104,7 @@ class Team:
                 self._prepare(worker, stage)
 
     def _prepare(self, worker: workers.Worker, stage: str) -> None:
-        if self._added[stage] >= _JOBS_WORTH_AN_IMPORT:
+        if self._added[stage] >= workers.JOBS_WORTH_AN_IMPORT:
             worker.prepare(stage, must_be_ours=True)
 
     def _wait_for_job(self, stages: list[str]) -> _Job | None:

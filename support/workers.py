@@ -19,7 +19,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from jax_kiln.support import machine, version
 from jax_kiln.support.errors import Internal, KilnError
@@ -27,10 +27,17 @@ from jax_kiln.support.garbage import without_garbage_collection
 
 Result = TypeVar("Result")
 
+JOBS_WORTH_AN_IMPORT = 4
+BROKEN = EOFError, OSError, pickle.UnpicklingError
+"""What talking to a worker that has ended may raise."""
+
 _MOST_WORKERS = 16
 _ATTEMPTS = 2
+_LENGTH_BYTES = 8
 _SHELL = "/bin/sh"
 _ADOPTED_IDLE_SECONDS = 2
+
+_is_worker = False
 
 
 @functools.cache
@@ -40,8 +47,9 @@ def _can_start(interpreter: str, shell: str) -> bool:
 
 
 def most_workers() -> int:
-    """0 in a frozen or embedding application, where `sys.executable` is that application."""
-    if getattr(sys, "frozen", False) or not _can_start(sys.executable or "", _SHELL):
+    """0 in a worker, and where `sys.executable` is a frozen or embedding application."""
+    is_frozen = getattr(sys, "frozen", False)
+    if _is_worker or is_frozen or not _can_start(sys.executable or "", _SHELL):
         return 0
     return min(machine.usable_cores(), _MOST_WORKERS)
 
@@ -65,12 +73,20 @@ class Worker:
             shell.wait()
             self._socket = ours.dup()
         self._socket.setblocking(True)
+        self._answers = open(self._socket.fileno(), "rb", closefd=False)  # noqa: SIM115
         self._group, self.modules = shell.pid, set[str]()
 
+    def send(self, request: bytes) -> None:
+        framed = len(request).to_bytes(_LENGTH_BYTES) + request
+        self._socket.sendall(framed, socket.MSG_NOSIGNAL)  # SIGPIPE may end the program.
+
+    def receive(self) -> Any:
+        """Its answer to the oldest request that has had none."""
+        return pickle.load(self._answers)
+
     def ask(self, request: bytes) -> Any:
-        self._socket.sendall(request, socket.MSG_NOSIGNAL)  # SIGPIPE may end the program.
-        with open(self._socket.fileno(), "rb", closefd=False) as answers:
-            return pickle.load(answers)
+        self.send(request)
+        return self.receive()
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Returns the function's result, or else a `KilnError`."""
@@ -84,6 +100,11 @@ class Worker:
 
     def has_ended(self) -> bool:
         return _is_readable(self._socket.fileno(), 0)
+
+    def break_off(self) -> None:
+        """Ends it, even while another thread is waiting for its answer."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def hang_up(self) -> None:
         self._socket.close()
@@ -114,6 +135,26 @@ class _Pool:
             self._busy.add(worker)
             return worker
 
+    def take_prepared(self, module: str, most: int) -> Worker | None:
+        with self.changed:
+            prepared = (
+                x for x in reversed(self._idle) if module in x.modules and not x.has_ended()
+            )
+            if len(self._busy) >= most or not (worker := next(prepared, None)):
+                return None
+            self._idle.remove(worker)
+            self._busy.add(worker)
+            return worker
+
+    def give_back(self, worker: Worker, is_sound: bool) -> None:
+        with self.changed:
+            self._busy.discard(worker)
+            if is_sound:
+                self._idle.append(worker)
+            else:
+                worker.hang_up()
+            self.changed.notify_all()
+
     @contextlib.contextmanager
     def returning(self, worker: Worker) -> Iterator[None]:
         """Takes back a worker that was taken, unless it may be in the middle of an answer."""
@@ -122,13 +163,7 @@ class _Pool:
             yield
             is_sound = True
         finally:
-            with self.changed:
-                self._busy.discard(worker)
-                if is_sound:
-                    self._idle.append(worker)
-                else:
-                    worker.hang_up()
-                self.changed.notify_all()
+            self.give_back(worker, is_sound)
 
     def dismiss(self) -> None:
         with self.changed:
@@ -142,7 +177,6 @@ class _Pool:
 
 _pool = _Pool()
 _one_at_a_time = threading.RLock()
-_BROKEN = EOFError, OSError, pickle.UnpicklingError
 
 
 def _start_afresh() -> None:
@@ -160,7 +194,8 @@ os.register_at_fork(
 atexit.register(lambda: _pool.dismiss())
 
 
-def _answer(function: Callable[..., Result], args: Sequence[Any]) -> Result | KilnError:
+def answer(function: Callable[..., Result], args: Sequence[Any] = ()) -> Result | KilnError:
+    """What a worker would answer to a call."""
     try:
         return function(*args)
     except KilnError as error:
@@ -175,17 +210,17 @@ def _answer_from_any(function: Callable[..., Result], args: Sequence[Any]) -> An
     for _ in range(_ATTEMPTS):
         if not (worker := _pool.take(most_workers())):
             with _one_at_a_time:
-                return _answer(function, args)
-        with contextlib.suppress(*_BROKEN), _pool.returning(worker):
+                return answer(function, args)
+        with contextlib.suppress(*BROKEN), _pool.returning(worker):
             return worker.ask(request)
     return Internal(f"A compiler process ended without an answer, {_ATTEMPTS} times in a row.")
 
 
 def _call(function: Callable[..., Result], args: Sequence[Any]) -> Result:
-    answer: Result = _answer_from_any(function, args)
-    if isinstance(answer, KilnError):
-        raise answer
-    return answer
+    result: Result = _answer_from_any(function, args)
+    if isinstance(result, KilnError):
+        raise result
+    return result
 
 
 def call_all(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) -> list[Result]:
@@ -203,13 +238,22 @@ def call_all(function: Callable[..., Result], calls: Sequence[Sequence[Any]]) ->
 
 
 @contextlib.contextmanager
-def hired(most: int, is_wanted: Callable[[], bool]) -> Iterator[Worker | None]:
+def hired(most: int, is_wanted: Callable[[], bool] = lambda: True) -> Iterator[Worker | None]:
     """A worker, once fewer than `most` are busy. If it breaks, the block ends quietly."""
     if not (worker := _pool.take(most, is_wanted)):
         yield None
         return
-    with contextlib.suppress(*_BROKEN), _pool.returning(worker):
+    with contextlib.suppress(*BROKEN), _pool.returning(worker):
         yield worker
+
+
+def take_prepared(module: str, most: int) -> Worker | None:
+    """An idle worker that has imported `module`, if fewer than `most` are busy."""
+    return _pool.take_prepared(module, most)
+
+
+def give_back(worker: Worker, is_sound: bool) -> None:
+    _pool.give_back(worker, is_sound)
 
 
 def stop_hiring() -> None:
@@ -240,22 +284,24 @@ def _end_on_hang_up(connection: int) -> None:
 
 
 def _serve(program: int) -> None:
-    connection = os.dup(1)
+    global _is_worker
+    _is_worker, connection = True, os.dup(1)
     # What a compiler prints is not an answer.
     os.dup2(2 if sys.stderr else os.open(os.devnull, os.O_WRONLY), 1)
     threading.Thread(target=_end_on_hang_up, args=[connection], daemon=True).start()
-    requests, answers = open(connection, "rb"), open(os.dup(connection), "wb")  # noqa: SIM115
+    channel = socket.socket(fileno=connection)
     with contextlib.suppress(OSError):  # The program has gone.
         # A container's first process adopts all orphans, and then `os.wait` does wait for us.
         while _is_readable(connection, _ADOPTED_IDLE_SECONDS) or os.getppid() != program:
-            if not requests.peek(1):
+            # No more is read than this request, or the next would not show as readable.
+            if not (header := channel.recv(_LENGTH_BYTES, socket.MSG_WAITALL)):
                 break
-            pickle.dump(_answer(_perform, [requests]), answers)
-            answers.flush()
+            request = channel.recv(int.from_bytes(header), socket.MSG_WAITALL)
+            channel.sendall(pickle.dumps(answer(_perform, [request])))
     os._exit(0)
 
 
-def _perform(requests: BinaryIO) -> Any:
+def _perform(request: bytes) -> Any:
     with without_garbage_collection():
-        function, args = pickle.load(requests)
+        function, args = pickle.loads(request)
         return function(*args)

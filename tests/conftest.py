@@ -27,6 +27,7 @@ def shared_store():
 def monkeypatch(monkeypatch, shared_store, tmp_path_factory):
     """A test that may patch the compiler gets a store of its own, and no workers."""
     monkeypatch.setattr("jax_kiln.support.teams.Team._start_helper", lambda team: None)
+    monkeypatch.setattr("jax_kiln.support.errands.Errands.offer", lambda errands, call: None)
     monkeypatch.setenv("KILN_CACHE", str(tmp_path_factory.mktemp("store")))
     return monkeypatch
 

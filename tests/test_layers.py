@@ -17,7 +17,7 @@ INSIDE = {
     ],
     "runtime": [
         "native_calls", "calls", "loading", "distributed tuning", "recipes", "jobs",
-        "program_store", "compiling", "executables",
+        "program_store", "compiling", "background executables",
         "profiling",
     ],
 }  # fmt: skip

@@ -5,16 +5,17 @@ import functools
 import hashlib
 import types
 
-from jaxlib.mlir import ir, passmanager
-
 from jax_kiln.hlo.formats import bytecode
 from jax_kiln.hlo.formats.bytecode import Code, SplitBytecode
-from jax_kiln.hlo.formats.mlir_context import context
 from jax_kiln.hlo.literal import DATA_BYTES, Array
 
 
 def _digest_without_locations(code: bytes) -> bytes:
     """Bytecode that is not valid is left for its reader to judge."""
+    from jaxlib.mlir import ir, passmanager  # Workers get digests, and need not load jaxlib.
+
+    from jax_kiln.hlo.formats.mlir_context import context
+
     with contextlib.suppress(ir.MLIRError, ValueError), context(len(code)):
         module, digest = ir.Module.parse(code), hashlib.sha256(b"stripped")
         strip = passmanager.PassManager.parse("builtin.module(strip-debuginfo)")

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 GATES = (
     "stand_ins",  # First, since it changes which platforms are selected.
+    "background_compiles",
     "buffer_callbacks",
     "compilation_cache",
     "complex_sqrt",

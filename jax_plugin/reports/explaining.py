@@ -109,5 +109,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     with progress.shown():
         with _keeping_compilations() as compilations:
             loaded, measured = measure(call)
-        compiled = compilations.get(loaded) or recompiled(entry_points.executables[loaded])
+        compiled = compilations.get(loaded) or recompiled(
+            entry_points.executable_of(loaded.program)
+        )
         return analyze(compiled, measured, users_site())

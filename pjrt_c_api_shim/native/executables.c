@@ -69,7 +69,7 @@ ENTRY(LoadedExecutable_Execute, EXECUTABLE; execute_options *options; kiln_buffe
 }
 
 ENTRY(LoadedExecutable_GetExecutable, EXECUTABLE; pjrt_executable *plain;) {
-  ADD(a->executable->program->references, 1);
+  kiln_program_retain(a->executable->program);
   a->plain = a->executable;
   return NULL;
 }
@@ -102,7 +102,6 @@ GETTER(Executable_GetCompileOptions, EXECUTABLE, pjrt_owned_text, pjrt_copy_of(a
 GETTER(Executable_NumReplicas, EXECUTABLE, size_t, a->executable->replicas)
 GETTER(Executable_NumPartitions, EXECUTABLE, size_t, a->executable->partitions)
 GETTER(Executable_NumOutputs, EXECUTABLE, size_t, a->executable->results.count)
-GETTER(Executable_SizeOfGeneratedCodeInBytes, EXECUTABLE, int64_t, a->executable->memory_stats.code)
 GETTER(Executable_OutputElementTypes, EXECUTABLE, pjrt_list,
        ((pjrt_list){a->executable->result_types, a->executable->results.count}))
 
@@ -126,7 +125,6 @@ GETTER(Executable_OutputDimensions, EXECUTABLE, counted_with_sizes,
        ((counted_with_sizes){a->executable->results.count, a->executable->result_dims, a->executable->result_ranks}))
 GETTER(Executable_OutputMemoryKinds, EXECUTABLE, counted_with_sizes, memory_kinds(&a->executable->results))
 GETTER(Executable_ParameterMemoryKinds, EXECUTABLE, counted_with_sizes, memory_kinds(&a->executable->parameters))
-GETTER(Executable_GetCostAnalysis, EXECUTABLE, counted, ((counted){a->executable->cost_count, a->executable->costs}))
 GETTER(Layouts_Executable_GetOutputLayouts, EXECUTABLE, counted,
        ((counted){a->executable->results.count, a->executable->results.layouts}))
 GETTER(Layouts_Executable_GetParameterLayouts, EXECUTABLE, counted,
@@ -140,7 +138,27 @@ static counted_with_sizes shardings(const pjrt_arrays *arrays) {
 GETTER(Shardings_Executable_ParameterShardings, EXECUTABLE, counted_with_sizes, shardings(&a->executable->parameters))
 GETTER(Shardings_Executable_OutputShardings, EXECUTABLE, counted_with_sizes, shardings(&a->executable->results))
 
+/* The wait is Python's, since the caller may hold the GIL, and loading the code needs that. */
+static kiln_error *wait_for_code(pjrt_executable *executable) {
+  kiln_event *compiled = executable->program->compiled;
+  if (!compiled) return NULL;
+  return kiln_event_is_ready(compiled) ? kiln_event_wait(compiled) : pjrt_wait_for_code(executable);
+}
+
+ENTRY(Executable_SizeOfGeneratedCodeInBytes, EXECUTABLE; int64_t size;) {
+  RETURN_IF_ERROR(wait_for_code(a->executable));
+  a->size = a->executable->memory_stats.code;
+  return NULL;
+}
+
+ENTRY(Executable_GetCostAnalysis, EXECUTABLE; counted costs;) {
+  RETURN_IF_ERROR(wait_for_code(a->executable));
+  a->costs = (counted){a->executable->cost_count, a->executable->costs};
+  return NULL;
+}
+
 ENTRY(Executable_GetCompiledMemoryStats, EXECUTABLE; char figures[];) {
+  RETURN_IF_ERROR(wait_for_code(a->executable));
   size_t room = a->struct_size - (size_t)(a->figures - (char *)a), known = sizeof(pjrt_memory_stats);
   memset(a->figures, 0, room);
   memcpy(a->figures, &a->executable->memory_stats, room < known ? room : known);

@@ -73,7 +73,7 @@ typedef struct pjrt_executable {
   int32_t *result_types;
   int64_t *result_dims;
   size_t *result_ranks;
-  pjrt_named_value *costs;
+  pjrt_named_value *costs; /* From here on, they wait for the program's code. */
   size_t cost_count;
   pjrt_memory_stats memory_stats;
 } pjrt_executable;

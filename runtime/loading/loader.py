@@ -85,8 +85,13 @@ class LoadedProgram(Owner):
     """Owns a `kiln_program` and all that it points to, until the C core has no more use for it."""
 
     def __init__(
-        self, binary: Binary, devices: Sequence[CData], type_number: Callable[[DType], int]
+        self,
+        binary: Binary,
+        devices: Sequence[CData],
+        type_number: Callable[[DType], int],
+        has_code: bool = True,
     ) -> None:
+        """Unless it `has_code`, calls of it wait until `program.compiled` is set."""
         super().__init__()
         executable = binary.proto
         collect_unused()
@@ -109,9 +114,11 @@ class LoadedProgram(Owner):
         try:
             self._describe(executable, type_number)
             if self.local:
-                self._add_members(executable, 1 + len(binary.large_constants))
-                self._set_constants(binary)
-                self._link(executable)
+                self._add_members(executable)
+            if has_code:
+                self.set_code(binary)
+            else:
+                program.compiled = lib.kiln_event_new()
         except BaseException:
             lib.kiln_program_release(program)
             raise
@@ -132,21 +139,27 @@ class LoadedProgram(Owner):
             for x in executable.results
         ]
         program.results = self.array("kiln_result", results)
+        program.device_count = len(self.devices)
+        program.partition_count = devices_of(executable).partitions
+        program.devices = self.array("kiln_device *", self.devices)
+
+    def set_code(self, binary: Binary) -> None:
+        program, executable = self.program, binary.proto
         program.binding_count = len(executable.bindings)
         bindings = [(x.space, x.number, x.offset) for x in executable.bindings]
         program.bindings = self.array("kiln_binding", bindings)
         program.arena_bytes = executable.arena_bytes
         program.scratch_bytes = executable.scratch_bytes_per_thread
         program.host_arena_bytes = executable.host_arena_bytes
-        program.device_count = len(self.devices)
-        program.partition_count = devices_of(executable).partitions
-        program.devices = self.array("kiln_device *", self.devices)
         may_wait = len(self.devices) > 1 and len(executable.exchanges) > 0
         seconds = executable.estimated_seconds * len(self.local)
         program.runs_inline = seconds <= _LONGEST_INLINE_SECONDS and not may_wait
         program.is_interruptible = may_wait or seconds > _LONGEST_UNWATCHED_SECONDS
+        if self.local:
+            self._set_constants(binary)
+            self._link(executable)
 
-    def _add_members(self, executable: Message, constants_count: int) -> None:
+    def _add_members(self, executable: Message) -> None:
         program = self.program
         processes = list(map(lib.kiln_device_process, self.devices))
         has_nccl = bool(executable.gpu_architecture)
@@ -157,7 +170,6 @@ class LoadedProgram(Owner):
             {
                 "device": device,
                 "number": number,
-                "constants": self.array("kiln_constants", [{}] * constants_count),
                 "launches": self._gpu_launches(executable, device, part.skipped_launches),
                 "transfers": self.array("int32_t", part.transfers),
                 "first_transfers": self.array("int32_t", part.first_transfers),
@@ -167,7 +179,6 @@ class LoadedProgram(Owner):
         program.members = self.array("kiln_member", members)
         program.transfer_count, program.member_count = len(transfers), len(members)
         self._launch_count = len(executable.gpu_launches)
-        program.constants_count = constants_count
 
     def _collective(self, collective: Collective | None) -> CData:
         if not collective:
@@ -176,7 +187,13 @@ class LoadedProgram(Owner):
         return self.new("kiln_collective", (*collective[:-1], len(ids), self.array("int32_t", ids)))
 
     def _set_constants(self, binary: Binary) -> None:
-        pool = np.frombuffer(binary.proto.constants, np.uint8)
+        pool, count = (
+            np.frombuffer(binary.proto.constants, np.uint8),
+            1 + len(binary.large_constants),
+        )
+        for member in self.program.members[0 : self.program.member_count]:
+            member.constants = self.array("kiln_constants", [{}] * count)
+        self.program.constants_count = count
         for number, data in enumerate([pool, *binary.large_constants]):
             lends = number > 0 and data.ctypes.data % _ALIGNMENT == 0
             place = ffi.from_buffer(self.keep(data) if lends else data), len(data)

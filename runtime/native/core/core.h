@@ -71,10 +71,8 @@ kiln_error *kiln_error_retain(kiln_error *);
 
 typedef void kiln_callback(kiln_error *, void *argument); /* It owns the error. */
 
-kiln_event *kiln_event_new(void);
 kiln_event *kiln_event_done(void);
 kiln_event *kiln_event_retain(kiln_event *);
-void kiln_event_set(kiln_event *, kiln_error *);
 bool kiln_event_is_ready(kiln_event *);
 void kiln_event_on_ready(kiln_event *, kiln_callback *, void *argument);
 /* Says that the event's work is queued on a GPU, and ends at this mark. */

@@ -98,7 +98,7 @@ static kiln_error *find_results(execution *e, const int64_t *kept, size_t kept_c
 }
 
 static bool can_start_at_once(execution *e) {
-  bool is_brief = e->program->runs_inline || LOAD(e->program->was_brief);
+  bool is_brief = !e->is_early && (e->program->runs_inline || LOAD(e->program->was_brief));
   if (!is_brief || !kiln_queue_is_idle(&e->device->queue)) return false;
   for (size_t n = 0; n < e->program->parameter_count; n++) {
     slot *argument = &e->arguments[n];
@@ -111,17 +111,19 @@ static bool can_start_at_once(execution *e) {
 static execution *new_execution(kiln_program *program, const kiln_member *member, const kiln_invocation *call) {
   size_t slots = program->parameter_count + program->result_count;
   size_t channel_bytes = call->channel_count * sizeof(kiln_channel);
-  size_t binding_bytes = program->binding_count * sizeof(void *);
-  execution *e = kiln_record(sizeof *e + slots * sizeof(slot) + binding_bytes + channel_bytes);
-  ADD(program->references, 1);
+  bool is_early = program->compiled && !kiln_event_is_ready(program->compiled);
+  size_t binding_count = is_early ? 0 : program->binding_count;
+  execution *e = kiln_record(sizeof *e + slots * sizeof(slot) + binding_count * sizeof(void *) + channel_bytes);
+  kiln_program_retain(program);
   *e = (execution){.job.run = run_queued, .program = program, .member = member, .device = call->device,
-                   .channel_count = call->channel_count, .arguments = (slot *)(e + 1)};
+                   .channel_count = call->channel_count, .arguments = (slot *)(e + 1), .is_early = is_early,
+                   .is_watched = is_early || program->is_interruptible};
   e->results = e->arguments + program->parameter_count;
   e->buffers = (void **)(e->arguments + slots);
-  e->channels = (kiln_channel *)(e->buffers + program->binding_count);
+  e->channels = (kiln_channel *)(e->buffers + binding_count);
   if (channel_bytes) memcpy(e->channels, call->channels, channel_bytes);
   e->watch.network = kiln_execution_gpu_network(e);
-  if (program->is_interruptible) kiln_watch_begin(&e->watch);
+  if (e->is_watched) kiln_watch_begin(&e->watch);
   return e;
 }
 

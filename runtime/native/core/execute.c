@@ -26,6 +26,8 @@ kiln_error *kiln_program_set_constants(kiln_program *program, size_t number, con
   return NULL;
 }
 
+void kiln_program_retain(kiln_program *program) { ADD(program->references, 1); }
+
 void kiln_program_release(kiln_program *program) {
   if (ADD(program->references, -1) > 0) return;
   if (program->member_count && kiln_is_parents_gpu(program->members->device)) return;
@@ -33,6 +35,7 @@ void kiln_program_release(kiln_program *program) {
     for (size_t k = 0; k < program->constants_count; k++) kiln_storage_release(program->members[n].constants[k].storage);
   for (size_t n = 0; n < program->custom_call_count; n++) kiln_ffi_destroy_state(&program->custom_calls[n].state);
   free(program->trials);
+  kiln_event_release(program->compiled);
   pthread_mutex_lock(&unused_lock);
   program->next_unused = unused_programs;
   unused_programs = program;
@@ -131,7 +134,7 @@ static kiln_error *call_entry_point(execution *e) {
       .id = ADD(run_count, 1),
       .callers_float_mode = kiln_flush_subnormals(),
   };
-  if (program->is_interruptible) STORE(e->watch.started_at, kiln_nanoseconds());
+  if (e->is_watched) STORE(e->watch.started_at, kiln_nanoseconds());
   int64_t start = program->is_timed ? kiln_nanoseconds() : 0;
   int32_t status = kiln_run_program(&run);
   kiln_give_back_trials(&run);
@@ -143,6 +146,8 @@ static kiln_error *call_entry_point(execution *e) {
 
 static kiln_error *run_with_workspace(execution *e) {
   RETURN_IF_ERROR(wait_for_arguments(e));
+  if (e->program->compiled) RETURN_IF_ERROR(kiln_event_wait(e->program->compiled));
+  if (e->is_early) e->buffers = e->late_buffers = kiln_record(e->program->binding_count * sizeof(void *));
   size_t nbytes = e->program->arena_bytes + e->program->scratch_bytes * (size_t)kiln_pool_threads();
   size_t host_bytes = e->program->host_arena_bytes;
   kiln_memory **memories = e->device->memories;
@@ -165,12 +170,13 @@ static void stop_using_memory(execution *e, void release(kiln_storage *)) {
 }
 
 static void free_execution(execution *e) {
-  if (e->program->is_interruptible) kiln_watch_end(&e->watch);
+  if (e->is_watched) kiln_watch_end(&e->watch);
   for (size_t n = 0; n < e->program->parameter_count; n++) {
     if (e->arguments[n].storage) kiln_storage_release(e->arguments[n].storage);
     kiln_event_release(e->arguments[n].ready);
   }
   kiln_program_release(e->program);
+  free(e->late_buffers);
   free(e);
 }
 

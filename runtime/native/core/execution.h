@@ -20,7 +20,8 @@ typedef struct execution {
   size_t channel_count;
   kiln_storage *workspace, *host_workspace;
   slot *arguments, *results;
-  void **buffers;
+  bool is_watched, is_early; /* An early one came before its program's code. */
+  void **buffers, **late_buffers; /* So it had no room for the first, and allocates them as the second. */
   kiln_completion completion; /* Only on a GPU. */
 } execution;
 

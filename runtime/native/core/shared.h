@@ -12,6 +12,9 @@ void kiln_error_release(kiln_error *);
 int kiln_error_code(const kiln_error *);
 const char *kiln_error_message(const kiln_error *);
 
+kiln_event *kiln_event_new(void);
+/* It takes over the error. */
+void kiln_event_set(kiln_event *, kiln_error *);
 kiln_error *kiln_event_wait(kiln_event *);
 void kiln_event_release(kiln_event *);
 /* False if `report` quotes the latest failure of a program, and the client had heard of it. Now it has. */
@@ -285,6 +288,7 @@ typedef struct kiln_trials kiln_trials;
 typedef struct kiln_program {
   int32_t references;
   struct kiln_program *next_unused;
+  kiln_event *compiled; /* If set, only its signature and devices may be read until this is ready. */
   void *entry_point;
   int32_t runs_inline, is_interruptible;
   int32_t is_timed, was_brief;     /* If it is timed, it runs inline after a brief run. */
@@ -337,6 +341,7 @@ kiln_error *kiln_program_set_constants(kiln_program *, size_t number, const void
    After an error there are no results. */
 kiln_error *kiln_execute(kiln_program *, const kiln_invocation *, size_t argument_count, const int64_t *kept,
                          size_t kept_count);
+void kiln_program_retain(kiln_program *);
 void kiln_program_release(kiln_program *);
 /* A list through `next_unused`. The caller may free them. */
 kiln_program *kiln_collect_programs(void);

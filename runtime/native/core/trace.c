@@ -17,7 +17,7 @@ static void record(kiln_run *run, int64_t binding, int32_t kind, int64_t start, 
   kiln_program *replaced = NULL;
   pthread_mutex_lock(&lock);
   if (kind == KILN_WHOLE_PROGRAM) {
-    ADD(run->program->references, 1);
+    kiln_program_retain(run->program);
     replaced = trace.last_program, trace.last_program = run->program;
   }
   if (trace.count == room && room < MOST_SPANS) {
@@ -25,7 +25,7 @@ static void record(kiln_run *run, int64_t binding, int32_t kind, int64_t start, 
     if (larger) trace.spans = larger, room = 2 * (room + 512);
   }
   if (trace.count < room) {
-    ADD(run->program->references, 1);
+    kiln_program_retain(run->program);
     trace.spans[trace.count++] = span;
   } else {
     trace.dropped++;
