@@ -17,7 +17,7 @@ builder.cdef("""
         kiln_error *python_compile(pjrt_compile_args *);
         kiln_error *python_compile_for_topology(pjrt_topology_compile_args *);
         kiln_error *python_write_profile(pjrt_profile_args *);
-        kiln_error *python_wait_for_code(pjrt_executable *);
+        kiln_error *python_analyse(pjrt_executable *);
         kiln_error *python_load(pjrt_load_args *);
         kiln_error *python_join_processes(pjrt_join_args *);
         kiln_error *python_deserialize(pjrt_deserialize_args *);

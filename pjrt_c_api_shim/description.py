@@ -67,6 +67,7 @@ def add_analyses(described: CData, owner: Owner, proto: Message) -> None:
     ]
     described.costs, described.cost_count = owner.array("pjrt_named_value", costs), len(costs)
     described.memory_stats = _memory_stats(proto)
+    described.is_analysed = True
 
 
 def describe(

@@ -18,6 +18,7 @@ from jax_kiln.codegen.binary import Binary
 from jax_kiln.codegen.extensions import custom_partitioners
 from jax_kiln.hlo.formats import bytecode
 from jax_kiln.pjrt_c_api_shim.description import add_analyses, describe, pjrt_type
+from jax_kiln.runtime import tickets
 from jax_kiln.runtime.executables import Executable, assigned_ids, compile_module, read_job
 from jax_kiln.runtime.jobs import Job
 from jax_kiln.runtime.loading.loader import (
@@ -30,7 +31,7 @@ from jax_kiln.runtime.loading.loader import (
 from jax_kiln.runtime.native_calls import CData, bytes_of, error_for, new_error, raise_if_error
 from jax_kiln.runtime.recipes import Recipe, device_ids
 from jax_kiln.support import explicit_compiles
-from jax_kiln.support.errors import Code, InvalidArgument, KilnError
+from jax_kiln.support.errors import Code, InvalidArgument, KilnError, NotFound
 from jax_kiln.support.garbage import without_garbage_collection
 
 if TYPE_CHECKING:
@@ -108,25 +109,21 @@ def _load(
     executables[loaded] = executable
     for watcher in list(watchers):
         watcher(loaded, compiled)
-    described = describe(loaded, executable.proto, ids, compile_options)
-    add_analyses(described, loaded, executable.proto)
-    return described
+    return describe(loaded, executable.proto, ids, compile_options)
 
 
-def _finish_loading(described: CData, outcome: Future[Binary | KilnError]) -> None:
+def _finish_loading(loaded: LoadedProgram, outcome: Future[Binary | KilnError]) -> None:
     """Calls of the program then go ahead, or fail."""
-    program, error = described.program, ffi.NULL
+    error = ffi.NULL
     try:
         if isinstance(binary := outcome.result(), KilnError):
             raise binary
-        loaded = loaded_program(program)
         loaded.set_code(binary)
-        add_analyses(described, loaded, binary.proto)
         executables[loaded].binary = binary
     except Exception as failure:
         error = error_for(type(failure), failure, failure.__traceback__)
-    lib.kiln_event_set(program.compiled, error)
-    lib.kiln_program_release(program)
+    lib.kiln_event_set(loaded.program.compiled, error)
+    lib.kiln_program_release(loaded.program)
 
 
 def _compile_in_background(client: CData, job: Job, module: "Module") -> CData | None:
@@ -141,26 +138,31 @@ def _compile_in_background(client: CData, job: Job, module: "Module") -> CData |
     binary, ids = Binary(signature, (), job.is_for_this_processor), assigned_ids(options, signature)
     loaded = LoadedProgram(binary, [find_device(client, n) for n in ids], pjrt_type, has_code=False)
     executables[loaded] = Executable(binary, job.recipe, job)
-    described = describe(loaded, signature, ids, options)
     lib.kiln_program_retain(loaded.program)
-    outcome.add_done_callback(functools.partial(_finish_loading, described))
-    return described
+    outcome.add_done_callback(functools.partial(_finish_loading, loaded))
+    return describe(loaded, signature, ids, options)
+
+
+def _imagined_target(client: CData) -> str:
+    return str(ffi.string(lib.kiln_client_target(client)).decode())
+
+
+def _job_for(client: CData, recipe: Recipe) -> Job:
+    first = next(iter(device_ids(recipe.compile_options)), 0)
+    architecture = _imagined_target(client) or gpu_architecture(find_device(client, first))
+    return Job.of(recipe, architecture, lib.kiln_client_devices_per_host(client))
 
 
 @without_garbage_collection()
 def _compile(client: CData, program: CData, options: bytes) -> CData:
-    imagined = ffi.string(lib.kiln_client_target(client)).decode()
-    first = next(iter(device_ids(options)), 0)
-    architecture = imagined or gpu_architecture(find_device(client, first))
     start = _required(_required(program, "program").code, "program's code")
     code = bytecode.copy_of(memoryview(ffi.buffer(start, program.code_size)))
-    recipe = Recipe(code, bytes_of(program.format).decode(), options)
-    job = Job.of(recipe, architecture, lib.kiln_client_devices_per_host(client))
+    job = _job_for(client, Recipe(code, bytes_of(program.format).decode(), options))
     if stored := Executable.stored(job):
         with contextlib.suppress(KilnError):  # A new compile's error will name the user's line.
             return _load(client, stored, options)
     module = read_job(job, with_callers=bool(watchers))
-    may_be_late = not (explicit_compiles.may_be_under_way() or watchers or imagined)
+    may_be_late = not (explicit_compiles.may_be_under_way() or watchers or _imagined_target(client))
     if may_be_late and (described := _compile_in_background(client, job, module)):
         return described
     compiled = compile_module(job, module)
@@ -178,8 +180,9 @@ def python_compile_for_topology(args: CData) -> None:
 
 
 @entry_point
-def python_wait_for_code(described: CData) -> None:
-    executable_of(described.program)
+def python_analyse(described: CData) -> None:
+    program = described.program
+    add_analyses(described, loaded_program(program), executable_of(program).proto)
 
 
 @entry_point
@@ -199,16 +202,24 @@ def python_join_processes(args: CData) -> None:
 
 @entry_point
 def python_deserialize(args: CData) -> None:
-    executable = Executable.deserialize(bytes_of(args.serialized))
-    has_options = args.struct_size >= ffi.sizeof("pjrt_deserialize_args") and args.options.size
-    options = bytes_of(args.options) if has_options else executable.recipe.compile_options
-    args.executable = _load(args.client, executable, options)
+    has_options = args.struct_size >= ffi.sizeof("pjrt_deserialize_args")
+    data, options = bytes_of(args.serialized), bytes_of(args.options) if has_options else b""
+    recipe = tickets.redeem(data, options)
+    executable = (
+        Executable.stored(_job_for(args.client, recipe)) if recipe else Executable.deserialize(data)
+    )
+    if not executable:
+        raise NotFound("The store has no program for this ticket.")
+    args.executable = _load(args.client, executable, options or executable.recipe.compile_options)
 
 
 @entry_point
 def python_serialize(args: CData) -> None:
-    data = executable_of(args.executable.program).serialize()
-    args.serialized = _copy_of(data)
+    program = args.executable.program
+    if tickets.is_asked_for():  # That need not wait for the code.
+        args.serialized = _copy_of(tickets.issue(executables[loaded_program(program)].recipe))
+    else:
+        args.serialized = _copy_of(executable_of(program).serialize())
 
 
 @entry_point

@@ -21,7 +21,7 @@ from jax_kiln.support.store import store_for
 _LONGEST_ATTRIBUTES = 4 * DATA_BYTES  # As text. Longer ones may hold an array.
 
 
-def _uses_store(job: Job) -> bool:
+def uses_store(job: Job) -> bool:
     """These options are for what happens while compiling, or write source lines into the code."""
     return not (job.options.dump or job.options.check or job.options.profile)
 
@@ -37,7 +37,7 @@ def _contents(path: str) -> bytes:
 
 
 def find(job: Job) -> Binary | None:
-    if not _uses_store(job) or not (found := store_for(job.options).find(job.key)):
+    if not uses_store(job) or not (found := store_for(job.options).find(job.key)):
         return None
     entry = protos.StoredProgram.FromString(found)
     executable, large_constants = entry.executable, list[Array]()
@@ -86,7 +86,7 @@ def keep(
     with any constant above `DATA_BYTES`. `tuning` has the autotuner's results that it asked for."""
     calls = binary.proto.custom_calls
     has_arrays = any(len(call.attributes) > _LONGEST_ATTRIBUTES for call in calls)
-    if not _uses_store(job) or has_arrays or _has_declared_costs(binary.proto):
+    if not uses_store(job) or has_arrays or _has_declared_costs(binary.proto):
         return
     results = {str(path): _contents(str(path)) for path in tuning}
     entry = protos.StoredProgram(executable=binary.proto, tuning=results)

@@ -24,7 +24,7 @@ class Request(NamedTuple):
     options: Options
 
 
-@functools.lru_cache(16)
+@functools.lru_cache(256)
 def _parsed(compile_options: bytes) -> tuple[Devices | None, tuple[int, ...], dict[str, object]]:
     try:
         proto = protos.CompileOptionsProto.FromString(compile_options)

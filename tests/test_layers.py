@@ -16,7 +16,7 @@ INSIDE = {
         "passes cpu gpu", "pipeline backend", "compiler", "library",
     ],
     "runtime": [
-        "native_calls", "calls", "loading", "distributed tuning", "recipes", "jobs",
+        "native_calls", "calls", "loading", "distributed tuning", "recipes", "jobs tickets",
         "program_store", "compiling", "background executables",
         "profiling",
     ],

@@ -38,6 +38,21 @@ class SplitBytecode:
         return b"".join(self.pieces())
 
 
+@dataclasses.dataclass
+class UnsentBytecode:
+    """A module as JAX made it. Its bytes are the portable artifact that jaxlib would have sent."""
+
+    native: bytes
+    version: str
+    digest: str
+    """The artifact's, as `Digests` has it."""
+
+    def __bytes__(self) -> bytes:
+        from jaxlib import _jax
+
+        return bytes(_jax.mlir.serialize_portable_artifact(self.native, self.version, True))
+
+
 class _Cursor:
     def __init__(self, code: memoryview, place: int) -> None:
         self.code, self.place = code, place
@@ -99,8 +114,14 @@ def _entries(
             start += length
 
 
+def portable_version(code: bytes) -> str:
+    """The version of StableHLO that a portable artifact is for. Any other code has none."""
+    producer = code[:64].partition(b"StableHLO_v")[2].partition(b"\0")[0]
+    return producer.decode(errors="replace") if code.startswith(MAGIC) else ""
+
+
 def is_portable(code: bytes) -> bool:
-    return code.startswith(MAGIC) and b"StableHLO_v" in code[:32]
+    return bool(portable_version(code))
 
 
 def tensors(code: bytes, fewest_bytes: int) -> list[Array]:
@@ -149,5 +170,5 @@ def copy_of(code: memoryview) -> bytes | SplitBytecode:
     return bytes(code)
 
 
-Code = bytes | SplitBytecode
+Code = bytes | SplitBytecode | UnsentBytecode
 """A program in any form."""

@@ -6,7 +6,7 @@ import hashlib
 import types
 
 from jax_kiln.hlo.formats import bytecode
-from jax_kiln.hlo.formats.bytecode import Code, SplitBytecode
+from jax_kiln.hlo.formats.bytecode import Code, SplitBytecode, UnsentBytecode
 from jax_kiln.hlo.literal import DATA_BYTES, Array
 
 
@@ -32,10 +32,13 @@ def _place(data: Array) -> tuple[int, int]:
 
 class Digests:
     def __init__(self, code: Code) -> None:
-        self._rest = code.skeleton if isinstance(code, SplitBytecode) else code
+        self._code = code
         self._large = code.constants if isinstance(code, SplitBytecode) else []
-        self._is_portable = bytecode.is_portable(self._rest)
         self._of_large = {_place(x): hashlib.sha256(x.data).digest() for x in self._large}
+
+    @functools.cached_property
+    def _rest(self) -> bytes:
+        return self._code.skeleton if isinstance(self._code, SplitBytecode) else bytes(self._code)
 
     def of_constant(self, data: Array) -> bytes:
         return self._of_large.get(_place(data)) or hashlib.sha256(data.data).digest()
@@ -43,7 +46,10 @@ class Digests:
     @functools.cached_property
     def program(self) -> str:
         """Of all that it computes. What JAX sends has the same one wherever its lines are."""
-        rest = _digest_without_locations(self._rest) if self._is_portable else self._rest
+        if isinstance(self._code, UnsentBytecode):
+            return self._code.digest
+        is_portable = bytecode.is_portable(self._rest)
+        rest = _digest_without_locations(self._rest) if is_portable else self._rest
         digest = hashlib.sha256(rest)
         digest.update(b"".join(self._of_large.values()))
         return digest.hexdigest()
@@ -51,5 +57,7 @@ class Digests:
     @functools.cached_property
     def data(self) -> dict[bytes, Array]:
         """The bytes of its constants above `DATA_BYTES`, by their digests. Text shows none."""
-        others = bytecode.tensors(self._rest, DATA_BYTES) if self._is_portable else []
+        others = (
+            bytecode.tensors(self._rest, DATA_BYTES) if bytecode.is_portable(self._rest) else []
+        )
         return {self.of_constant(each): each for each in (*self._large, *others)}

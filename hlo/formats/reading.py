@@ -33,6 +33,7 @@ def _check_nesting(code: bytes) -> None:
 
 
 def _read(code: Code, form: str, devices: Devices | None, with_callers: bool) -> Module:
+    code = code if isinstance(code, SplitBytecode) else bytes(code)
     if form == "mlir" and (isinstance(code, SplitBytecode) or mlir.is_bytecode(code)):
         return stablehlo.read(code, devices, with_callers=with_callers)
     from jax_kiln.hlo.formats import proto_reader, text

@@ -37,6 +37,7 @@ GATES = (
     "quick_start",
     "ragged_all_to_all",
     "ragged_products",
+    "stored_programs",
     "xla_passes",
 )
 

@@ -138,27 +138,25 @@ static counted_with_sizes shardings(const pjrt_arrays *arrays) {
 GETTER(Shardings_Executable_ParameterShardings, EXECUTABLE, counted_with_sizes, shardings(&a->executable->parameters))
 GETTER(Shardings_Executable_OutputShardings, EXECUTABLE, counted_with_sizes, shardings(&a->executable->results))
 
-/* The wait is Python's, since the caller may hold the GIL, and loading the code needs that. */
-static kiln_error *wait_for_code(pjrt_executable *executable) {
-  kiln_event *compiled = executable->program->compiled;
-  if (!compiled) return NULL;
-  return kiln_event_is_ready(compiled) ? kiln_event_wait(compiled) : pjrt_wait_for_code(executable);
+/* Few ask for these, and they may have to wait for a worker's code, which takes the GIL to load. */
+static kiln_error *analyse(pjrt_executable *executable) {
+  return LOAD(executable->is_analysed) ? NULL : pjrt_analyse(executable);
 }
 
 ENTRY(Executable_SizeOfGeneratedCodeInBytes, EXECUTABLE; int64_t size;) {
-  RETURN_IF_ERROR(wait_for_code(a->executable));
+  RETURN_IF_ERROR(analyse(a->executable));
   a->size = a->executable->memory_stats.code;
   return NULL;
 }
 
 ENTRY(Executable_GetCostAnalysis, EXECUTABLE; counted costs;) {
-  RETURN_IF_ERROR(wait_for_code(a->executable));
+  RETURN_IF_ERROR(analyse(a->executable));
   a->costs = (counted){a->executable->cost_count, a->executable->costs};
   return NULL;
 }
 
 ENTRY(Executable_GetCompiledMemoryStats, EXECUTABLE; char figures[];) {
-  RETURN_IF_ERROR(wait_for_code(a->executable));
+  RETURN_IF_ERROR(analyse(a->executable));
   size_t room = a->struct_size - (size_t)(a->figures - (char *)a), known = sizeof(pjrt_memory_stats);
   memset(a->figures, 0, room);
   memcpy(a->figures, &a->executable->memory_stats, room < known ? room : known);

@@ -62,7 +62,7 @@ kiln_error *pjrt_lend_if_asked(kiln_buffer *);
 /* Has Python raise the KeyboardInterrupt that a callback met on this thread, once it runs again. */
 void pjrt_raise_deferred_interrupt(void);
 kiln_error *pjrt_join_processes(void *pjrt_join_args);
-kiln_error *pjrt_wait_for_code(void *pjrt_executable);
+kiln_error *pjrt_analyse(void *pjrt_executable);
 kiln_error *pjrt_write_profile(void *pjrt_profile_args);
 
 /* PJRT's records of the callbacks for a program's sends and recvs. */

@@ -7,7 +7,7 @@
 static kiln_error *python_compile(pjrt_compile_args *);
 static kiln_error *python_compile_for_topology(pjrt_topology_compile_args *);
 static kiln_error *python_write_profile(pjrt_profile_args *);
-static kiln_error *python_wait_for_code(pjrt_executable *);
+static kiln_error *python_analyse(pjrt_executable *);
 static kiln_error *python_load(pjrt_load_args *);
 static kiln_error *python_join_processes(pjrt_join_args *);
 static kiln_error *python_deserialize(pjrt_deserialize_args *);
@@ -139,7 +139,7 @@ void pjrt_wait_for_python_calls(void) {
   kiln_error *pjrt_##name(void *args) { return pjrt_check(#name, args, size) ?: run_##name(args); }
 
 IN_PYTHON(pjrt_write_profile, python_write_profile)
-IN_PYTHON(pjrt_wait_for_code, python_wait_for_code)
+IN_PYTHON(pjrt_analyse, python_analyse)
 IN_PYTHON(pjrt_join_processes, python_join_processes)
 ENTRY_IN_PYTHON(Client_Compile, python_compile, sizeof(pjrt_compile_args))
 ENTRY_IN_PYTHON(Compile, python_compile_for_topology, sizeof(pjrt_topology_compile_args))

@@ -73,7 +73,8 @@ typedef struct pjrt_executable {
   int32_t *result_types;
   int64_t *result_dims;
   size_t *result_ranks;
-  pjrt_named_value *costs; /* From here on, they wait for the program's code. */
+  int32_t is_analysed; /* Whether it has those below, which are filled in on first use. */
+  pjrt_named_value *costs;
   size_t cost_count;
   pjrt_memory_stats memory_stats;
 } pjrt_executable;

@@ -24,7 +24,9 @@ from jax_kiln.codegen.llvm import machine_code, sources
 from jax_kiln.codegen.llvm.templates import Template
 from jax_kiln.codegen.measurements import Measurements
 from jax_kiln.hlo.fingerprint import exact_digest
+from jax_kiln.hlo.formats import bytecode
 from jax_kiln.hlo.literal import Literal
+from jax_kiln.pjrt_c_api_shim import entry_points
 from jax_kiln.runtime import compiling
 from jax_kiln.runtime.jobs import Job
 from jax_kiln.runtime.recipes import Recipe
@@ -383,7 +385,66 @@ def test_a_second_run_does_not_import_the_compiler(tmp_path):
 def test_the_command_shows_and_clears_it(counts, capsys):
     counts.run(jnp.exp, X)
     assert command.main(["cache"]) == 0
-    assert f"{counts.folder}\nholds:  4 entries" in capsys.readouterr().out
+    assert f"{counts.folder}\nholds:  5 entries" in capsys.readouterr().out
     assert command.main(["cache", "clear"]) == 0 and not counts.entries()
     counts.run(jnp.exp, X)
     assert counts.programs == 1
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The programs that jaxlib has serialised for kiln."""
+    programs, copy_of = [], bytecode.copy_of
+    monkeypatch.setattr(bytecode, "copy_of", lambda code: programs.append(1) or copy_of(code))
+    return programs
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        model,
+        lambda x: jax.lax.top_k(jax.lax.erf(x) + jax.lax.erf_inv(x / 3), 3),
+        lambda x: x[:10, :40] + np.arange(400.0).reshape(10, 40),
+    ],
+)
+def test_a_program_that_was_met_is_not_serialised_and_can_still_be_printed_and_stored(
+    counts, sent, function
+):
+    first = counts.compile(function, X)
+    again = counts.compile(function, X)
+    assert len(sent) == 1 and counts.programs == 0
+    assert again.cost_analysis() == first.cost_analysis() and again.as_text().count("fusion")
+    stored = serialize_executable.serialize(again)
+    restored = serialize_executable.deserialize_and_load(*stored, CPU.client, [CPU])
+    results = [jax.tree.leaves(each(jax.device_put(X, CPU))) for each in (first, again, restored)]
+    for one, *others in zip(*results, strict=True):
+        assert all(np.asarray(one).tobytes() == np.asarray(x).tobytes() for x in others)
+
+
+def test_a_ticket_gives_the_artifact_that_jaxlib_would_have_sent(counts):
+    def function(x):
+        return jax.lax.top_k(jax.lax.erf(x) + jax.lax.lgamma(x), 3)
+
+    for _ in range(2):
+        kept = counts.compile(function, X)
+    recipe = [*entry_points.executables.values()][-1].recipe
+    assert kept and isinstance(recipe.code, bytecode.UnsentBytecode)
+    assert Recipe(bytes(recipe.code), "mlir").digests.program == recipe.code.digest
+
+
+@pytest.mark.parametrize("size", [8, 1024, 1025, 3000])
+def test_programs_that_differ_in_one_bit_of_a_constant_get_their_own_results(counts, size):
+    table = np.linspace(1, 2, size, dtype=np.float32)
+    nearly = table.copy()
+    nearly.view(np.uint32)[size // 2] ^= 1
+    for each in (table, nearly, table, nearly):
+        assert counts.run(lambda x, each=each: x * each, np.float32(1)) == [each.tobytes()]
+
+
+def test_a_ticket_whose_program_is_gone_costs_only_a_compile(counts, sent):
+    first = counts.run(jnp.tanh, X)
+    for path in counts.entries():
+        if b"kiln ticket" not in path.read_bytes():
+            path.unlink()
+    assert len(counts.entries()) == 1
+    assert counts.run(jnp.tanh, X) == first and counts.programs == 1 and len(sent) == 2
