@@ -17,8 +17,13 @@ from jax_kiln.support import interrupts, lazy, progress
 from jax_kiln.support.errors import Internal, InvalidArgument, bug
 from jax_kiln.support.options import Options
 
+Run = Callable[[Module], bool]
 Condition = Callable[[Module, Collection[str]], bool]
 """Of a module, and the opcodes in it."""
+
+
+def _opcodes(module: Module) -> set[str]:
+    return {x.opcode for each in module.computations() for x in each.instructions}
 
 
 def _has(*opcodes: str) -> Condition:
@@ -90,6 +95,10 @@ class Pass:
 
 class CommonPass(Pass):
     """One that the body of a `grid` goes through too."""
+
+    def if_it_may_apply(self, module: Module) -> bool:
+        may_apply = not self.may_apply or self.may_apply(module, _opcodes(module))
+        return may_apply and self(module)
 
 
 _LOOPS = _has("while")
@@ -177,12 +186,13 @@ def passes(kernels: KernelTable, timer: Timer, dump: Dump, options: Options) -> 
     ]
 
 
-def common_passes(target: Target) -> tuple[list[Pass], list[Pass]]:
+def common_passes(target: Target) -> tuple[list[Run], list[Run]]:
     """Those before fusion, and those from it on."""
     listed = passes(KernelTable(target), Timer(target), Dump(Options()), Options())
-    common: list[Pass] = [each for each in listed if isinstance(each, CommonPass)]
+    common = [each for each in listed if isinstance(each, CommonPass)]
     fusion = [each.name for each in common].index("fuse")
-    return common[:fusion], common[fusion:]
+    runs: list[Run] = [each.if_it_may_apply for each in common]
+    return runs[:fusion], runs[fusion:]
 
 
 def optimize(
@@ -192,7 +202,7 @@ def optimize(
     effects, present = integrity.effects_of(module), set[str]()
     for run in passes(kernels, timer, dump, options):
         if run.may_apply and not present:
-            present = {x.opcode for each in module.computations() for x in each.instructions}
+            present = _opcodes(module)
         may_apply = not run.may_apply or run.may_apply(module, present)
         if not may_apply and not options.verify:
             continue

@@ -11,9 +11,9 @@ LAYERS = ["support", "protos", "hlo", "codegen", "runtime", "pjrt_c_api_shim", "
 # Within a package, from the bottom up. Those that share a string do not import each other.
 INSIDE = {
     "codegen": [
-        "measurements dump analysis c_names binary extensions", "target", "kernel expansions",
-        "loops padding", "cost llvm", "schedule", "families partitioning", "fusion integrity host",
-        "passes cpu gpu", "pipeline backend", "compiler", "library",
+        "measurements dump analysis c_names binary extensions size_limits", "target",
+        "kernel expansions", "loops padding", "cost llvm", "schedule", "families partitioning",
+        "fusion integrity host", "passes cpu gpu", "pipeline backend", "compiler", "library",
     ],
     "runtime": [
         "native_calls", "calls", "loading", "distributed tuning", "recipes", "jobs tickets",

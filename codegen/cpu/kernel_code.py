@@ -73,9 +73,9 @@ class KernelCode:
         stay in this process, and so do all that a dump is to show."""
         jobs = map(self._job, range(len(self._entries), len(self._kernels.fusions)))
         missing, own = [job for job in jobs if not self._take_stored(job)], []
-        for job in (
-            missing if self._is_dumped else sorted(missing, key=lambda x: -_length(x.fusion))
-        ):
+        if not self._is_dumped:
+            missing.sort(key=lambda job: -_length(job.fusion))
+        for job in missing:
             if self._is_dumped or self._kernels.is_lowered(job.fusion):
                 own.append(job)
             else:

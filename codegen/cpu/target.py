@@ -109,7 +109,8 @@ def cpu_target(name: str = "native") -> CpuTarget:
     pipes = 4 if processor.startswith(("neoverse-v", "apple")) else 2
     if is_arm:  # A core's name would bring SVE, which a hypervisor may have hidden.
         processor = "generic"
-    lanes = 16 if set(_AVX512) <= set(features) else 8 if "avx2" in features else 4
+    has_avx512 = set(_AVX512) <= set(features)
+    lanes = 16 if has_avx512 else 8 if "avx2" in features else 4
     l1_bytes, l2_bytes, l3_bytes = (
         machine.NEOVERSE_CACHE_BYTES[n] if name == "aarch64" else machine.cache_bytes(n)
         for n in (1, 2, 3)
@@ -127,7 +128,7 @@ def cpu_target(name: str = "native") -> CpuTarget:
         joins_programs=False,
         lanes=lanes,
         native_floats=(F16,) if is_arm or "f16c" in features else (),
-        has_scale=lanes == 16,
+        has_scale=has_avx512,
         operations_per_second=pipes * lanes * CYCLES_PER_SECOND,
         matrix_flops_per_second=2 * pipes * lanes * CYCLES_PER_SECOND,
         bandwidths=((l1_bytes, 100e9), (l2_bytes, 50e9), (math.inf, 20e9)),
@@ -138,9 +139,9 @@ def cpu_target(name: str = "native") -> CpuTarget:
         processor=processor,
         features=features,
         lacks=() if name in _NAMED else host_features(present=False),
-        registers=32 if is_arm or lanes == 16 else 16,
+        registers=32 if is_arm or has_avx512 else 16,
         l1_bytes=l1_bytes,
         shared_cache_bytes=min(l3_bytes, _LARGEST_FAST_CACHE),
-        has_mask_registers=lanes == 16,
-        table_bytes=256 if lanes == 16 else 0,
+        has_mask_registers=has_avx512,
+        table_bytes=256 if has_avx512 else 0,
     )

@@ -97,11 +97,10 @@ def _late_sums(program: LoopProgram) -> set[int]:
 
 class MemoryEmitter(TileEmitter):
     def __init__(self, program: LoopProgram, rank: int, prefix: str, sizes: Sizes) -> None:
-        super().__init__(rank, needs_wide_indices(values := program.values()), prefix, sizes)
-        self.alignments, self.variable_constants = (
-            alignments(program),
-            sizes_among_constants(values),
-        )
+        values = program.values()
+        super().__init__(rank, needs_wide_indices(values), prefix, sizes)
+        self.alignments = alignments(program, values)
+        self.variable_constants = sizes_among_constants(values)
         self.program, self._late_sums = program, _late_sums(program)
         self._shared_starts, _ = shared.layout(program)
         self._variables: dict[int, str] = {}

@@ -21,18 +21,15 @@ from jax_kiln.codegen.kernel.values import (
     only,
 )
 from jax_kiln.codegen.loops.ir import LoopProgram, Matmul, nests_of, walk
+from jax_kiln.codegen.size_limits import LARGEST, LARGEST_COUNT, SHORTEST
 from jax_kiln.hlo.dtypes import F32, PRED, S32, S64
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div
 
 WIDEST_ACCESS = 16
 """In bytes."""
-SHORTEST = 17
-"""A shorter axis is part of what a kernel is, and not one of its sizes."""
 
 _MOST_ARGUMENTS = 256  # A launch has 4 KiB for these, its pointers and its tensor maps.
-_LARGEST = 2**31 - 1
-_LARGEST_COUNT = 1 << 22  # Above this, maths functions and hashes have numbers of their own.
 _GAINING_NOTHING = ("add", "sub", "min", "max", "lt", "le")  # From a literal operand.
 
 
@@ -45,7 +42,7 @@ class Sizes:
     def argument(self, owner: Hashable, number: int, alignment: int = 1) -> str:
         """An expression for `number`. Equal numbers of two owners may differ at another size."""
         if (key := (owner, number, alignment)) not in self._names:
-            if not ~_LARGEST <= number <= _LARGEST or len(self.numbers) >= self._most:
+            if not ~LARGEST <= number <= LARGEST or len(self.numbers) >= self._most:
                 return str(number)
             name, factor = f"s{len(self.numbers)}", math.gcd(number, alignment)
             self.numbers.append(number // factor)
@@ -54,7 +51,7 @@ class Sizes:
 
     def quotient(self, owner: Hashable, dividend: str, divisor: int) -> str:
         """Of a number below 2^31, by a multiply and a shift, as if the divisor were literal."""
-        if divisor > _LARGEST or len(self.numbers) + 2 > self._most:
+        if divisor > LARGEST or len(self.numbers) + 2 > self._most:
             return f"{dividend} // {divisor}"
         shift = (divisor - 1).bit_length() - 1
         factor = self.argument((owner, "factor"), ceil_div(1 << 32 + shift, divisor) - (1 << 32))
@@ -62,9 +59,9 @@ class Sizes:
         return f"({high}.to(tl.int32) >> {self.argument((owner, 'shift'), shift)})"
 
 
-def alignments(program: LoopProgram) -> dict[Value, int]:
-    """For each value, the power of two up to which its divisibility can widen an access."""
-    values, wanted = program.values(), collections.defaultdict[Value, int](lambda: 1)
+def alignments(program: LoopProgram, values: list[Value]) -> dict[Value, int]:
+    """For each of its `values`, the power of two up to which its divisibility widens an access."""
+    wanted = collections.defaultdict[Value, int](lambda: 1)
     stores = [x for nest in nests_of(program.body) for x in nest.stores]
     touching: list[Load | Store] = [*only(Load, values), *stores]
     accesses = [x for x in touching if x.buffer >= 0]
@@ -97,10 +94,10 @@ def alignments(program: LoopProgram) -> dict[Value, int]:
 def needs_literals(program: LoopProgram) -> bool:
     """Whether its addresses are so costly that knowing its sizes saves registers, as they are in
     shared memory, and in a convolution."""
+    if program.shared or not any(isinstance(each, Matmul) for each in walk(program.body)):
+        return bool(program.shared)
     divisions = (x for x in program.values() if isinstance(x, Quotient | Remainder))
-    has_windows = any(x.divisor.bit_count() > 1 and x.free.bit_count() > 1 for x in divisions)
-    has_products = any(isinstance(each, Matmul) for each in walk(program.body))
-    return bool(program.shared) or (has_windows and has_products)
+    return any(x.divisor.bit_count() > 1 and x.free.bit_count() > 1 for x in divisions)
 
 
 def sizes_among_constants(values: list[Value]) -> set[Value]:
@@ -114,6 +111,6 @@ def sizes_among_constants(values: list[Value]) -> set[Value]:
             else:
                 is_plain = opcode in _GAINING_NOTHING or isinstance(user, Select | Accumulation)
                 is_size = is_plain and x.dtype in (S32, S64) and x.literal >= 2
-            is_size = is_size and x.literal <= _LARGEST_COUNT and x.literal % 1 == 0
+            is_size = is_size and x.literal <= LARGEST_COUNT and x.literal % 1 == 0
             (found if is_size else literal).add(x)
     return found - literal

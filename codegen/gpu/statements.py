@@ -152,13 +152,12 @@ class _Translator(NestEmitter):
                     raise bug(f"a GPU has no {type(statement).__name__}")
 
 
-def _over_tasks(program: LoopProgram, sizes: Sizes) -> str:
+def _over_tasks(program: LoopProgram, number: int, sizes: Sizes) -> str:
     """The loop of a persistent block. Flattened, it loads for one task during the one before."""
     if not (blocks := program.persistent_blocks):
         return ""
-    end, step = (
-        sizes.argument((id(program), n), x) for n, x in enumerate([task_count(program), blocks])
-    )
+    end = sizes.argument((number, "tasks"), task_count(program))
+    step = sizes.argument((number, "blocks"), blocks)
     return f"for program in tl.range(block, {end}, {step}, flatten=True):"
 
 
@@ -174,7 +173,7 @@ def translate(name: str, programs: Sequence[LoopProgram]) -> TritonKernel:
         t = _Translator(program, f"n{n}v" if is_joined else "v", maps, sizes)
         with t.nested(f"if (block >= 0) & (block < {blocks}):" * is_joined):
             t.scope.lines += [] if program.persistent_blocks else ["program = block"]
-            with t.nested(_over_tasks(program, sizes)):
+            with t.nested(_over_tasks(program, n, sizes)):
                 t.body(program.body)
         lines += t.top.lines + [f"block -= {blocks}"] * is_joined
         helpers += (text for _, text in t.helpers.values())

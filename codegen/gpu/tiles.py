@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_kiln.codegen.gpu import primitives
-from jax_kiln.codegen.gpu.sizes import SHORTEST, WIDEST_ACCESS, Sizes
+from jax_kiln.codegen.gpu.sizes import WIDEST_ACCESS, Sizes
 from jax_kiln.codegen.kernel.values import (
     Affine,
     Cap,
@@ -25,6 +25,7 @@ from jax_kiln.codegen.kernel.values import (
 )
 from jax_kiln.codegen.loops.ir import Block
 from jax_kiln.codegen.loops.scopes import Scope
+from jax_kiln.codegen.size_limits import SHORTEST
 from jax_kiln.hlo.dtypes import S32, S64
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div, round_up

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_kiln.codegen.llvm.machine_code import HAS_VARIABLES
+from jax_kiln.codegen.size_limits import LARGEST, LARGEST_COUNT, SHORTEST
 from jax_kiln.support.errors import bug
 from jax_kiln.support.integers import round_up
 
@@ -38,10 +39,7 @@ _SLOT = re.compile(r"(?<= = alloca \[)\d+(?= x i8\])")
 _ACCESSED = re.compile(r", ptr (%v\d+)(?=, align|\n)")
 _CALL = re.compile(r"call void [%@](?!llvm).*")
 _OFFSETS = ("add", "sub", "getelementptr")
-_SHORTEST = 17
 _MOST_OFFSETS = 4  # A literal offset is part of an address. One that is loaded takes a register.
-_LARGEST = 2**31 - 1
-_LARGEST_COUNT = 1 << 22  # Above this, maths functions and hashes have numbers of their own.
 _LINE_BYTES, _SLOT_BYTES = 64, 1024
 
 
@@ -83,10 +81,10 @@ def _is_size(kind: str | None, number: int, is_once_a_task: bool) -> bool:
     """`kind` is None for a routine's argument. Like a loop's bound or limit, it gains nothing from
     being literal. Elsewhere short axes, shifts and divisors do."""
     if is_once_a_task or not kind or kind.endswith((".next", "smin")):
-        return abs(number) <= _LARGEST and (number != 1 or kind not in ("add", "sub", "mul"))
+        return abs(number) <= LARGEST and (number != 1 or kind not in ("add", "sub", "mul"))
     if kind in ("udiv", "urem") or (kind == "mul" and number.bit_count() == 1):
         return False
-    return _SHORTEST <= number <= _LARGEST
+    return SHORTEST <= number <= LARGEST
 
 
 def _indices(text: str) -> list[_Size]:
@@ -108,11 +106,11 @@ def _indices(text: str) -> list[_Size]:
 
 def _limits_and_counts(text: str) -> Iterator[_Size]:
     for x in _LIMIT.finditer(text):
-        if _SHORTEST <= int(x["number"]) <= _LARGEST_COUNT:
+        if SHORTEST <= int(x["number"]) <= LARGEST_COUNT:
             yield _Size(*x.span("operand"), int(x["number"]), "i32", bool(x["splat"]))
     for x in _COUNT.finditer(text):
         (count,) = struct.unpack(">d", bytes.fromhex(x["number"]))
-        if count.is_integer() and _SHORTEST <= count <= _LARGEST_COUNT:
+        if count.is_integer() and SHORTEST <= count <= LARGEST_COUNT:
             bits = int.from_bytes(struct.pack("<f", count), "little")
             yield _Size(*x.span("operand"), bits, "float", bool(x["splat"]))
 

@@ -47,8 +47,10 @@ def match(nest: Nest, target: Target) -> RowBlocks | None:
         isinstance(x, Reduce) and not x.is_ordered and x.axes == (column,) and x.free == row.free
         for x in folds
     )
+    if not are_of_rows:
+        return None
     loops = Loops(nest, target)
-    if not are_of_rows or not target.shortest_row <= column.extent <= _LONGEST_ROW * loops.lanes:
+    if not target.shortest_row <= column.extent <= _LONGEST_ROW * loops.lanes:
         return None
     loads = (x for region in nest.regions.of_fold.values() for x in region.loads)
     is_dense = all(stride(x.offset, column) in (0, 1) for x in loads)
