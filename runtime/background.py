@@ -5,6 +5,7 @@ Work without `jit` is hundreds of such programs. A call of one waits in its devi
 
 import dataclasses
 import functools
+import time
 from concurrent.futures import Future
 
 from jax_kiln.codegen.binary import Binary
@@ -29,7 +30,34 @@ _NEEDING_THE_CALLER = {
     *BETWEEN_DEVICES,
 }
 
-errands = Errands(__name__)
+_IDLE_SHARE = 0.4  # Of a compile's time. Just calling the program takes less.
+_WAITS_THAT_MAKE_A_HABIT, _REFUSALS_BETWEEN_TRIES = 4, 7
+
+
+class _Habit:
+    """Whether the caller only waits for each program. It would then compile them sooner itself."""
+
+    def __init__(self) -> None:
+        self.waits = 0
+        """In a row, with those for programs that it has kept since."""
+
+    def keeps_the_next(self) -> bool:
+        kept = self.waits - _WAITS_THAT_MAKE_A_HABIT
+        keeps = kept >= 0 and kept % (_REFUSALS_BETWEEN_TRIES + 1) < _REFUSALS_BETWEEN_TRIES
+        self.waits += keeps
+        return keeps
+
+    def watch(self, outcome: Future[Binary | KilnError]) -> None:
+        start, busy_before = time.monotonic(), time.process_time()
+
+        def judge(_: object) -> None:
+            is_idle = time.process_time() - busy_before < _IDLE_SHARE * (time.monotonic() - start)
+            self.waits = self.waits + 1 if is_idle else 0
+
+        outcome.add_done_callback(judge)
+
+
+errands, habit = Errands(__name__), _Habit()
 
 
 def _has_plain_signature(module: Module) -> bool:
@@ -67,12 +95,15 @@ def _compile(job: Job, module: Module) -> Binary:
 
 def offer(job: Job, module: Module) -> Future[Binary | KilnError] | None:
     """The outcome to come, if the program suits a worker and one has taken it."""
-    if not _suits(job, module):
+    is_alone = errands.are_done()
+    if not _suits(job, module) or (is_alone and habit.keeps_the_next()):
         return None
     # The worker has the cores and the environment that this process had when it started.
     folder = folder_for(job.options)
     cache = str(folder.path) if folder else "off"
     options = dataclasses.replace(job.options, num_threads=job.options.threads, cache=cache)
-    return errands.offer(
-        functools.partial(_compile, dataclasses.replace(job, options=options), module)
-    )
+    settled = dataclasses.replace(job, options=options)
+    outcome = errands.offer(functools.partial(_compile, settled, module))
+    if outcome and is_alone:
+        habit.watch(outcome)
+    return outcome

@@ -54,9 +54,12 @@ class Errands:
         self._changed.acquire()
         self.wait()
 
+    def are_done(self) -> bool:
+        return not self._queues
+
     def wait(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._queues)
+            self._changed.wait_for(self.are_done)
 
     def offer(self, call: Callable[[], Result]) -> Future[Result | KilnError] | None:
         """The answer to come, if a worker has taken `call`, which is pickled."""

@@ -8,8 +8,9 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="only a CPU's programs are compil
 
 PRELUDE = """
 import itertools, os, pickle, signal, subprocess, time, jax, jax.numpy as jnp, numpy as np
-from jax_kiln.support import machine
+from jax_kiln.support import machine, teams
 machine.usable_cores = lambda: 2
+teams.Team._start_helper = lambda team: None  # It would wait for a worker that is held.
 from jax_kiln.runtime import background
 
 signal.alarm(100)
@@ -22,9 +23,10 @@ def new_function():
     n = next(numbers)
     return jax.jit(lambda x: x * n), (np.arange(4) * n).tolist()
 
-def hold_worker(seconds=0.05):
+def hold_worker(seconds=0.15):
     # Another process lets it go, since this one may be stuck with the GIL.
     background.errands.wait()
+    background.habit.waits = 0
     os.kill(worker, signal.SIGSTOP)
     if seconds:
         subprocess.run(f"(sleep {seconds}; kill -CONT {worker}) &", shell=True)
@@ -78,10 +80,32 @@ ways = [
 for number, way in enumerate(ways):
     hold_worker()
     f, expected = new_function()
-    assert np.asarray(way(f, f(x))).tolist() == expected, number
+    y = f(x)
+    assert not background.errands.are_done() and np.asarray(way(f, y)).tolist() == expected, number
 print("done")
 """
     assert run(code, JAX_PLATFORMS="kiln_as_cpu") == "done"
+
+
+def test_a_caller_that_only_waits_gets_to_keep_most_programs_until_it_has_other_work():
+    code = """
+def is_left_to_the_worker(then):
+    background.errands.wait()
+    os.kill(worker, signal.SIGSTOP)
+    new_function()[0](x)
+    is_left = not background.errands.are_done()
+    then()
+    os.kill(worker, signal.SIGCONT)
+    return "w" if is_left else "."
+def work():
+    start = time.process_time()
+    while time.process_time() < start + 0.2:
+        pass
+background._IDLE_SHARE = 0.1  # Other tests may be taking most of the processor.
+print("".join(is_left_to_the_worker(lambda: time.sleep(0.15)) for _ in range(13)))
+print("".join(is_left_to_the_worker(work) for _ in range(9)))
+"""
+    assert run(code).split() == ["wwww.......w.", "......www"]
 
 
 def test_an_explicit_compile_and_programs_that_may_be_refused_wait_for_no_worker():
@@ -145,6 +169,7 @@ os.environ["KILN_CACHE"] = "store"
 a = jax.device_put(np.random.default_rng(0).normal(size=(300, 300)).astype("f"))
 for f in (jnp.sort, jax.nn.softmax, jnp.fft.fft, jnp.cumsum, jnp.std, lambda a: a @ a):
     print(hash(tuple(np.asarray(jax.jit(f)(a)).view("u4").ravel().tolist())))
+    background.habit.waits = 0
 """
     only_workers = "from jax_kiln.runtime import compiling; compiling.build = None\n"
     first = run(only_workers + work, FOLDER=str(tmp_path))
