@@ -31,10 +31,11 @@ def hold_worker(seconds=0.15):
     if seconds:
         subprocess.run(f"(sleep {seconds}; kill -CONT {worker}) &", shell=True)
 """
+_USUAL = {"JAX_PLATFORMS": "kiln_as_cpu", "KILN_VERIFY": None, "KILN_CACHE": "off"}
 
 
 def run(code, **environment):
-    return output_of(PRELUDE + code, **{"KILN_VERIFY": None, "KILN_CACHE": "off"} | environment)
+    return output_of(PRELUDE + code, **_USUAL | environment)
 
 
 def test_calls_return_before_their_programs_are_compiled_and_run_in_order():
@@ -84,7 +85,7 @@ for number, way in enumerate(ways):
     assert not background.errands.are_done() and np.asarray(way(f, y)).tolist() == expected, number
 print("done")
 """
-    assert run(code, JAX_PLATFORMS="kiln_as_cpu") == "done"
+    assert run(code) == "done"
 
 
 def test_a_caller_that_only_waits_gets_to_keep_most_programs_until_it_has_other_work():
@@ -108,21 +109,34 @@ print("".join(is_left_to_the_worker(work) for _ in range(9)))
     assert run(code).split() == ["wwww.......w.", "......www"]
 
 
-def test_an_explicit_compile_and_programs_that_may_be_refused_wait_for_no_worker():
+def test_only_a_short_program_that_is_being_called_and_cannot_be_refused_is_offered(tmp_path):
     code = """
-hold_worker(0)
-f, expected = new_function()
-assert f.lower(x).compile()(x).tolist() == expected
-assert jax.jit(lambda x: x + 1, donate_argnums=0)(jax.device_put(np.ones(1))).tolist() == [2]
-assert jax.jit(lambda x: x[0] + np.arange(999.0))(x).block_until_ready().shape == (999,)
-for refused in (jax.ffi.ffi_call("unknown", x), lambda x: jnp.zeros((1 << 30, 1 << 30))):
+offered = []
+background.errands.offer = lambda call: offered.append(1)
+def report(work):
+    offered.clear()
     try:
-        jax.jit(refused)(x)
+        work()
     except Exception as error:
-        print(str(error).split(":")[0])
-os.kill(worker, signal.SIGCONT)
+        print(str(error).split(":")[0], end="/")
+    print(len(offered))
+report(lambda: new_function()[0](x))
+report(lambda: new_function()[0].lower(x).compile()(x))
+report(lambda: jax.jit(lambda x: x + 1, donate_argnums=0)(jax.device_put(np.ones(1))))
+report(lambda: jax.jit(lambda x: sum(jnp.sin(x * n) for n in range(99)))(x))
+report(lambda: jax.jit(lambda x: jax.debug.callback(len, x))(x))
+report(lambda: jax.jit(jax.ffi.ffi_call("unknown", x))(x))
+report(lambda: jax.jit(lambda x: jnp.zeros((1 << 30, 1 << 30)))(x))
+jax.config.update("jax_compilation_cache_dir", os.environ["FOLDER"])
+jax._src.compilation_cache.reset_cache()
+report(lambda: new_function()[0](x))
 """
-    assert run(code).split() == ["NOT_FOUND", "RESOURCE_EXHAUSTED"]
+    assert run(code, FOLDER=str(tmp_path)).split() == [
+        *"10000",
+        "NOT_FOUND/0",
+        "RESOURCE_EXHAUSTED/0",
+        "0",
+    ]
 
 
 def test_a_fork_and_an_exit_wait_for_the_code_and_a_killed_worker_costs_only_time():
