@@ -297,11 +297,11 @@ def _serve(program: int) -> None:
             if not (header := channel.recv(_LENGTH_BYTES, socket.MSG_WAITALL)):
                 break
             request = channel.recv(int.from_bytes(header), socket.MSG_WAITALL)
-            channel.sendall(pickle.dumps(answer(_perform, [request])))
+            with without_garbage_collection():  # That can wait until the answer has left.
+                channel.sendall(pickle.dumps(answer(_perform, [request])))
     os._exit(0)
 
 
 def _perform(request: bytes) -> Any:
-    with without_garbage_collection():
-        function, args = pickle.loads(request)
-        return function(*args)
+    function, args = pickle.loads(request)
+    return function(*args)
