@@ -101,16 +101,17 @@ class Errands:
             self._delayed, self._is_preparing = 0, False
 
     def _take_answers(self, worker: workers.Worker) -> None:
-        """If the worker breaks, this thread makes its calls."""
+        """This thread makes the calls that fail there, and all of them if the worker breaks."""
         is_sound = True
         while errand := self._next(worker, is_sound):
+            answer: Any = OSError()
             try:
-                answer = worker.receive() if is_sound else workers.answer(errand.call)
+                answer = worker.receive() if is_sound else answer
             except workers.BROKEN:
                 is_sound = False
                 worker.break_off()
-                continue
-            errand.answer.set_result(answer)
+            is_failure = isinstance(answer, Exception)
+            errand.answer.set_result(workers.answer(errand.call) if is_failure else answer)
             self._queues[worker].popleft()
 
     def _next(self, worker: workers.Worker, is_sound: bool) -> _Errand | None:

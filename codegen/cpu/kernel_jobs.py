@@ -47,6 +47,7 @@ class KernelJob:
         is_optimised = is_worth_optimising(summary, self.spare_instructions)
         name = self.name or kernel_name(kernels.key(self.fusion, is_optimised))
         entries = translate(self.sources.unit, name, kernels.programs(self.number), self.target)
+        kernels.forget_programs(self.number)
         return Written(summary.SerializeToString(), entries, self.sources.cut(), is_optimised)
 
     def __reduce__(self) -> tuple[Any, ...]:

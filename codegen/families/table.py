@@ -3,6 +3,7 @@
 What the store knows of a fusion is taken from there, and then the fusion is never lowered.
 """
 
+import gc
 import itertools
 from collections.abc import Collection, Mapping
 
@@ -104,6 +105,11 @@ class KernelTable:
 
     def programs(self, number: int) -> list[LoopProgram]:
         return [each.program for each in self.plans(number)]
+
+    def forget_programs(self, number: int) -> None:
+        """Frees them for the next kernel, while they are in cache. Its summary stays."""
+        del self._plans[number], self._kernels[self.digest(self.fusions[number])]
+        gc.collect(0)  # Values and their builder refer to each other.
 
     def first_programs(self, fusion: Instruction) -> list[LoopProgram]:
         """Those that the model likes best, for a fusion that may never be launched by itself."""

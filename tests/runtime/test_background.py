@@ -166,11 +166,14 @@ def test_a_bug_in_the_compiler_fails_each_call_with_its_report():
     code = """
 breaking = "from jax_kiln.runtime import compiling; compiling.build = None"
 background.errands.offer(__import__("functools").partial(exec, breaking, {})).result()
+exec(breaking)
 f, _ = new_function()
 for _ in range(2):
     try:
-        f(x).block_until_ready()
+        y = f(x)
+        y.block_until_ready()
     except Exception as error:
+        assert y.shape == (4,)
         print("A bug in kiln" in str(error) and "not callable" in str(error))
 """
     assert run(code).split() == ["True", "True"]

@@ -47,6 +47,12 @@ def test_a_failure_is_an_answer_and_the_worker_goes_on(errands):
     assert errands.offer(os.getpid).result() == errands.pid
 
 
+def test_a_call_that_fails_only_in_the_worker_is_made_here(errands):
+    assert (
+        errands.offer(evaluating(f"0 // (__import__('os').getpid() - {errands.pid})")).result() == 0
+    )
+
+
 def test_the_calls_of_a_killed_worker_are_made_here(errands):
     os.kill(errands.pid, signal.SIGSTOP)
     answers = [errands.offer(os.getpid) for _ in range(3)]
