@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -52,6 +53,13 @@ def _keep_callbacks_off_xla() -> None:
     xla_bridge.local_devices = local_devices
 
 
+def _settle() -> None:
+    """Lets queued programs finish, once those that workers are compiling have their code."""
+    if background := sys.modules.get("jax_kiln.runtime.background"):
+        background.errands.wait()
+    lib.kiln_settle_before_fork()
+
+
 def _recover() -> None:
     lib.kiln_recover_after_fork()
     # These would join their threads when they are freed. kiln starts XLA's client, for callbacks.
@@ -73,4 +81,4 @@ def open_gate(platforms: Sequence[str]) -> None:
         _contexts.add(self)
 
     mlir.JaxIrContext.__init__ = start_and_remember
-    os.register_at_fork(before=lib.kiln_settle_before_fork, after_in_child=_recover)
+    os.register_at_fork(before=_settle, after_in_child=_recover)

@@ -15,9 +15,15 @@ from jax_kiln.runtime import background
 
 signal.alarm(100)
 x, numbers = jax.device_put(np.arange(4, dtype="f")), itertools.count(2)
-while not (answer := background.errands.offer(os.getpid)):
-    time.sleep(0.01)
-worker = answer.result()
+
+def ready_worker():
+    background.errands.wait()  # Or a killed worker takes the call, which is then made here.
+    while not (answer := background.errands.offer(os.getpid)):
+        time.sleep(0.01)
+    assert answer.result() != os.getpid()
+    return answer.result()
+
+worker = ready_worker()
 
 def new_function():
     n = next(numbers)
@@ -147,15 +153,13 @@ y = f(x)
 if os.fork() == 0:
     print(y.tolist() == f(x).tolist() == expected, flush=True)
     os._exit(0)
-os.wait()
+assert os.wait()[1] == 0
 hold_worker(0)
 f, expected = new_function()
 y = f(x)
 os.kill(worker, signal.SIGKILL)
 print(y.tolist() == expected)
-while not (answer := background.errands.offer(os.getpid)):
-    time.sleep(0.01)
-worker = answer.result()
+worker = ready_worker()
 hold_worker()
 new_function()[0](x)
 """
