@@ -7,7 +7,7 @@ import threading
 import time
 
 from jax_kiln._native import lib
-from jax_kiln.support import interrupts
+from jax_kiln.support import interrupts, machine
 
 _PATIENCE_SECONDS = 1
 _SECONDS_BETWEEN_LOOKS = 0.02
@@ -18,7 +18,10 @@ def _daemons() -> list[threading.Thread]:
     return [each for each in threading.enumerate() if each.daemon and each is not this]
 
 
-def _places(threads: list[threading.Thread]) -> list[object]:
+def _resting_places(threads: list[threading.Thread]) -> list[object] | None:
+    """Where each is, if all sleep. One that waits for a core also stays where it is."""
+    if any(machine.is_runnable(each.native_id or 0) for each in threads):
+        return None
     frames = sys._current_frames()
     return [(x, x.f_lasti) for each in threads if (x := frames.get(each.ident or 0))]
 
@@ -31,7 +34,7 @@ def _halt_daemons() -> None:
     while time.monotonic() < deadline:
         interrupts.stop_all()
         lib.pjrt_wait_for_python_calls()
-        now = _places(daemons) if lib.kiln_all_are_idle() else None
+        now = _resting_places(daemons) if lib.kiln_all_are_idle() else None
         if now is not None and now == before:
             break
         before = now

@@ -131,3 +131,8 @@ def host_identity() -> str:
     network = Path("/proc/self/ns/net")
     namespace = network.readlink() if network.is_symlink() else ""
     return f"{os.uname().nodename} {_read(Path('/proc/sys/kernel/random/boot_id'))} {namespace}"
+
+
+def is_runnable(native_id: int) -> bool:
+    """Whether this process's thread is running, or only waiting for a core."""
+    return "\nState:\tR" in _read(Path(f"/proc/self/task/{native_id}/status"))

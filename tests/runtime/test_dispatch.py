@@ -172,6 +172,27 @@ print("done")
 
 
 @cpu_only
+def test_an_exit_waits_for_a_daemon_thread_that_is_busy_outside_python():
+    code = """
+import ctypes, os
+has_called, libc, lock = threading.Event(), ctypes.CDLL(None), ctypes.c_int()
+libc.pthread_spin_init(ctypes.byref(lock), 0), libc.pthread_spin_lock(ctypes.byref(lock))
+def spin():
+    jnp.negative(1).block_until_ready()
+    has_called.set()
+    libc.pthread_spin_lock(ctypes.byref(lock))
+    os.write(1, b"done")
+def release():
+    time.sleep(0.2)
+    libc.pthread_spin_unlock(ctypes.byref(lock))
+for each in (spin, release):
+    threading.Thread(target=each, daemon=True).start()
+    has_called.wait()
+"""
+    assert output_of(PRELUDE + code) == "done"
+
+
+@cpu_only
 def test_a_handler_at_exit_may_still_use_a_daemon_thread():
     code = """
 import atexit
