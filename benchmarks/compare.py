@@ -29,6 +29,7 @@ SECONDS_PER_ROUND = 0.1
 SETS = {
     "everyday": "workloads",
     "hard": "hard_workloads",
+    "field": "field_workloads",
     "libraries": "library_workloads",
     "pallas": "pallas_workloads",
 }

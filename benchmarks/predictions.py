@@ -1,7 +1,10 @@
-"""The cost model's times beside measured ones, on work that `kiln calibrate` does not see."""
+"""The cost model's times beside measured ones, on work that `kiln calibrate` does not see.
+
+With `KILN_CALIBRATION=none` it judges the uncalibrated model, which has no table of products.
+"""
 
 import argparse
-import functools
+import importlib
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +16,7 @@ from matplotlib.figure import Figure
 
 import jax_kiln
 from benchmarks.charts import save
-from benchmarks.compare import ROUNDS, best_of_rounds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.compare import ROUNDS, SETS
 from jax_kiln.runtime.tuning.calibration import Bench
 from jax_kiln.runtime.tuning.performance import find_target
 from jax_kiln.support.options import Options
@@ -37,7 +39,7 @@ def _products() -> Iterator[Point]:
     rng, bench = np.random.default_rng(0), Bench()
     table = find_target("native", Options.read()).measured.gemms.get("f32")
     if table is None:
-        raise SystemExit("Run `kiln calibrate` first.")
+        return
     shapes = []
     for number in range(PRODUCTS):
         batch = int(rng.integers(2, 40)) if number % 4 == 0 else 1
@@ -48,13 +50,14 @@ def _products() -> Iterator[Point]:
         yield Point("{0} of {1}x{3} @ {3}x{2}".format(*sizes), table.seconds(*sizes), seconds)
 
 
-def _workloads() -> Iterator[Point]:
-    """`explain` runs each first, since no model can know how often a `while` loop goes round."""
-    programs = (workload.build() for workload in WORKLOADS)
-    calls = [functools.partial(jax.jit(f), *jax.device_put(args)) for f, args in programs]
-    for workload, call, seconds in zip(WORKLOADS, calls, best_of_rounds(calls), strict=True):
-        predicted = jax_kiln.explain(call.func, *call.args).predicted_seconds
-        yield Point(workload.name, predicted, seconds)
+def _workloads(name: str) -> Iterator[Point]:
+    """`explain` runs each, since no model can know how often a `while` loop goes round."""
+    workloads = importlib.import_module(f"benchmarks.{SETS[name]}").WORKLOADS
+    programs = [(jax.jit(f), *jax.device_put(args)) for f, args in (x.build() for x in workloads)]
+    rounds = [[jax_kiln.explain(*each) for each in programs] for _ in range(ROUNDS)]
+    for workload, *reports in zip(workloads, *rounds, strict=True):
+        measured = min(each.measured_seconds or 0 for each in reports)
+        yield Point(workload.name, reports[0].predicted_seconds, measured)
 
 
 def _plot(groups: dict[str, list[Point]], path: Path) -> None:
@@ -72,9 +75,12 @@ def _plot(groups: dict[str, list[Point]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, help="where to draw the points")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=["everyday", "hard", "field"])
     options = parser.parse_args()
     jax.config.update("jax_platforms", "kiln")
-    groups = {"matrix products": list(_products()), "workloads": list(_workloads())}
+    groups = {f"{name} programs": list(_workloads(name)) for name in options.sets}
+    if products := list(_products()):
+        groups["matrix products"] = products
     print("| Programs | Median error | The worst, as predicted / measured |\n| --- | ---: | --- |")
     for label, points in groups.items():
         worst = sorted(points, key=lambda x: -abs(np.log(x.predicted / x.measured)))[:4]

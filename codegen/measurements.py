@@ -3,6 +3,7 @@
 import collections
 import functools
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -39,6 +40,12 @@ class Table:
         return float(2 ** (fitted[0] + (wanted - inside).sum()))
 
 
+def peak_flops(calibration: Message) -> float:
+    """Of the fastest f32 matrix product, or 0."""
+    products = (x for x in calibration.gemms if x.dtype == "f32")
+    return float(max((2 * x.batch * x.m * x.n * x.k / x.seconds for x in products), default=0))
+
+
 class Measurements:
     """A `Calibration`, ready to be asked."""
 
@@ -54,6 +61,22 @@ class Measurements:
         self.element_seconds: dict[str, float] = dict(calibration.element_seconds)
         self.is_calibrated = bool(calibration.operations_per_second)
         self._stored: bytes = calibration.SerializeToString(deterministic=True)
+
+    def rates(self, threads: int) -> dict[str, Any]:
+        """Those of a target's fields that it has measured, for each of `threads`."""
+        calibration = protos.Calibration.FromString(self._stored)
+        levels = sorted(
+            (x.bytes / threads or math.inf, x.bytes_per_second / threads)
+            for x in calibration.memory
+        )
+        rates = {
+            "operations_per_second": calibration.operations_per_second / threads,
+            "matrix_flops_per_second": peak_flops(calibration) / threads,
+            "bandwidths": levels and (*levels, (math.inf, levels[-1][1])),
+            "launch_seconds": calibration.launch_seconds,
+            "fork_seconds": calibration.fork_seconds,
+        }
+        return {name: rate for name, rate in rates.items() if rate}
 
     def __repr__(self) -> str:
         return f"Measurements({hashlib.sha256(self._stored).hexdigest()})"

@@ -196,11 +196,17 @@ def common_passes(target: Target) -> tuple[list[Run], list[Run]]:
 
 
 def optimize(
-    module: Module, kernels: KernelTable, timer: Timer, dump: Dump, options: Options
+    module: Module,
+    kernels: KernelTable,
+    timer: Timer,
+    dump: Dump,
+    options: Options,
+    without: Collection[str] = (),
 ) -> None:
+    """Runs the passes, apart from those that `without` names."""
     dump.module("input", module)
     effects, present = integrity.effects_of(module), set[str]()
-    for run in passes(kernels, timer, dump, options):
+    for run in (x for x in passes(kernels, timer, dump, options) if x.name not in without):
         if run.may_apply and not present:
             present = _opcodes(module)
         may_apply = not run.may_apply or run.may_apply(module, present)

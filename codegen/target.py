@@ -1,10 +1,11 @@
 """What the shared passes need to know about the machine that they compile for."""
 
+import dataclasses
 import functools
 import hashlib
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_kiln.codegen.measurements import UNMEASURED, Measurements
 from jax_kiln.hlo.dtypes import F32, DType
@@ -20,12 +21,30 @@ class Link(NamedTuple):
     bytes_per_second: float
 
 
+class Core(NamedTuple):
+    """What one core of a CPU sustains. Times are in cycles for each instruction."""
+
+    cycles_per_second: float
+    vector_cycles: float
+    scalar_cycles: float
+    division_cycles: float
+    load_cycles: float
+    gather_cycles: float
+    """For each lane."""
+    multiply_add_cycles: float
+    window: int
+    """How many instructions can wait for their arguments while later ones go ahead."""
+    bytes_per_cycle: tuple[float, float, float, float]
+    """From each of three caches, and from memory."""
+
+
 CYCLES_PER_SECOND = 3e9
-"""Of a CPU."""
+"""Of the nominal CPU whose rates the passes use, so that alike processors get the same plans."""
 
 FEWEST_FOR_MORE_KERNELS = 3
 """Of a CPU's threads. With fewer, no kernel is added just to share another's work better."""
 
+_LAUNCH_CYCLES, _FORK_CYCLES = 20, 2700
 _TEN_GIGABIT_ETHERNET = Link(100e-6, 1.25e9)
 
 
@@ -118,6 +137,27 @@ class VectorTarget(Target):
     """Up to this size, permuting registers looks up a table sooner than a gather does."""
     has_mask_registers: bool = False
     """Whether storing some lanes of a vector is as quick as storing all."""
+    core: Core
+
+    @functools.cached_property
+    def at_own_rates(self) -> "VectorTarget":
+        """With its core's rates in place of the nominal ones. Those that were measured stay."""
+        core, shared = self.core, self.shared_cache_bytes / self.threads
+        sizes = self.l1_bytes, self.cached_bytes, shared, math.inf
+        rates = (each * core.cycles_per_second for each in core.bytes_per_cycle)
+        lanes_per_second = self.lanes * core.cycles_per_second
+        own: dict[str, Any] = {
+            "operations_per_second": lanes_per_second / core.vector_cycles,
+            "matrix_flops_per_second": 2 * lanes_per_second / core.multiply_add_cycles,
+            "bandwidths": tuple(zip(sizes, rates, strict=True)),
+            "launch_seconds": _LAUNCH_CYCLES / core.cycles_per_second,
+            "fork_seconds": _FORK_CYCLES / core.cycles_per_second,
+        }
+        return dataclasses.replace(self, **own | self.measured.rates(self.threads))
+
+    def seconds_of(self, cycles: float) -> float:
+        """It goes by the rate of operations, which a calibration measures."""
+        return cycles / self.core.vector_cycles * self.lanes / self.operations_per_second
 
     def packings(self) -> Collection[str]:
         """Of `STEPS_IN_A_LANE`, those that one instruction multiplies and adds."""

@@ -9,24 +9,18 @@ from typing import NamedTuple
 from jax_kiln.codegen.analysis.dataflow import joined_in
 from jax_kiln.codegen.cost import custom
 from jax_kiln.codegen.cost.counts import count_fusion
-from jax_kiln.codegen.cost.model import (
-    compute_seconds,
-    memory_seconds,
-    transfer_seconds,
-    work_seconds,
-)
+from jax_kiln.codegen.cost.model import memory_seconds, transfer_seconds, work_seconds
+from jax_kiln.codegen.cost.programs import Work
 from jax_kiln.codegen.cost.repeats import repeats_in
-from jax_kiln.codegen.loops.counting import Work
 from jax_kiln.codegen.loops.lowering import loop_in
 from jax_kiln.codegen.measurements import UNMEASURED
-from jax_kiln.codegen.target import Target
+from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.fingerprint import describe
 from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.hlo.ops.collectives import DONES, group_size, groups_of, transfer_kind
 
 Seconds = Callable[[Instruction], float]
 
-_UNCOUNTED = ("argsort", "eliminate", "fft-rows", "sort-keys", "sort-rows")  # Routines do these.
 _STEP_IN_KERNEL = 0.02  # A guess at its time, beside that of a launch of its own.
 
 
@@ -58,15 +52,17 @@ class Timer:
         self,
         target: Target,
         profile: Mapping[str, float] | None = None,
-        work_of: Callable[[Instruction], Work | None] = lambda fusion: None,
+        work_of: Callable[[Instruction], Work | None] | None = None,
         footprint: int = 0,
         takes_longest_branch: bool = True,
         identify: Callable[[Instruction], Hashable] = lambda fusion: fusion,
     ) -> None:
         """`profile` has measured times by `timing_key`, and `footprint` is the program's bytes.
 
+        With `work_of`, a CPU's kernels are priced as they were built, and at the core's own rates.
         Fusions that `identify` gives the same answer for are priced once.
         """
+        target = target.at_own_rates if work_of and isinstance(target, VectorTarget) else target
         self.target, self.profile, self.work_of = target, profile, work_of
         self.footprint, self._branch = footprint, max if takes_longest_branch else min
         self._totals: dict[Computation, float] = {}
@@ -78,28 +74,38 @@ class Timer:
         return self._totals[computation]
 
     def limits(self, fusion: Instruction) -> Limits:
-        target, repeats, work = self.target, repeats_in(fusion.called[0]), self.work_of(fusion)
-        members = list(repeats)
+        target = self.target
         if parts := joined_in(fusion):
             _, computing, streaming = map(sum, zip(*map(self.limits, parts), strict=True))
             return Limits(target.launch_seconds, computing, streaming)
-        if loop_in(fusion) and not work:
+        if self.work_of and (work := self.work_of(fusion)):
+            return self._as_built(fusion, work)
+        if loop_in(fusion):
             return Limits(target.launch_seconds, _STEP_IN_KERNEL * self.total(fusion.called[0]), 0)
-        if work:
-            members = [x for x in members if x.opcode in _UNCOUNTED or target.is_tiled(x)]
-        compute = sum(repeats[each] * work_seconds(target, each) for each in members)
-        compute *= fusion.attrs.get("executed", 1)
-        is_measured = bool(target.measured.gemms) and any(map(target.is_tiled, members))
-        if work:  # A measured product's time includes its packing.
-            compute += compute_seconds(
-                target, (work.instructions - is_measured * work.packing) * target.lanes
-            )
-        is_shared = work.tasks > 1 if work else compute > 4 * target.fork_seconds
-        threads = min(target.threads, work.tasks if work else math.inf) if is_shared else 1
-        if is_measured:
+        repeats = repeats_in(fusion.called[0])
+        compute = self._arithmetic(repeats) * fusion.attrs.get("executed", 1)
+        if target.measured.gemms and any(map(target.is_tiled, repeats)):
             return Limits(0, compute / target.threads, 0)  # The table's times include the rest.
-        overhead = target.launch_seconds + target.team_seconds(threads)
-        return Limits(overhead, compute / threads, self._streaming(fusion, threads))
+        threads = target.threads if compute > 4 * target.fork_seconds else 1
+        return self._on_threads(fusion, compute / threads, threads)
+
+    def _arithmetic(self, repeats: Mapping[Instruction, int]) -> float:
+        return sum(times * work_seconds(self.target, x) for x, times in repeats.items())
+
+    def _as_built(self, fusion: Instruction, work: Work) -> Limits:
+        target = self.target
+        assert isinstance(target, VectorTarget)
+        repeats = repeats_in(fusion.called[0]) if target.measured.gemms else {}
+        if products := {x: times for x, times in repeats.items() if target.is_tiled(x)}:
+            rest = target.seconds_of(work.cycles - work.product_cycles)
+            return Limits(0, (self._arithmetic(products) + rest) / target.threads, 0)
+        threads = min(target.threads, work.tasks)
+        share = math.ceil(work.tasks / threads) / work.tasks
+        return self._on_threads(fusion, share * target.seconds_of(work.cycles), threads)
+
+    def _on_threads(self, fusion: Instruction, compute: float, threads: int) -> Limits:
+        overhead = self.target.launch_seconds + self.target.team_seconds(threads)
+        return Limits(overhead, compute, self._streaming(fusion, threads))
 
     def _streaming(self, fusion: Instruction, threads: float) -> float:
         """What it reads was last used at some point between its own start and the program's."""

@@ -60,18 +60,27 @@ def is_contiguous(store: Store, axis: Value) -> bool:
     return stride(store.offset, axis) in (0, len(store.values))
 
 
+def table_registers(load: Load, axis: Value, width: int, target: VectorTarget) -> int:
+    """How many hold all that a gather along `axis` can reach. 0 if too many would."""
+    if load.mask or load.buffer < 0 or stride(load.offset, axis) is not None:
+        return 0
+    varying = ((x, n) for x, n in terms(load.offset)[0].items() if x.free & axis.free)
+    nbytes = (1 + sum(abs(n) * x.high for x, n in varying)) * load.dtype.itemsize
+    fits = load.dtype.itemsize >= 4 and nbytes <= target.table_bytes
+    return ceil_div(nbytes, CACHE_LINE) if fits and width >= FEWEST_LOOKED_UP else 0
+
+
 class VectorCosts:
     """An axis of None stands for scalar code."""
 
     def __init__(self, nest: Nest, target: VectorTarget, whole: Value | None = None) -> None:
         """One vector holds all of the axis `whole`, whatever its length."""
-        self.nest, self.regions, self.whole = nest, nest.regions, whole
+        self.nest, self.regions, self.target, self.whole = nest, nest.regions, target, whole
         typed = (x for x in nest.values if x.free and x.dtype not in (INDEX, PRED, TUPLE))
         sizes = sorted(x.dtype.itemsize for x in typed) or [4]
         # A few wide values, such as the 64-bit counter of a random stream, may take two vectors.
         self.lanes = min(target.lanes * 4 // max(sizes[len(sizes) * 3 // 4], sizes[-1] // 2), 32)
         self.scans = only(Scan, self.regions.main.values)
-        self._table_bytes = target.table_bytes
         self._own_axes: dict[Value, tuple[float, Value | None]] = {}
 
     def width(self, axis: Value | None) -> int:
@@ -101,15 +110,6 @@ class VectorCosts:
         pieces = width.bit_count() if axis is self.whole else 1
         return trips / width * parts * pieces * access_cost(1 if step == parts else step, width)
 
-    def _table_registers(self, load: Load, axis: Value) -> int:
-        """How many hold all that a gather along `axis` can reach. 0 if too many would."""
-        if load.mask or load.buffer < 0 or stride(load.offset, axis) is not None:
-            return 0
-        varying = ((x, n) for x, n in terms(load.offset)[0].items() if x.free & axis.free)
-        nbytes = (1 + sum(abs(n) * x.high for x, n in varying)) * load.dtype.itemsize
-        fits = load.dtype.itemsize >= 4 and nbytes <= self._table_bytes
-        return ceil_div(nbytes, CACHE_LINE) if fits and self.width(axis) >= FEWEST_LOOKED_UP else 0
-
     def _region(self, fold: Reduce | None, axis: Value | None) -> float:
         """Of the grid's body, or of a reduction's loop, which nothing that it varies can leave."""
         bit, width = axis.free if axis else 0, self.width(axis)
@@ -125,7 +125,7 @@ class VectorCosts:
         for load in region.loads:
             if axis and tile_axis and transposable(load, tile_axis, axis):
                 cost += 6 * self.regions.trips(load.free) / width
-            elif axis and (registers := self._table_registers(load, axis)):
+            elif axis and (registers := table_registers(load, axis, width, self.target)):
                 cost += 2 * registers * self.regions.trips(load.free | around(load.free)) / width
             else:
                 cost += self._access(load.offset, axis, around=around(load.free))

@@ -5,6 +5,7 @@ import math
 
 import llvmlite.binding as llvm
 
+from jax_kiln.codegen.cpu.cores import core_of
 from jax_kiln.codegen.llvm.machine_code import Processor, host_features
 from jax_kiln.codegen.loops.ir import BF16_PAIRS, PAIRS, QUADS, SIGNED_QUADS
 from jax_kiln.codegen.target import CYCLES_PER_SECOND, Link, VectorTarget
@@ -144,4 +145,5 @@ def cpu_target(name: str = "native") -> CpuTarget:
         shared_cache_bytes=min(l3_bytes, _LARGEST_FAST_CACHE),
         has_mask_registers=has_avx512,
         table_bytes=256 if has_avx512 else 0,
+        core=core_of(processor, lanes),
     )

@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Collection, Mapping
 
 from jax_kiln import protos
+from jax_kiln.codegen.cost.programs import Work, is_counted, work_of
 from jax_kiln.codegen.families.planning import Plan, lower_fusion, plan
 from jax_kiln.codegen.kernel.ir import Kernel
 from jax_kiln.codegen.kernel.sharing import shareable_buffers
-from jax_kiln.codegen.loops.counting import Work, count_work, is_counted, shares_a_launch
+from jax_kiln.codegen.loops.counting import shares_a_launch
 from jax_kiln.codegen.loops.ir import LoopProgram
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.fingerprint import exact_digest
@@ -138,22 +139,23 @@ class KernelTable:
     def _summarise(self, number: int) -> Message:
         fusion, programs = self.fusions[number], self.programs(number)
         is_one_call = self.target.joins_programs or shares_a_launch(programs)
+        work = work_of(programs, self.target) if isinstance(self.target, VectorTarget) else Work()
         return protos.KernelSummary(
             buffer_count=len(self.kernel(fusion).buffers),
             polls=any(each.polls for each in programs),
             calls=1 if is_one_call else len(programs),
             is_counted=all(map(is_counted, programs)),
             shareable=itertools.chain(*sorted(self._shareable_in(fusion))),
-            **count_work(programs)._asdict(),
+            **work._asdict(),
         )
 
     def work(self, fusion: Instruction) -> Work | None:
-        """None for a kernel that is never launched, or whose family counts no instructions."""
+        """None for a kernel that is never launched, or is a GPU's."""
         number = self._numbers.get(self.digest(fusion))
         if number is None or not isinstance(self.target, VectorTarget):
             return None
         summary = self.summary(number)
-        return Work(summary.instructions, summary.packing, summary.tasks)
+        return Work(summary.instructions, summary.cycles, summary.product_cycles, summary.tasks)
 
     def _shareable_in(self, fusion: Instruction) -> set[tuple[int, int]]:
         if (digest := self.digest(fusion)) not in self._shareable:

@@ -1,33 +1,13 @@
-"""Counts the work of a loop program. A loop counts at its longest, and a `While` once."""
+"""Counts the tasks of loop programs."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from jax_kiln.codegen.kernel.interleaving import is_interleaved
-from jax_kiln.codegen.kernel.values import Cap, Load, volume
-from jax_kiln.codegen.loops.ir import (
-    Compute,
-    For,
-    If,
-    LoopProgram,
-    Parallel,
-    Sort,
-    Statement,
-    While,
-    bodies_of,
-    walk,
-)
+from jax_kiln.codegen.kernel.values import volume
+from jax_kiln.codegen.loops.ir import Compute, LoopProgram, Parallel
 
 _FEWEST_SHARED_BYTES = 512 << 10
-
-
-class Work(NamedTuple):
-    instructions: float
-    """Machine instructions, apart from those inside a `Matmul`, `Sort` or `Transform`."""
-    packing: float
-    """How many of them only copy into local buffers."""
-    tasks: int
 
 
 def task_count(program: LoopProgram) -> int:
@@ -57,43 +37,7 @@ def shares_a_launch(programs: Sequence[LoopProgram]) -> bool:
     return written >= _FEWEST_SHARED_BYTES
 
 
-def _most_trips(loop: For) -> int:
-    if not loop.start or not loop.stop:
-        return loop.axis.extent
-    stop = loop.stop.args[0] if isinstance(loop.stop, Cap) else loop.stop
-    return min((stop - loop.start).high, loop.axis.extent)
-
-
-def _instructions(body: Sequence[Statement], is_only_packing: bool) -> float:
-    total = 0.0
-    for statement in body:
-        inner = [_instructions(each, is_only_packing) for each in bodies_of(statement)]
-        match statement:
-            case Compute(nest=nest, instructions=instructions):
-                packs = all(x.buffer < 0 and isinstance(x.values[0], Load) for x in nest.stores)
-                total += instructions if packs or not is_only_packing else 0
-            case Parallel(axes=axes):
-                total += volume(axes) * sum(inner)
-            case For():
-                total += _most_trips(statement) * sum(inner)
-            case If():
-                total += max(inner)
-            case _:
-                total += sum(inner)
-    return total
-
-
-def is_counted(program: LoopProgram) -> bool:
-    """Whether `count_work` bounds all that the program's own code runs, apart from routines."""
-    return not any(isinstance(each, While | Sort) for each in walk(program.body))
-
-
-def count_work(programs: Sequence[LoopProgram]) -> Work:
-    """Of one kernel."""
-    instructions, packing = (
-        sum(_instructions(x.body, only) for x in programs) for only in (False, True)
-    )
+def kernel_tasks(programs: Sequence[LoopProgram]) -> int:
+    """The most that can run at once."""
     tasks = list(map(task_count, programs))
-    return Work(
-        instructions, packing, sum(tasks) if shares_a_launch(programs) else max([1, *tasks])
-    )
+    return sum(tasks) if shares_a_launch(programs) else max([1, *tasks])

@@ -70,8 +70,6 @@ class Compute:
 
     nest: Nest
     tiling: Tiling = Tiling()
-    instructions: float = 0
-    """How many machine instructions that takes, as its family counted them."""
 
 
 @record

@@ -3,9 +3,9 @@
 import sys
 from argparse import Namespace
 
+from jax_kiln.codegen.measurements import peak_flops
 from jax_kiln.protos import text_files
 from jax_kiln.runtime.tuning.calibration import calibrate
-from jax_kiln.runtime.tuning.performance import peak_flops
 from jax_kiln.support import files
 
 _BAR_WIDTH = 40

@@ -15,7 +15,7 @@ from jax_kiln.codegen.cost.repeats import repeats_in
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.families.shared import attention
 from jax_kiln.codegen.families.shared.attention.work import visible_share
-from jax_kiln.codegen.loops.counting import count_work
+from jax_kiln.codegen.loops.counting import kernel_tasks
 from jax_kiln.codegen.loops.lowering import loop_in, steps_in
 from jax_kiln.hlo.dtypes import F64
 from jax_kiln.hlo.formats.proto_writer import to_proto
@@ -217,7 +217,7 @@ class Outliner:
             code="",
             schedules=[each.schedule for each in plans],
             operand_shapes=[str(each.shape) for each in x.operands],
-            tasks=self._host_tasks(x) or count_work([each.program for each in plans]).tasks,
+            tasks=self._host_tasks(x) or kernel_tasks([each.program for each in plans]),
         )
         copied = array_of(x.operands[0]).instruction if is_copy(x) else None
         is_argument = copied in self.compiled.module.entry.parameters

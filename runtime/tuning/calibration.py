@@ -7,7 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_kiln import protos
-from jax_kiln.codegen.compiler import Compilation, build
+from jax_kiln.codegen.compiler import Compilation, generate
+from jax_kiln.codegen.cost.timer import Timer
+from jax_kiln.codegen.cpu.target import cpu_target
+from jax_kiln.codegen.dump import Dump
+from jax_kiln.codegen.families.table import KernelTable
+from jax_kiln.codegen.pipeline import optimize
 from jax_kiln.hlo import dtypes
 from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import F32
@@ -31,6 +36,8 @@ _GEMMS = (  # A type, a batch, and the sides of the matrices.
     ("f64", 1, (12, 64, 512)),
 )
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+# After these passes a trip would launch nothing, and its arrays would stay in registers or a cache.
+_JOINING_TRIPS = ("fuse_loops", "tile_time")
 
 Body = Callable[..., Instruction]
 
@@ -58,7 +65,9 @@ class Bench:
         result = b.repeat(trips, [*arrays, b.zeros(shapes[-1])], step)[-1]
         module = Module("bench", b.finish("bench", result), replicas=devices)
         if (key := fingerprint(module)) not in self._compiled:
-            self._compiled[key] = build(module, self.target, self.options)
+            kernels, dump = KernelTable(self.target), Dump(self.options)
+            optimize(module, kernels, Timer(self.target), dump, self.options, _JOINING_TRIPS)
+            self._compiled[key] = generate(module, kernels, self.target, dump)
         return self._compiled[key]
 
     def seconds(self, body: Body, shapes: Sequence[Shape], guess: float, devices: int = 1) -> float:
@@ -97,8 +106,9 @@ def _arithmetic(bench: Bench, out: Message) -> None:
         shapes = [Shape(F32, (size,))] * 2
         times.append(bench.seconds(functions, shapes, size * 1e-9))
         compiled = bench.compile(functions, shapes, 2)
-        found = (compiled.timer.work_of(x) for x in compiled.kernels.fusions)
-        efforts.append(max(each.instructions for each in found if each) * bench.target.lanes)
+        found = map(compiled.kernels.work, compiled.kernels.fusions)
+        cycles = max(each.cycles for each in found if each)
+        efforts.append(cycles / cpu_target().core.vector_cycles * bench.target.lanes)
     out.operations_per_second = efforts[-1] / times[-1]
     out.fork_seconds = min(max(times[0] - efforts[0] / out.operations_per_second, 1e-6), 2e-5)
 

@@ -16,26 +16,10 @@ from jax_kiln.support.errors import InvalidArgument
 from jax_kiln.support.options import CPU_LEVELS, Options
 
 
-def peak_flops(calibration: Message) -> float:
-    """Of the fastest f32 matrix product, or 0."""
-    products = (x for x in calibration.gemms if x.dtype == "f32")
-    return float(max((2 * x.batch * x.m * x.n * x.k / x.seconds for x in products), default=0))
-
-
 def _calibrated(target: AnyTarget, calibration: Message) -> AnyTarget:
-    threads = calibration.threads or target.threads
-    memory = calibration.memory
-    levels = sorted((x.bytes / threads or math.inf, x.bytes_per_second / threads) for x in memory)
-    operations, flops = calibration.operations_per_second, peak_flops(calibration)
+    threads, measured = calibration.threads or target.threads, Measurements(calibration)
     return dataclasses.replace(
-        target,
-        measured=Measurements(calibration),
-        threads=threads,
-        operations_per_second=operations / threads or target.operations_per_second,
-        matrix_flops_per_second=flops / threads or target.matrix_flops_per_second,
-        bandwidths=(*levels, (math.inf, levels[-1][1])) if levels else target.bandwidths,
-        launch_seconds=calibration.launch_seconds or target.launch_seconds,
-        fork_seconds=calibration.fork_seconds or target.fork_seconds,
+        target, measured=measured, threads=threads, **measured.rates(threads)
     )
 
 

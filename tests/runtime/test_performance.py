@@ -8,6 +8,8 @@ import pytest
 from jax_kiln import protos
 from jax_kiln.codegen.cost.model import transfer_seconds
 from jax_kiln.codegen.measurements import Table
+from jax_kiln.hlo.dtypes import F32
+from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import text_files
 from jax_kiln.runtime.executables import Executable
 from jax_kiln.runtime.jobs import Job
@@ -75,6 +77,14 @@ def test_what_calibration_measures_can_be_read_back(tmp_path, monkeypatch):
         "native", Options(calibration=f"{tmp_path}/a.txtpb")
     ).measured
     assert measured.is_calibrated and "f32" in measured.gemms and measured.collectives
+
+
+@pytest.mark.parametrize("size", [8, 1 << 22])
+def test_each_trip_of_a_calibrating_loop_is_a_launch_that_goes_through_its_arrays(size):
+    compiled = calibration.Bench().compile(calibration._doubled, [Shape(F32, (size,))] * 2, 8)
+    (loop,) = (x for x in compiled.module.entry.instructions if x.opcode == "while")
+    assert loop["trips"] == 8 and "tasks" not in loop.attrs
+    assert any(x.opcode == "fusion" and x.shape.size == size for x in loop.called[1].instructions)
 
 
 def test_autotuning_times_once_and_ignores_a_damaged_entry(tmp_path, monkeypatch):

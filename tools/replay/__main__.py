@@ -21,7 +21,8 @@ from typing import Any
 
 ROOT = Path(__file__).parents[2]
 TARGETS = ("avx2", "avx512", "sm_90")
-CPU_SETS, GPU_SETS = ("workloads", "hard_workloads", "pallas_workloads"), ("gpu_workloads",)
+CPU_SETS = "workloads", "hard_workloads", "field_workloads", "pallas_workloads"
+GPU_SETS = ("gpu_workloads",)
 
 Kernels = dict[str, dict[str, Any]] | str
 """A program's, by their digests, or else the error that planning it gave."""

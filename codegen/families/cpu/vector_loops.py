@@ -73,7 +73,6 @@ class Loops(VectorCosts):
 
     def __init__(self, nest: Nest, target: VectorTarget, whole: Value | None = None) -> None:
         super().__init__(nest, target, whole)
-        self.target = target
         self.cost = functools.cache(self.instructions)
         self.stages = functools.cache(self._stages)
 
@@ -378,7 +377,7 @@ def schedules(loops: Loops) -> Iterator[VectorSchedule]:
 
 
 def build(loops: Loops, schedule: VectorSchedule, p: ProgramBuilder) -> None:
-    axis, order, cost = schedule.axis, loops.order(schedule.axis), loops.cost(schedule.axis)
+    axis, order = schedule.axis, loops.order(schedule.axis)
     by_lane = tuple(loops.by_lane(axis))
     nest = (loops := loops.with_more_totals(schedule)).nest
     transposed: list[tuple[Value, Value]] = []
@@ -398,7 +397,7 @@ def build(loops: Loops, schedule: VectorSchedule, p: ProgramBuilder) -> None:
         by_lane,
         loops.stages(axis) if schedule.width * 8 <= (axis.extent if axis else 0) else (),
     )
-    p.add(Compute(nest, tiling, cost))
+    p.add(Compute(nest, tiling))
 
 
 def add_nest(

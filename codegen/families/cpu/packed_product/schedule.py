@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_kiln.codegen.cost.model import compute_seconds, memory_seconds
+from jax_kiln.codegen.cost.programs import tile_step_cycles
 from jax_kiln.codegen.families.cpu.packed_product.pairs import in_lanes
 from jax_kiln.codegen.kernel.blocks import block_sizes
 from jax_kiln.codegen.kernel.ir import Nest
@@ -96,8 +97,7 @@ def _tile_shapes(p: Product, target: VectorTarget) -> list[tuple[float, int, int
     for vectors in _vector_counts(target):
         tiles = ceil_div(m, min(target.tile_rows(vectors, p.precision), 12))
         rows = ceil_div(m, tiles)
-        # Two multiply-adds and two loads a cycle, and four cycles until a sum can be added to.
-        cycles = max(rows * vectors / 2, (rows + vectors) / 2 + 0.25, 4.5)
+        cycles = tile_step_cycles(rows, vectors)
         shapes.append((cycles / rows * ceil_div(p.n[-1].extent, vectors * lanes), rows, vectors))
     return sorted(shapes, key=lambda shape: round(shape[0], 2))
 
