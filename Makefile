@@ -95,8 +95,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.compare --growth 10
 	$(BIN)/python -m benchmarks.compare --rival one-thread
 	for each in gemm gpt2 findings waiting sharded fusion overlap; do $(BIN)/python -m benchmarks.$$each || exit; done
-	$(BIN)/kiln calibrate -o build/calibration.txtpb
-	KILN_CALIBRATION=build/calibration.txtpb $(BIN)/python -m benchmarks.predictions --plot build/predictions.svg
+	KILN_CALIBRATION=none $(BIN)/python -m benchmarks.predictions --plot build/predictions.svg
 
 bench-scaling: $(INSTALLED)
 	mkdir -p $(OUT)
