@@ -26,7 +26,7 @@ from jax_kiln.support.integers import ceil_div, round_up
 
 _ENOUGH_PIECES, _FEW_PIECES = 64, 16
 _MOST_WASTE, _MOST_WASTE_FOR_FEW = 1.1, 1.35  # Times the work of the whole loop.
-_FEWEST_TRIPS = 4
+_FEWEST_TRIPS, _SMALLEST_BATCH = 4, 3
 _SHORTEST_SECONDS = 1e-4
 _FEWEST_ROWS = 8  # Of a product. With fewer, its multiply-adds wait for one another.
 _ROWS_FOR_A_FACTOR = 1.5  # Fetching a matrix takes as long as multiplying so many rows by it.
@@ -43,6 +43,13 @@ def _steps(x: Instruction, runs: int = 1) -> Iterator[tuple[Instruction, int]]:
 
 def _is_product(x: Instruction) -> bool:
     return isinstance(OPS[x.opcode], Contraction)
+
+
+def _is_large_product(x: Instruction, lanes: int, target: VectorTarget) -> bool:
+    """Whether the `recurrence` family would refuse it. That does better with small steps."""
+    return _is_product(x) and (
+        target.is_tiled(x) or OPS[x.opcode].flops(x) > 2 * MOST_STEP_WORK * lanes
+    )
 
 
 class _Costs:
@@ -91,12 +98,8 @@ class _Costs:
         return (2 * self.own_bytes + sum(computed)) * piece / self.size
 
     def is_large_for_a_lane(self) -> bool:
-        """Whether the `recurrence` family would refuse it. That does better with small steps."""
-        return any(
-            self.target.is_tiled(x) or OPS[x.opcode].flops(x) > 2 * MOST_STEP_WORK * self.size
-            for x, _ in self.folds
-            if _is_product(x) and (x, 0) in self.batch
-        )
+        batched = (x for x, _ in self.folds if (x, 0) in self.batch)
+        return any(_is_large_product(x, self.size, self.target) for x in batched)
 
 
 def _piece_size(costs: _Costs) -> int | None:
@@ -195,7 +198,9 @@ def _in_pieces(
 def _split_loop(
     b: Builder, x: Instruction, users: Sequence[Instruction], target: VectorTarget
 ) -> Instruction | None:
-    if trips_of(x) in range(_FEWEST_TRIPS) or not any(_is_product(y) for y, _ in _steps(x)):
+    if trips_of(x) in range(_FEWEST_TRIPS):
+        return None
+    if not any(_is_large_product(y, _SMALLEST_BATCH, target) for y, _ in _steps(x)):
         return None
     if any(y.opcode != "get-tuple-element" for y in users) or not users:
         return None
@@ -209,7 +214,7 @@ def _split_loop(
     sized = []
     for batch in batches_of(loop):
         sizes = [x.shape.elements[n].dims[batch[loop, n]] for n in carried if (loop, n) in batch]
-        sized += [(sizes[0], batch)] if sizes and sizes[0] > 2 else []
+        sized += [(sizes[0], batch)] if sizes and sizes[0] >= _SMALLEST_BATCH else []
     for size, batch in sorted(sized, key=lambda each: -each[0]):
         if piece := _piece_size(_Costs(loop, batch, size, target)):
             used = sorted(changing & {y["index"] for y in users})
