@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jax_kiln import protos
 from jax_kiln.codegen.backend import backend_for
@@ -11,6 +11,7 @@ from jax_kiln.codegen.cost.counts import count_module
 from jax_kiln.codegen.cost.timer import Timer, is_bounded
 from jax_kiln.codegen.cpu.target import CpuTarget
 from jax_kiln.codegen.dump import Dump
+from jax_kiln.codegen.families.planning import Way
 from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.codegen.gpu.target import GpuTarget
 from jax_kiln.codegen.host.program import HostProgram, launched_fusions
@@ -27,8 +28,8 @@ from jax_kiln.support.store import Store
 _LARGEST_ARRAY = 1 << 60  # Bytes. Offsets within it must fit in 64 bits with room to spare.
 
 AnyTarget = CpuTarget | GpuTarget
-Tuner = Callable[[Sequence[Instruction], AnyTarget], Sequence[Collection[str]]]
-"""For each fusion, the schedules to use, as text. With none, it gets those that the model likes."""
+Tuner = Callable[[Sequence[Instruction], AnyTarget], Sequence[Way]]
+"""Chooses how each fusion is scheduled."""
 
 
 @dataclasses.dataclass

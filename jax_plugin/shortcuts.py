@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from jax_kiln.runtime import program_store, tickets
+from jax_kiln.runtime.blueprints import Blueprint
 from jax_kiln.runtime.jobs import Job
-from jax_kiln.runtime.recipes import Recipe
 from jax_kiln.support.errors import KilnError
 from jax_kiln.support.store import key_of, store_for
 
@@ -26,7 +26,7 @@ def _job_of_text(module: Any, options: Any) -> Job | None:
         large_resource_limit=0,
     )
     with contextlib.suppress(KilnError):  # The compile will report a bad option.
-        job = Job.of(Recipe(text, "mlir", options.SerializeAsString()))
+        job = Job.of(Blueprint(text, "mlir", options.SerializeAsString()))
         is_whole = b"dense_resource" not in text  # That is how an elided constant prints, too.
         return job if is_whole and program_store.uses_store(job) else None
     return None
@@ -40,7 +40,7 @@ def load_or_compile(
         return compile_it()
     machine = client.platform, devices[0].device_kind, [each.id for each in devices]
     key, store = (
-        key_of("ticket", job.key, machine, job.recipe.compile_options),
+        key_of("ticket", job.key, machine, job.blueprint.compile_options),
         store_for(job.options),
     )
     if ticket := store.find(key):

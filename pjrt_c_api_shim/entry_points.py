@@ -19,6 +19,7 @@ from jax_kiln.codegen.extensions import custom_partitioners
 from jax_kiln.hlo.formats import bytecode
 from jax_kiln.pjrt_c_api_shim.description import add_analyses, describe, pjrt_type
 from jax_kiln.runtime import tickets
+from jax_kiln.runtime.blueprints import Blueprint, device_ids
 from jax_kiln.runtime.executables import Executable, assigned_ids, compile_module, read_job
 from jax_kiln.runtime.jobs import Job
 from jax_kiln.runtime.loading.loader import (
@@ -29,7 +30,6 @@ from jax_kiln.runtime.loading.loader import (
     loaded_program,
 )
 from jax_kiln.runtime.native_calls import CData, bytes_of, error_for, new_error, raise_if_error
-from jax_kiln.runtime.recipes import Recipe, device_ids
 from jax_kiln.support import explicit_compiles
 from jax_kiln.support.errors import Code, InvalidArgument, KilnError, NotFound
 from jax_kiln.support.garbage import without_garbage_collection
@@ -133,11 +133,11 @@ def _compile_in_background(client: CData, job: Job, module: "Module") -> CData |
 
     if not (outcome := background.offer(job, module)):
         return None
-    signature, options = without_code(module), job.recipe.compile_options
-    signature.source_digest = job.recipe.digests.program
+    signature, options = without_code(module), job.blueprint.compile_options
+    signature.source_digest = job.blueprint.digests.program
     binary, ids = Binary(signature, (), job.is_for_this_processor), assigned_ids(options, signature)
     loaded = LoadedProgram(binary, [find_device(client, n) for n in ids], pjrt_type, has_code=False)
-    executables[loaded] = Executable(binary, job.recipe, job)
+    executables[loaded] = Executable(binary, job.blueprint, job)
     lib.kiln_program_retain(loaded.program)
     outcome.add_done_callback(functools.partial(_finish_loading, loaded))
     return describe(loaded, signature, ids, options)
@@ -147,17 +147,17 @@ def _imagined_target(client: CData) -> str:
     return str(ffi.string(lib.kiln_client_target(client)).decode())
 
 
-def _job_for(client: CData, recipe: Recipe) -> Job:
-    first = next(iter(device_ids(recipe.compile_options)), 0)
+def _job_for(client: CData, blueprint: Blueprint) -> Job:
+    first = next(iter(device_ids(blueprint.compile_options)), 0)
     architecture = _imagined_target(client) or gpu_architecture(find_device(client, first))
-    return Job.of(recipe, architecture, lib.kiln_client_devices_per_host(client))
+    return Job.of(blueprint, architecture, lib.kiln_client_devices_per_host(client))
 
 
 @without_garbage_collection()
 def _compile(client: CData, program: CData, options: bytes) -> CData:
     start = _required(_required(program, "program").code, "program's code")
     code = bytecode.copy_of(memoryview(ffi.buffer(start, program.code_size)))
-    job = _job_for(client, Recipe(code, bytes_of(program.format).decode(), options))
+    job = _job_for(client, Blueprint(code, bytes_of(program.format).decode(), options))
     if stored := Executable.stored(job):
         with contextlib.suppress(KilnError):  # A new compile's error will name the user's line.
             return _load(client, stored, options)
@@ -188,7 +188,7 @@ def python_analyse(described: CData) -> None:
 @entry_point
 def python_load(args: CData) -> None:
     executable = executable_of(_required(args.executable, "executable").program)
-    options = bytes_of(args.options) or executable.recipe.compile_options
+    options = bytes_of(args.options) or executable.blueprint.compile_options
     args.loaded = _load(args.client, executable, options)
 
 
@@ -204,20 +204,24 @@ def python_join_processes(args: CData) -> None:
 def python_deserialize(args: CData) -> None:
     has_options = args.struct_size >= ffi.sizeof("pjrt_deserialize_args")
     data, options = bytes_of(args.serialized), bytes_of(args.options) if has_options else b""
-    recipe = tickets.redeem(data, options)
+    blueprint = tickets.redeem(data, options)
     executable = (
-        Executable.stored(_job_for(args.client, recipe)) if recipe else Executable.deserialize(data)
+        Executable.stored(_job_for(args.client, blueprint))
+        if blueprint
+        else Executable.deserialize(data)
     )
     if not executable:
         raise NotFound("The store has no program for this ticket.")
-    args.executable = _load(args.client, executable, options or executable.recipe.compile_options)
+    args.executable = _load(
+        args.client, executable, options or executable.blueprint.compile_options
+    )
 
 
 @entry_point
 def python_serialize(args: CData) -> None:
     program = args.executable.program
     if tickets.is_asked_for():  # That need not wait for the code.
-        args.serialized = _copy_of(tickets.issue(executables[loaded_program(program)].recipe))
+        args.serialized = _copy_of(tickets.issue(executables[loaded_program(program)].blueprint))
     else:
         args.serialized = _copy_of(executable_of(program).serialize())
 

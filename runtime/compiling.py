@@ -43,7 +43,7 @@ def compile_module(job: Job, module: Module) -> Compilation:
         from jax_kiln.runtime.tuning import profile_use
 
         profile_use.report(profile, options.profile, module)
-    compiled.binary.proto.source_digest = job.recipe.digests.program
+    compiled.binary.proto.source_digest = job.blueprint.digests.program
     if not asks_python:  # No key could cover a partitioner's answers.
         program_store.keep(job, compiled.binary, compiled.program.pooled, came_with_data, consulted)
     return compiled

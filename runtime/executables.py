@@ -16,10 +16,10 @@ from jax_kiln.codegen.binary import ABI_VERSION, Binary
 from jax_kiln.hlo.literal import aligned_copy
 from jax_kiln.protos import Message
 from jax_kiln.runtime import program_store
+from jax_kiln.runtime.blueprints import Blueprint, device_ids
 from jax_kiln.runtime.jobs import Job
 from jax_kiln.runtime.loading import envelope
 from jax_kiln.runtime.loading.loader import devices_of
-from jax_kiln.runtime.recipes import Recipe, device_ids
 from jax_kiln.support import interrupts, progress
 from jax_kiln.support.errors import InvalidArgument
 from jax_kiln.support.garbage import without_garbage_collection
@@ -52,7 +52,7 @@ def read_job(job: Job, with_callers: bool = False) -> "Module":
     from jax_kiln.hlo.formats.reading import read_module
 
     with progress.doing("reading a program"):
-        return read_module(job.recipe.code, job.recipe.form, job.devices, with_callers)
+        return read_module(job.blueprint.code, job.blueprint.form, job.devices, with_callers)
 
 
 @_compiling()
@@ -69,10 +69,10 @@ def compile_job(job: Job, with_callers: bool = False) -> "Compilation":
 
 class Executable:
     def __init__(
-        self, binary: Binary, recipe: Recipe, origin: "Compilation | Job | None" = None
+        self, binary: Binary, blueprint: Blueprint, origin: "Compilation | Job | None" = None
     ) -> None:
         """`origin` is what it can be described from, unless it has been."""
-        self.binary, self.recipe = binary, recipe
+        self.binary, self.blueprint = binary, blueprint
         self._origin = origin if origin is None or isinstance(origin, Job) else origin.module
 
     @property
@@ -80,30 +80,30 @@ class Executable:
         return self.binary.proto
 
     @classmethod
-    def compile(cls, recipe: Recipe, architecture: str) -> "Executable":
-        job = Job.of(recipe, architecture)
+    def compile(cls, blueprint: Blueprint, architecture: str) -> "Executable":
+        job = Job.of(blueprint, architecture)
         return cls.stored(job) or cls.of(compile_job(job), job)
 
     @classmethod
     def stored(cls, job: Job) -> "Executable | None":
         binary = program_store.find(job)
-        return binary and cls(binary, job.recipe, job)
+        return binary and cls(binary, job.blueprint, job)
 
     @classmethod
     def of(cls, compiled: "Compilation", job: Job) -> "Executable":
-        return cls(compiled.binary, job.recipe, compiled)
+        return cls(compiled.binary, job.blueprint, compiled)
 
     @classmethod
     def deserialize(cls, data: bytes) -> "Executable":
         proto = envelope.unseal(data)
-        recipe = Recipe.of(proto)
+        blueprint = Blueprint.of(proto)
         if proto.abi_version != ABI_VERSION:
-            return cls.compile(recipe, proto.gpu_architecture)
+            return cls.compile(blueprint, proto.gpu_architecture)
         constants = [aligned_copy(np.frombuffer(each, np.uint8)) for each in proto.large_constants]
         proto.ClearField("large_constants")
         proto.ClearField("source")
         # A message keeps the memory of the fields that it once had.
-        return cls(Binary(copy.deepcopy(proto), constants), recipe)
+        return cls(Binary(copy.deepcopy(proto), constants), blueprint)
 
     def optimized(self) -> Message:
         """Written on first use, since most programs are never printed, profiled or stored."""
@@ -131,5 +131,5 @@ class Executable:
         self.optimized()
         whole = copy.deepcopy(self.proto)
         whole.large_constants.extend(map(bytes, self.binary.large_constants))
-        self.recipe.store_in(whole)
+        self.blueprint.store_in(whole)
         return envelope.seal(whole)

@@ -1,11 +1,11 @@
-"""A recipe, with all that this machine and its environment add to it."""
+"""A blueprint, with all that this machine and its environment add to it."""
 
 import contextlib
 import dataclasses
 import functools
 
 from jax_kiln.hlo.devices import Devices
-from jax_kiln.runtime.recipes import Recipe, read_request
+from jax_kiln.runtime.blueprints import Blueprint, read_request
 from jax_kiln.runtime.tuning.tables import Tables, calibration_for, read_tables
 from jax_kiln.support import version
 from jax_kiln.support.errors import KilnError
@@ -26,24 +26,24 @@ def _has_gpu(architecture: str) -> bool:
 class Job:
     """The compiler reads nothing else, so equal jobs give equal executables."""
 
-    recipe: Recipe
+    blueprint: Blueprint
     """With the tables that its options name."""
     target: str
     """Such as native, avx512 or sm_90."""
     devices: Devices | None
     options: Options
     tables: Tables
-    """The recipe's, or else the calibration that is stored for this machine."""
+    """The blueprint's, or else the calibration that is stored for this machine."""
 
     @staticmethod
-    def of(recipe: Recipe, architecture: str = "", devices_per_host: int = 0) -> "Job":
+    def of(blueprint: Blueprint, architecture: str = "", devices_per_host: int = 0) -> "Job":
         """Without an `architecture`, the options name a CPU."""
-        devices, options = read_request(recipe.compile_options)
+        devices, options = read_request(blueprint.compile_options)
         if devices_per_host and not options.devices_per_host:
             options = dataclasses.replace(options, devices_per_host=devices_per_host)
-        target, named = architecture or options.cpu, read_tables(options, recipe.tables)
+        target, named = architecture or options.cpu, read_tables(options, blueprint.tables)
         tables = named._replace(calibration=calibration_for(target, options, named))
-        return Job(dataclasses.replace(recipe, tables=named), target, devices, options, tables)
+        return Job(dataclasses.replace(blueprint, tables=named), target, devices, options, tables)
 
     @property
     def is_for_gpu(self) -> bool:
@@ -66,8 +66,8 @@ class Job:
     @functools.cached_property
     def key(self) -> bytes:
         """Of its executable in the store."""
-        recipe, options = self.recipe, self.options
+        blueprint, options = self.blueprint, self.options
         tuning = options.autotuning_folder.absolute() if self.is_tuned(1) else None
         tools = version.gpu_tools() if self.is_for_gpu else None
         machine = self.target, self.devices, self.tables, tools
-        return key_of(recipe.digests.program, recipe.form, machine, options.shaping(), tuning)
+        return key_of(blueprint.digests.program, blueprint.form, machine, options.shaping(), tuning)

@@ -47,7 +47,9 @@ def find(job: Job) -> Binary | None:
     pool = bytearray(executable.constants)
     for each in entry.constants:
         is_hole = each.HasField("sha256")
-        data = job.recipe.digests.data[each.sha256] if is_hole else np.frombuffer(each.table, "u1")
+        data = (
+            job.blueprint.digests.data[each.sha256] if is_hole else np.frombuffer(each.table, "u1")
+        )
         if each.HasField("offset"):
             pool[each.offset : each.offset + len(data)] = data.data
         else:
@@ -60,7 +62,7 @@ def _add_constants(
     entry: Message, job: Job, binary: Binary, pooled: Mapping[Literal, int], has_data: bool
 ) -> bool:
     """Returns whether all of the user's data could be left out."""
-    digests, pool = job.recipe.digests, bytearray(binary.proto.constants)
+    digests, pool = job.blueprint.digests, bytearray(binary.proto.constants)
     constants: list[tuple[Array, int | None]] = [(each, None) for each in binary.large_constants]
     if has_data:
         constants += [

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from jax_kiln.hlo.formats import bytecode
-from jax_kiln.runtime.recipes import Recipe
+from jax_kiln.runtime.blueprints import Blueprint
 
 _MAGIC = b"kiln ticket "
 
@@ -30,10 +30,10 @@ def is_asked_for() -> bool:
     return getattr(_per_thread, "is_asking", False)
 
 
-def issue(recipe: Recipe) -> bytes:
+def issue(blueprint: Blueprint) -> bytes:
     """It is empty unless the program came as one portable artifact."""
-    version = isinstance(recipe.code, bytes) and bytecode.portable_version(recipe.code)
-    return _MAGIC + f"{recipe.digests.program} {version} ".encode() if version else b""
+    version = isinstance(blueprint.code, bytes) and bytecode.portable_version(blueprint.code)
+    return _MAGIC + f"{blueprint.digests.program} {version} ".encode() if version else b""
 
 
 def is_in(serialized: bytes) -> bool:
@@ -41,10 +41,10 @@ def is_in(serialized: bytes) -> bool:
     return _MAGIC in serialized
 
 
-def redeem(serialized: bytes, compile_options: bytes) -> Recipe | None:
+def redeem(serialized: bytes, compile_options: bytes) -> Blueprint | None:
     """None if it is no ticket."""
     if not serialized.startswith(_MAGIC):
         return None
     digest, version, code = serialized.removeprefix(_MAGIC).split(b" ", 2)
     unsent = bytecode.UnsentBytecode(code, version.decode(), digest.decode())
-    return Recipe(unsent, "mlir", compile_options)
+    return Blueprint(unsent, "mlir", compile_options)

@@ -16,7 +16,7 @@ INSIDE = {
         "fusion integrity host", "passes cpu gpu", "pipeline backend", "compiler", "library",
     ],
     "runtime": [
-        "native_calls", "calls", "loading", "distributed tuning", "recipes", "jobs tickets",
+        "native_calls", "calls", "loading", "distributed tuning", "blueprints", "jobs tickets",
         "program_store", "compiling", "background executables",
         "profiling",
     ],

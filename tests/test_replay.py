@@ -32,4 +32,4 @@ def test_an_edit_to_another_tree_shows_as_the_kernels_that_it_changes(tmp_path):
         file.write("CpuTarget.suits_tiles = lambda *_: False\n")
     gone, come = changes(before["product"], planned(tree)["product"])
     assert gone.startswith("- ") and "1 x " in gone and "dot_fusion f32[64,64]" in gone
-    assert come.startswith("+ ") and "VectorSchedule" in come
+    assert come.startswith("+ ") and "vectorise(" in come

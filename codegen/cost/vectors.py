@@ -1,6 +1,5 @@
 """Counts the instructions that a nest takes on a CPU, for each choice of the vectors' axis."""
 
-import functools
 from collections.abc import Iterable
 
 from jax_kiln.codegen.kernel.ir import Nest, Store
@@ -8,9 +7,7 @@ from jax_kiln.codegen.kernel.regions import is_arithmetic
 from jax_kiln.codegen.kernel.values import (
     Load,
     Reduce,
-    Scan,
     mask_of,
-    only,
     reachable,
     stride,
     terms,
@@ -80,7 +77,7 @@ class VectorCosts:
         sizes = sorted(x.dtype.itemsize for x in typed) or [4]
         # A few wide values, such as the 64-bit counter of a random stream, may take two vectors.
         self.lanes = min(target.lanes * 4 // max(sizes[len(sizes) * 3 // 4], sizes[-1] // 2), 32)
-        self.scans = only(Scan, self.regions.main.values)
+        self.scans = self.regions.scans
         self._own_axes: dict[Value, tuple[float, Value | None]] = {}
 
     def width(self, axis: Value | None) -> int:
@@ -145,11 +142,11 @@ class VectorCosts:
         """
         if axis is None or axis not in self.nest.grid or self.width(axis).bit_count() > 1:
             return None
-        if self.scans or self.nest.serial or self._nested(fold):
+        if self.scans or self.nest.serial or self.regions.nested(fold):
             return None
         siblings, (cost, own) = self.regions.siblings[fold], self.own_axis(fold)
         rows, totals = self.regions.trips(fold.free), [x for each in siblings for x in each.inits]
-        if not own or fold not in self._outermost or mask_of(totals) or rows < _FEWEST_ROWS:
+        if not own or fold not in self.regions.outermost or mask_of(totals) or rows < _FEWEST_ROWS:
             return None
         if volume(fold.axes) > _LONGEST_ROW * self.lanes or self._rereads_long_rows(fold, axis):
             return None
@@ -173,20 +170,11 @@ class VectorCosts:
     def _across_lanes(self, fold: Reduce, width: int) -> int:
         return 2 * self._combining(fold) * width.bit_length()
 
-    @functools.cached_property
-    def _outermost(self) -> list[Reduce]:
-        nested = {x for fold in self.regions.of_fold for x in self._nested(fold)}
-        return [fold for fold in self.regions.of_fold if fold not in nested]
-
-    def _nested(self, fold: Reduce) -> list[Reduce]:
-        """The reductions in its loop. The others that it uses come before it, and count once."""
-        return [x for x in self.regions.of_fold[fold].folds if x.free & mask_of(fold.axes)]
-
     def _fold(self, fold: Reduce, axis: Value | None) -> float:
         regions, width = self.regions, self.width(axis)
         steps = regions.trips(fold.free | mask_of(fold.axes))
         cost = self._region(fold, axis) + self._combining(fold) * steps / width
-        cost += self._folds(self._nested(fold), axis)
+        cost += self._folds(self.regions.nested(fold), axis)
         if axis in fold.axes:  # The lanes are combined at the end.
             cost += self._across_lanes(fold, width) * regions.trips(fold.free)
         return cost
@@ -200,7 +188,7 @@ class VectorCosts:
         return self._own_axes[fold]
 
     def instructions(self, axis: Value | None) -> float:
-        cost = self._region(None, axis) + self._folds(self._outermost, axis)
+        cost = self._region(None, axis) + self._folds(self.regions.outermost, axis)
         for store in self.nest.stores:  # A scattered store is worse than a scattered load.
             penalty = 1 if axis is None or is_contiguous(store, axis) else 3
             cost += self._access(store.offset, axis, len(store.values)) * penalty

@@ -1,11 +1,11 @@
 """Lowers, plans and translates one fusion, in this process or in a worker."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from jax_kiln.codegen.cpu.effort import is_worth_optimising
 from jax_kiln.codegen.cpu.statements import Entry, translate
 from jax_kiln.codegen.cpu.target import CpuTarget
+from jax_kiln.codegen.families.planning import Way
 from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.codegen.llvm.sources import Source, Sources
 from jax_kiln.codegen.llvm.templates import kernel_name
@@ -53,19 +53,19 @@ class KernelJob:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker gets the fusion without the program around it."""
         kernels, fusion = self.kernels, self.fusion
-        schedules = kernels.tuned.get(kernels.digest(fusion), ())
+        way = kernels.way(fusion)
         alone = fusion.clone(fusion.called[0].parameters)
-        return _job_for, (alone, self.target, kernels.verifies, schedules, self.spare_instructions)
+        return _job_for, (alone, self.target, kernels.verifies, way, self.spare_instructions)
 
 
 def _job_for(
     fusion: Instruction,
     target: CpuTarget,
     verifies: bool,
-    schedules: Collection[str],
+    way: Way,
     spare_instructions: float,
 ) -> KernelJob:
     kernels = KernelTable(target, verifies)
-    kernels.tuned = {kernels.digest(fusion): schedules}
+    kernels.tuned = {kernels.digest(fusion): way}
     sources = Sources(target.digest, _workers_routines)
     return KernelJob(kernels, sources, target, kernels.number(fusion), spare_instructions)

@@ -18,7 +18,7 @@ from jax_kiln.codegen.kernel.branches import Branch, branches_of, in_range_under
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.regions import Region
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute
-from jax_kiln.codegen.kernel.values import Dot, Load, Reduce, Scan, in_order, mask_of, only, stride
+from jax_kiln.codegen.kernel.values import Dot, Load, Reduce, Scan, in_order, mask_of, stride
 from jax_kiln.codegen.llvm.writer import Loop, Scope, scalar_type, vector
 from jax_kiln.codegen.loops.ir import Block, Tiling
 from jax_kiln.codegen.loops.partial_sums import Level, is_float_sum, levels_of
@@ -95,7 +95,7 @@ class NestEmitter(ExpressionEmitter):
         self.memory.is_brief = nest.regions.trips(-1) < _MOST_BRIEF_POINTS
         self._branches = branches_of(nest, f.has_variables)
         chosen = self._vector = _vector_of(tiling.blocks[0] if tiling.blocks else None)
-        scans = only(Scan, nest.regions.main.values)
+        scans = nest.regions.scans
         with contextlib.ExitStack() as loops:
             loops.enter_context(f.fence())
             ranges, shares = dict[Value, Range](), tiling.shares

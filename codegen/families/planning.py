@@ -1,7 +1,7 @@
 """The list of families, and the choice of one for each part of a kernel."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from jax_kiln.codegen.analysis.dataflow import joined_in
@@ -20,7 +20,7 @@ from jax_kiln.codegen.kernel.values import (
     Merge,
     Within,
 )
-from jax_kiln.codegen.loops.builder import ProgramBuilder
+from jax_kiln.codegen.loops.builder import Choices, ProgramBuilder
 from jax_kiln.codegen.loops.grids import GridKernel, lower_grid
 from jax_kiln.codegen.loops.ir import LoopProgram
 from jax_kiln.codegen.loops.lowering import LoopKernel, loop_in, lower_loop
@@ -31,7 +31,7 @@ from jax_kiln.hlo.ops.grids import grid_in
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support import lazy
 
-MOST_CANDIDATES = 4
+MOST_CANDIDATES, _MOST_INNER_CANDIDATES = 4, 3
 
 
 class Family(Protocol):
@@ -81,9 +81,27 @@ def _family(name: str) -> Family:
     return family
 
 
+class Way(NamedTuple):
+    """Which of the schedules on offer a kernel gets, counted from the one that the model likes."""
+
+    outer: int = 0
+    """Of those from its own family."""
+    inner: int = 0
+    """Of those for the nests inside, as in attention, a loop or a Pallas kernel."""
+
+
+BEST = Way()
+
+
 class Plan(NamedTuple):
     schedule: str
     program: LoopProgram
+    inner: Choices
+
+    @property
+    def schedules(self) -> list[str]:
+        """Its own, and then each distinct one of the nests inside."""
+        return [self.schedule, *dict.fromkeys(map(str, self.inner.taken))]
 
 
 def _first_match(nest: Nest, target: Target) -> tuple[Family, Any]:
@@ -120,25 +138,24 @@ def lower_fusion(fusion: Instruction, target: Target) -> Kernel:
     return lower(fusion, target)
 
 
-def candidates(kernel: Kernel, target: Target) -> list[list[str]]:
-    """For the autotuner: a few ways to schedule a kernel, each with a schedule for every nest."""
-    listed = [
-        list(map(str, itertools.islice(family.schedules(matched), MOST_CANDIDATES)))
-        for family, matched in _recognised(kernel, target)
-    ]
-    ways = ([each[min(n, len(each) - 1)] for each in listed] for n in range(MOST_CANDIDATES))
-    return [way for way, _ in itertools.groupby(ways)]
+def candidates(kernel: Kernel, target: Target) -> list[Way]:
+    """For the autotuner: the ways to schedule a kernel that differ, with the model's first."""
+    offered = (family.schedules(matched) for family, matched in _recognised(kernel, target))
+    counts = (len(list(itertools.islice(each, MOST_CANDIDATES))) for each in offered)
+    ways = [Way(outer=n) for n in range(max(counts, default=1))]
+    for way in (Way(inner=n) for n in range(1, _MOST_INNER_CANDIDATES)):
+        if not any(each.inner.was_offered for each in plan(kernel, target, way)):
+            break
+        ways.append(way)
+    return ways
 
 
-def plan(kernel: Kernel, target: Target, wanted: Collection[str] = ()) -> list[Plan]:
-    """A program for each nest: with one of the `wanted` schedules if it has it, else its best."""
+def plan(kernel: Kernel, target: Target, way: Way = BEST) -> list[Plan]:
+    """A program for each nest."""
     plans = []
     for family, matched in _recognised(kernel, target):
-        p = ProgramBuilder(kernel.buffers)
-        offered = list(
-            itertools.islice(family.schedules(matched), MOST_CANDIDATES if wanted else 1)
-        )
-        schedule = next((each for each in offered if str(each) in wanted), offered[0])
+        p = ProgramBuilder(kernel.buffers, way.inner)
+        schedule = Choices(way.outer).take(family.schedules(matched))
         family.build(matched, schedule, p)
-        plans.append(Plan(str(schedule), p.program))
+        plans.append(Plan(str(schedule), p.program, p.choices))
     return plans

@@ -5,11 +5,11 @@ What the store knows of a fusion is taken from there, and then the fusion is nev
 
 import gc
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from jax_kiln import protos
 from jax_kiln.codegen.cost.programs import Work, is_counted, work_of
-from jax_kiln.codegen.families.planning import Plan, lower_fusion, plan
+from jax_kiln.codegen.families.planning import BEST, Plan, Way, lower_fusion, plan
 from jax_kiln.codegen.kernel.ir import Kernel
 from jax_kiln.codegen.kernel.sharing import shareable_buffers
 from jax_kiln.codegen.loops.counting import shares_a_launch
@@ -33,7 +33,7 @@ class KernelTable:
         self.target, self.verifies, self.store = target, verifies, store or Store()
         self.fusions: list[Instruction] = []
         """For each kernel that is launched, the first fusion that needed it."""
-        self.tuned: Mapping[bytes, Collection[str]] = {}
+        self.tuned: Mapping[bytes, Way] = {}
         """The schedules that autotuning has chosen, by the fusions' digests."""
         self._digests: dict[Instruction, bytes] = {}
         self._kernels: dict[bytes, Kernel] = {}
@@ -51,11 +51,13 @@ class KernelTable:
             self._digests[fusion] = digest
         return digest
 
+    def way(self, fusion: Instruction) -> Way:
+        return self.tuned.get(self.digest(fusion), BEST)
+
     def key(self, fusion: Instruction, is_optimised: bool) -> bytes:
         """Of its kernel in the store."""
         digest = self.digest(fusion)
-        schedules = sorted(self.tuned.get(digest, ()))
-        return key_of("kernel", self.target.digest, digest, schedules, is_optimised)
+        return key_of("kernel", self.target.digest, digest, *self.way(fusion), is_optimised)
 
     def stored(self, fusion: Instruction, is_optimised: bool) -> Message | None:
         """A `StoredKernel`."""
@@ -93,9 +95,8 @@ class KernelTable:
         if number not in self._plans:
             fusion = self.fusions[number]
             progress.step(f"kernel {number + 1}")
-            wanted = self.tuned.get(self.digest(fusion), ())
-            self._plans[number] = plan(self.kernel(fusion), self.target, wanted)
-            for schedule, program in self._plans[number] if self.verifies else ():
+            self._plans[number] = plan(self.kernel(fusion), self.target, self.way(fusion))
+            for schedule, program, _ in self._plans[number] if self.verifies else ():
                 from jax_kiln.codegen.loops.verifier import verify
 
                 try:

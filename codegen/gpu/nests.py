@@ -18,7 +18,6 @@ from jax_kiln.codegen.kernel.values import (
     Reduce,
     Scan,
     mask_of,
-    only,
 )
 from jax_kiln.codegen.loops.ir import Block, LoopProgram, Tiling
 from jax_kiln.codegen.loops.partial_sums import Level, is_float_sum, levels_of
@@ -50,7 +49,7 @@ class NestEmitter(MemoryEmitter):
         self._nest, self._fold_blocks = nest, dict(tiling.fold_blocks)
         self.pairs = find_pairs(nest.values)
         blocks, shared = {x.axis: x for x in tiling.blocks}, [x.axis for x in tiling.shares]
-        self._blocks, scans = blocks, only(Scan, nest.regions.main.values)
+        self._blocks, scans = blocks, nest.regions.scans
         # All passes over a row that the tile holds whole share their registers.
         whole = (axis for axis, size, _ in tiling.blocks if size >= axis.extent and not scans)
         self._resident = {axis for axis in whole if axis not in shared}

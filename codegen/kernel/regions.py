@@ -1,6 +1,7 @@
 """A nest's values, sorted by the loop body that computes them."""
 
 import collections
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from jax_kiln.codegen.kernel.values import (
     Rarely,
     Reduce,
     Result,
+    Scan,
     in_order,
+    mask_of,
     only,
     volume,
 )
@@ -57,6 +60,7 @@ class Regions:
     def __init__(self, grid: Index, roots: Iterable[Value], values: Sequence[Value]) -> None:
         self.siblings = _siblings(values)
         self.main = self._region(roots)
+        self.scans = only(Scan, self.main.values)
         self.of_fold = {
             group[0]: self._region(value for sibling in group for value in sibling.args)
             for fold, group in self.siblings.items()
@@ -79,6 +83,15 @@ class Regions:
         rare = {x.args[1] for x in only(Rarely, ordered)}
         calls = [x for x in only(Library, ordered) if x not in rare]
         return Region(seen, operations, only(Load, ordered), calls, list(folds))
+
+    def nested(self, fold: Reduce) -> list[Reduce]:
+        """The reductions in its loop. The others that it uses come before it."""
+        return [x for x in self.of_fold[fold].folds if x.free & mask_of(fold.axes)]
+
+    @functools.cached_property
+    def outermost(self) -> list[Reduce]:
+        nested = {x for fold in self.of_fold for x in self.nested(fold)}
+        return [fold for fold in self.of_fold if fold not in nested]
 
     def trips(self, free: int) -> int:
         """How many different values something that depends on these axes takes."""

@@ -1,7 +1,9 @@
 """Writing a loop program, statement by statement."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from jax_kiln.codegen.kernel.ir import Buffer
 from jax_kiln.codegen.kernel.values import varying
@@ -9,10 +11,29 @@ from jax_kiln.codegen.loops.ir import For, If, LoopProgram, Parallel, Statement
 from jax_kiln.hlo.dtypes import DType
 from jax_kiln.hlo.scalar import Index, Value
 
+Schedule = TypeVar("Schedule")
+
+
+class Choices:
+    """Takes the schedule of one rank wherever several are offered, and notes which it took."""
+
+    def __init__(self, rank: int = 0) -> None:
+        self.rank, self.taken = rank, list[object]()
+        self.was_offered = False
+        """Whether any choice had a schedule of that rank. The others got their best."""
+
+    def take(self, schedules: Iterator[Schedule]) -> Schedule:
+        offered = list(itertools.islice(schedules, self.rank + 1))
+        self.was_offered |= (has_rank := len(offered) > self.rank)
+        self.taken.append(chosen := offered[-1] if has_rank else offered[0])
+        return chosen
+
 
 class ProgramBuilder:
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, buffers: Sequence[Buffer], rank: int = 0) -> None:
         self.program = LoopProgram(list(buffers))
+        self.choices = Choices(rank)
+        """Of schedules for the nests that its family hands to others."""
         self._body = self.program.body
 
     def local(self, dtype: DType, size: int) -> int:

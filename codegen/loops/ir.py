@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jax_kiln.codegen.kernel.ir import Buffer, Nest
-from jax_kiln.codegen.kernel.values import Combiner, Load, reachable
+from jax_kiln.codegen.kernel.values import Combiner, Load, Reduce, reachable
 from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import power_of_two_above
 from jax_kiln.support.records import record
@@ -52,7 +52,7 @@ class Tiling:
     blocks: tuple[Block, ...] = ()
     shares: tuple[ParallelSplit, ...] = ()
     """Each combination of their parts is a task. Tasks may run at the same time."""
-    fold_blocks: tuple[tuple[Value, Block], ...] = ()
+    fold_blocks: tuple[tuple[Reduce, Block], ...] = ()
     """For a reduction, a block of one of its own axes."""
     staged: tuple[tuple[Value, Value], ...] = ()
     """A value that the first pass over a row keeps for later passes, and that row's axis."""

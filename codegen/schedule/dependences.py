@@ -1,7 +1,7 @@
 """The dependence analysis: whether two iterations of a loop can touch the same element.
 
-A batch of recurrences, a Pallas grid and a loop whose trips are shared out all ask it. Each test
-proves that they cannot, and an axis for which none does is run in order.
+A recipe's steps, a batch of recurrences, a Pallas grid and a loop whose trips are shared out all
+ask it. Each test proves that they cannot, and an axis for which none does is run in order.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.substitution import builder_of
 from jax_kiln.codegen.kernel.values import (
     Axis,
@@ -31,6 +32,16 @@ class Access(NamedTuple):
 
     start: Value
     length: int = 1
+
+
+def scanned_axes(nest: Nest) -> Index:
+    """Those of its grid along which a point's value is made from the one before."""
+    return tuple({scan.axes[0] for scan in nest.regions.scans})
+
+
+def carried_axes(nest: Nest) -> Index:
+    """Those of its grid with a loop-carried dependence, through memory or through a scan."""
+    return nest.serial + scanned_axes(nest)
 
 
 def digit_stride(offset: Value, axis: Value) -> int | None:

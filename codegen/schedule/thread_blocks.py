@@ -9,7 +9,8 @@ from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute, substitute_nest
 from jax_kiln.codegen.kernel.values import Load, varying, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Barrier, Block, Compute, Tiling
+from jax_kiln.codegen.loops.ir import Barrier, Block
+from jax_kiln.codegen.schedule.recipes import in_one_tile
 from jax_kiln.hlo.dtypes import PRED
 from jax_kiln.hlo.ops.movement import unflatten_index
 from jax_kiln.hlo.scalar import Index, Value
@@ -83,8 +84,8 @@ class BlockWriter:
 
     def store(self, stores: Iterable[Store], *axes: Value, serial: Index = ()) -> None:
         grid = varying(axes)
-        blocks = tuple(Block(x, power_of_two_above(x.extent), n) for n, x in enumerate(grid))
-        self.p.add(Compute(Nest(grid, list(stores), serial), Tiling(grid, blocks)))
+        blocks = {x: Block(x, power_of_two_above(x.extent), n) for n, x in enumerate(grid)}
+        self.p.add(in_one_tile(Nest(grid, list(stores), serial), blocks))
 
     def keep(self, values: Sequence[Value], *axes: Value) -> list[Value]:
         """Registers that hold `values` as they are now."""

@@ -59,10 +59,10 @@ def main(arguments: Namespace) -> None:
     if arguments.emit == "shared":
         _write_library(contents, arguments)
         return
-    recipe = contents.recipe()
-    options = protos.CompileOptionsProto.FromString(recipe.compile_options)
+    blueprint = contents.blueprint()
+    options = protos.CompileOptionsProto.FromString(blueprint.compile_options)
     if arguments.target in CPU_LEVELS:  # So that a later kiln compiles it again for the same.
         options.env_option_overrides["kiln_cpu"].string_field = arguments.target
-    recipe = dataclasses.replace(recipe, compile_options=options.SerializeToString())
-    executable = Executable.compile(recipe, arguments.target)
+    blueprint = dataclasses.replace(blueprint, compile_options=options.SerializeToString())
+    executable = Executable.compile(blueprint, arguments.target)
     files.write_atomically(arguments.output, executable.serialize())

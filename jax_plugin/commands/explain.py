@@ -16,7 +16,7 @@ from jax_kiln.support.errors import FailedPrecondition
 def main(arguments: Namespace) -> None:
     contents = reading.read(arguments.file)
     reading.find_jaxs_handlers()
-    compiled = compile_job(Job.of(contents.recipe(), arguments.target), with_callers=True)
+    compiled = compile_job(Job.of(contents.blueprint(), arguments.target), with_callers=True)
     measured = None
     try:
         if not arguments.no_run:

@@ -22,8 +22,8 @@ from jax_kiln.hlo.formats.reading import LARGEST_PROGRAM, read_module
 from jax_kiln.hlo.ir import Module
 from jax_kiln.hlo.literal import Array
 from jax_kiln.hlo.shape import Shape
+from jax_kiln.runtime.blueprints import Blueprint
 from jax_kiln.runtime.loading import envelope
-from jax_kiln.runtime.recipes import Recipe
 from jax_kiln.support.errors import DataLoss, InvalidArgument
 
 _HEAD_BYTES = 1 << 16
@@ -41,7 +41,7 @@ class Contents:
     results: list[Array] | None = None
     """A snapshot's, or a literal's own arrays."""
     executable: bytes = b""
-    stored_recipe: Recipe | None = None
+    stored_blueprint: Blueprint | None = None
     elided: str = ""
     """Which constants the file lacks, if any. `code` has made-up ones in their place."""
 
@@ -50,8 +50,8 @@ class Contents:
             raise InvalidArgument(f"This needs a program, and the file is {self.kind}.")
         return self.code, self.form
 
-    def recipe(self) -> Recipe:
-        return self.stored_recipe or Recipe(*self.program())
+    def blueprint(self) -> Blueprint:
+        return self.stored_blueprint or Blueprint(*self.program())
 
     def module(self) -> Module:
         return read_module(*self.program())
@@ -99,9 +99,11 @@ def _proto(file: BinaryIO, head: bytes) -> Contents:
 
 
 def _executable(data: bytes) -> Contents:
-    recipe = Recipe.of(envelope.unseal(data))
-    code = bytes(recipe.code)
-    return Contents("an executable", code, recipe.form, executable=data, stored_recipe=recipe)
+    blueprint = Blueprint.of(envelope.unseal(data))
+    code = bytes(blueprint.code)
+    return Contents(
+        "an executable", code, blueprint.form, executable=data, stored_blueprint=blueprint
+    )
 
 
 def _from_jax(file: BinaryIO, head: bytes) -> bytes | None:

@@ -39,7 +39,7 @@ def main(arguments: Namespace) -> None:
     if contents.executable and not arguments.target:
         executable = Executable.deserialize(contents.executable)
     else:
-        executable = Executable.compile(contents.recipe(), arguments.target)
+        executable = Executable.compile(contents.blueprint(), arguments.target)
     runner = Runner(executable.binary)
     args = reading.arguments_for(contents, arguments.arguments, runner.parameter_shapes)
     results, times = [x for x in runner(args) if x.dtype.itemsize], []

@@ -40,7 +40,7 @@ def users_site() -> Source:
 def recompiled(executable: Executable) -> Compilation:
     """The compiler is deterministic, so this is the same program, with all that was known of it."""
     architecture = executable.proto.gpu_architecture
-    return compile_job(Job.of(executable.recipe, architecture), with_callers=True)
+    return compile_job(Job.of(executable.blueprint, architecture), with_callers=True)
 
 
 def measure(call: Callable[[], object]) -> tuple[LoadedProgram, Measured]:

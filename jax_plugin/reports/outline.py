@@ -215,7 +215,7 @@ class Outliner:
             roofline_share=None,
             why_not_fused=x.attrs.get("reason") or _other_reason(x),
             code="",
-            schedules=[each.schedule for each in plans],
+            schedules=[text for each in plans for text in each.schedules],
             operand_shapes=[str(each.shape) for each in x.operands],
             tasks=self._host_tasks(x) or kernel_tasks([each.program for each in plans]),
         )

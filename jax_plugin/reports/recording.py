@@ -189,7 +189,7 @@ def _lines(groups: list[list[_Record]], waits: dict[Source, Wait]) -> list[LineT
 
 def _with_names(outline: Outline, stored: Executable) -> Outline:
     """Its parameters' names are in its source, which is quicker to read than to compile."""
-    entry = read_module(stored.recipe.code, stored.recipe.form, with_callers=True).entry
+    entry = read_module(stored.blueprint.code, stored.blueprint.form, with_callers=True).entry
     names = {n: x.source.op_name for n, x in enumerate(entry.parameters)}
     named = [x._replace(name=names.get(n) or x.name) for n, x in enumerate(outline.parameters)]
     return outline._replace(parameters=named)

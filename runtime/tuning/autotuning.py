@@ -9,12 +9,13 @@ from pathlib import Path
 from jax_kiln.codegen.analysis.dataflow import overwritten_inputs
 from jax_kiln.codegen.compiler import AnyTarget
 from jax_kiln.codegen.cost.timer import Timer, timing_key
-from jax_kiln.codegen.families.planning import candidates, lower_fusion
+from jax_kiln.codegen.families.planning import BEST, Way, candidates, lower_fusion
 from jax_kiln.codegen.gpu.target import GpuTarget
-from jax_kiln.codegen.loops.lowering import loop_in
+from jax_kiln.codegen.loops.grids import GridKernel
+from jax_kiln.codegen.loops.ir import While, walk
+from jax_kiln.codegen.loops.lowering import LoopKernel
 from jax_kiln.hlo.ir import Instruction
-from jax_kiln.hlo.ops.grids import grid_in
-from jax_kiln.runtime.tuning.trials import Way, time_all, triton_kernels
+from jax_kiln.runtime.tuning.trials import time_all, triton_kernels
 from jax_kiln.support import files, machine, version
 from jax_kiln.support.options import Options
 from jax_kiln.support.store import store_for
@@ -37,11 +38,13 @@ def _read(path: Path, count: int) -> int | None:
 
 
 def _offered(fusion: Instruction, target: AnyTarget) -> list[Way]:
-    # Made-up operands could keep a loop from ending.
-    has_loops = loop_in(fusion) or grid_in(fusion)
-    if overwritten_inputs(fusion) or has_loops or Timer(target)(fusion) < _LIGHTEST_SECONDS:
+    if overwritten_inputs(fusion) or Timer(target)(fusion) < _LIGHTEST_SECONDS:
         return []
-    offered = candidates(lower_fusion(fusion, target), target)
+    kernel = lower_fusion(fusion, target)
+    body = kernel.program.body if isinstance(kernel, LoopKernel | GridKernel) else []
+    if any(isinstance(each, While) for each in walk(body)):
+        return []  # Made-up operands could keep it from ending.
+    offered = candidates(kernel, target)
     return offered if len(offered) > 1 else []
 
 
@@ -77,4 +80,4 @@ def choose_schedules(
             with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
                 files.write_atomically(paths[x], _entry(paths[x].name, winner))
     chosen = {x: offered[x][n] for x, path in paths.items() if (n := winners[path]) is not None}
-    return [chosen.get(x, []) for x in fusions]
+    return [chosen.get(x, BEST) for x in fusions]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from jax_kiln.codegen.binary import Binary
 from jax_kiln.codegen.compiler import AnyTarget, generate
 from jax_kiln.codegen.dump import Dump
-from jax_kiln.codegen.families.planning import lower_fusion, plan
+from jax_kiln.codegen.families.planning import Way, lower_fusion, plan
 from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.codegen.gpu.cubins import those_that_compile
 from jax_kiln.codegen.gpu.statements import translate
@@ -28,9 +28,6 @@ from jax_kiln.support.store import Store
 
 _FEWEST_RUNS, _MOST_RUNS = 2, 10
 _PATIENCE_SECONDS = 0.02
-
-Way = list[str]
-"""A schedule for each of a fusion's nests."""
 
 
 def _trial(fusion: Instruction, target: AnyTarget, way: Way, store: Store) -> Binary:

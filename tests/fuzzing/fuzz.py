@@ -2,8 +2,8 @@
 
 python -m tests.fuzzing.fuzz [--first SEED] [--seconds N] [--sharded] [--kinds KIND ...]
 
-It also compares Pallas kernels with JAX's interpreter, one problem at two sizes of batch, and one
-program at several sizes with NumPy.
+Some get random recipes. It also compares Pallas kernels with JAX's interpreter, one problem at two
+sizes of batch, and one program at several sizes with NumPy.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import jax
 
 from jax_kiln._native import lib
 from jax_kiln.hlo.formats.text import to_text
-from tests.fuzzing import batches, effects, sizes
+from tests.fuzzing import batches, effects, recipes, sizes
 from tests.fuzzing.generator import random_program
 from tests.fuzzing.shardings import MESHES, shard_randomly
 from tests.helpers import ON_GPU, PLATFORM, compile_and_run, reference
@@ -32,7 +32,8 @@ THROUGH_JAX = {
     "batches": batches.check_seed,
     "sizes": sizes.check_seed,
 }
-KINDS = ["programs"] * 8 + [*THROUGH_JAX, "scratch", "batches"]
+RUNS = {"programs": compile_and_run, "recipes": recipes.compile_and_run}
+KINDS = ["programs"] * 8 + ["recipes"] * 3 + [*THROUGH_JAX, "scratch", "batches"]
 
 
 def program(seed, steps, sharded):
@@ -68,13 +69,13 @@ def report_on(kind, seed, sharded):
         found = failure(THROUGH_JAX[kind], seed)
         jax.clear_caches()
         return found and f"SEED {seed} of {kind} fails:\n{found}"
-    if not failure(check, seed, STEPS, sharded):
+    run = RUNS[kind]
+    if not failure(check, seed, STEPS, sharded, run):
         return None
-    steps, found = next(
-        (n, found) for n in range(1, STEPS + 1) if (found := failure(check, seed, n, sharded))
-    )
+    failures = ((n, failure(check, seed, n, sharded, run)) for n in range(1, STEPS + 1))
+    steps, found = next((n, found) for n, found in failures if found)
     text = to_text(program(seed, steps, sharded).module)
-    return f"SEED {seed} fails after {steps} steps:\n{text}{found}"
+    return f"SEED {seed} of {kind} fails after {steps} steps:\n{text}{found}"
 
 
 def main():

@@ -3,7 +3,7 @@ import pytest
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.gpu.target import gpu_target
 from jax_kiln.hlo.formats import proto_reader, proto_writer, text
-from tests.fuzzing import batches, fuzz, sizes
+from tests.fuzzing import batches, fuzz, recipes, sizes
 from tests.fuzzing.interpreted import run_interpreted
 from tests.helpers import ON_GPU, output_of, reference, run_with_lanes
 
@@ -17,6 +17,11 @@ def test_compiled_code_agrees_with_the_reference(seed):
 @pytest.mark.parametrize("seed", range(100))
 def test_interpreted_loop_programs_agree_with_the_reference(seed, target):
     fuzz.check(seed, run=lambda module, args: run_interpreted(module, args, target))
+
+
+@pytest.mark.parametrize("seed", range(4000, 4100))
+def test_any_legal_steps_keep_the_meaning(seed):
+    fuzz.check(seed, run=recipes.compile_and_run)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -15,9 +15,9 @@ import jax_kiln
 from jax_kiln import protos
 from jax_kiln.codegen import extensions
 from jax_kiln.runtime import compiling
+from jax_kiln.runtime.blueprints import Blueprint
 from jax_kiln.runtime.executables import Executable
 from jax_kiln.runtime.loading.tallies import Measured
-from jax_kiln.runtime.recipes import Recipe
 from jax_kiln.support.errors import InvalidArgument
 
 X = np.ones((128, 128), np.float32)
@@ -203,7 +203,7 @@ def test_measured_times_replace_the_models(trace, tmp_path, monkeypatch):
     path.write_text(path.read_text().replace("seconds:", "seconds: 100 #"))
     monkeypatch.setenv("KILN_PROFILE", str(path))
     architecture = getattr(jax.devices()[0], "compute_capability", "").replace(".", "")
-    compiled = Executable.compile(Recipe(source, "mlir"), architecture and f"sm_{architecture}")
+    compiled = Executable.compile(Blueprint(source, "mlir"), architecture and f"sm_{architecture}")
     assert compiled.proto.estimated_seconds >= 100 * len(times)
     with pytest.raises(InvalidArgument, match="no trace"):
         jax_kiln.save_instruction_times(tmp_path, path)

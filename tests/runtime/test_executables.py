@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from jax_kiln import protos
+from jax_kiln.runtime.blueprints import Blueprint
 from jax_kiln.runtime.executables import Executable
 from jax_kiln.runtime.loading import direct, envelope
 from jax_kiln.runtime.loading.loader import devices_of
-from jax_kiln.runtime.recipes import Recipe
 from jax_kiln.support.errors import DataLoss, FailedPrecondition, InvalidArgument
 
 SOURCE = b"HloModule m\nENTRY e {\n x = f32[3] parameter(0)\n ROOT y = f32[3] multiply(x, x)\n}"
@@ -17,7 +17,7 @@ SOURCE = b"HloModule m\nENTRY e {\n x = f32[3] parameter(0)\n ROOT y = f32[3] mu
 
 @pytest.fixture
 def executable():
-    return Executable.compile(Recipe(SOURCE, "hlo_text"), "")
+    return Executable.compile(Blueprint(SOURCE, "hlo_text"), "")
 
 
 def assert_squares(data):
@@ -72,7 +72,7 @@ def test_a_compile_that_overlaps_the_end_of_another_leaves_garbage_collection_on
         return False
 
     monkeypatch.setattr(gc, "isenabled", as_the_other_ends)
-    Executable.compile(Recipe(SOURCE, "hlo_text"), "")
+    Executable.compile(Blueprint(SOURCE, "hlo_text"), "")
     monkeypatch.undo()
     assert gc.isenabled()
 
@@ -84,7 +84,9 @@ def sharded_text():
 
 def test_text_is_stored_in_a_form_that_lasts():
     sources = [(SOURCE, "hlo_text"), (sharded_text().encode(), "mlir")]
-    hlo, mlir = (envelope.unseal(Executable.compile(Recipe(*x), "").serialize()) for x in sources)
+    hlo, mlir = (
+        envelope.unseal(Executable.compile(Blueprint(*x), "").serialize()) for x in sources
+    )
     assert hlo.source_format == "hlo" and b"StableHLO_v1.17.0" in mlir.source[:64]
     mlir.abi_version = 0
     again = Executable.deserialize(envelope.seal(mlir))

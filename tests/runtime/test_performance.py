@@ -11,9 +11,9 @@ from jax_kiln.codegen.measurements import Table
 from jax_kiln.hlo.dtypes import F32
 from jax_kiln.hlo.shape import Shape
 from jax_kiln.protos import text_files
+from jax_kiln.runtime.blueprints import Blueprint
 from jax_kiln.runtime.executables import Executable
 from jax_kiln.runtime.jobs import Job
-from jax_kiln.runtime.recipes import Recipe
 from jax_kiln.runtime.tuning import calibration, performance, tables
 from jax_kiln.support.errors import FailedPrecondition, Internal, InvalidArgument
 from jax_kiln.support.options import Options
@@ -28,7 +28,7 @@ ENTRY e {
 
 
 def compiled():
-    return Executable.compile(Recipe(PRODUCT, "hlo_text"), "").proto
+    return Executable.compile(Blueprint(PRODUCT, "hlo_text"), "").proto
 
 
 def test_a_table_follows_powers_inside_and_grows_in_proportion_beyond():
@@ -153,7 +153,7 @@ def with_options(**overrides):
     options = protos.CompileOptionsProto()
     for name, value in overrides.items():
         options.env_option_overrides[name].string_field = str(value)
-    return Recipe(PRODUCT, "hlo_text", options.SerializeToString())
+    return Blueprint(PRODUCT, "hlo_text", options.SerializeToString())
 
 
 def write_profile(path, times):

@@ -28,8 +28,8 @@ from jax_kiln.hlo.formats import bytecode
 from jax_kiln.hlo.literal import Literal
 from jax_kiln.pjrt_c_api_shim import entry_points
 from jax_kiln.runtime import compiling
+from jax_kiln.runtime.blueprints import Blueprint
 from jax_kiln.runtime.jobs import Job
-from jax_kiln.runtime.recipes import Recipe
 from jax_kiln.support import machine, store, version
 from jax_kiln.support.options import Options
 from tests.helpers import parse
@@ -256,7 +256,7 @@ def test_verifying_catches_a_compiler_that_changed_unseen(counts, monkeypatch):
 
 
 def job_key(architecture=""):
-    return Job.of(Recipe(b"HloModule m", "hlo_text"), architecture).key
+    return Job.of(Blueprint(b"HloModule m", "hlo_text"), architecture).key
 
 
 OTHER_VALUES = {
@@ -427,9 +427,9 @@ def test_a_ticket_gives_the_artifact_that_jaxlib_would_have_sent(counts):
 
     for _ in range(2):
         kept = counts.compile(function, X)
-    recipe = [*entry_points.executables.values()][-1].recipe
-    assert kept and isinstance(recipe.code, bytecode.UnsentBytecode)
-    assert Recipe(bytes(recipe.code), "mlir").digests.program == recipe.code.digest
+    blueprint = [*entry_points.executables.values()][-1].blueprint
+    assert kept and isinstance(blueprint.code, bytecode.UnsentBytecode)
+    assert Blueprint(bytes(blueprint.code), "mlir").digests.program == blueprint.code.digest
 
 
 @pytest.mark.parametrize("size", [8, 1024, 1025, 3000])

@@ -1,7 +1,7 @@
 """Plans the same programs at two commits, and lists the kernels that changed.
 
 The programs are the benchmarks' and seeded random ones. A kernel has changed if the text of its
-schedules or loop programs has. Times are the cost model's, for one launch on two threads or one
+loop programs has. Times are the cost model's, for one launch on two threads or one
 GPU. The status is 1 if anything changed.
 """
 

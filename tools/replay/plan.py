@@ -19,6 +19,7 @@ def kernels_of(path: Path, target_name: str) -> dict[str, dict[str, Any]]:
     from jax_kiln.codegen.dump import Dump
     from jax_kiln.codegen.families.table import KernelTable
     from jax_kiln.codegen.host.program import launched_fusions
+    from jax_kiln.codegen.loops.text import to_text
     from jax_kiln.codegen.pipeline import optimize
     from jax_kiln.hlo.formats.reading import read_module
     from jax_kiln.runtime.tuning.performance import find_target
@@ -32,8 +33,12 @@ def kernels_of(path: Path, target_name: str) -> dict[str, dict[str, Any]]:
     optimize(module, kernels := KernelTable(target), Timer(target), Dump(options), options)
     launches = collections.Counter(map(kernels.number, launched_fusions(module)))
     timer = Timer(target, work_of=kernels.work)
+
+    def digest(number: int) -> str:
+        return hashlib.sha256("".join(map(to_text, kernels.programs(number))).encode()).hexdigest()
+
     return {
-        hashlib.sha256(kernels.text(number).encode()).hexdigest(): {
+        digest(number): {
             "name": f"{kernels.name(number)} {kernels.fusions[number].shape}",
             "schedule": ", ".join(plan.schedule for plan in kernels.plans(number)),
             "launches": count,

@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_kiln.codegen.families.cpu import vector_loops
 from jax_kiln.codegen.families.cpu.vector_loops import Loops, add_nest
 from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute_nest
 from jax_kiln.codegen.kernel.values import Fold, Reduce, mask_of, only, stride, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
+from jax_kiln.codegen.schedule.recipes import Recipe
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.dtypes import INDEX, TUPLE
 from jax_kiln.hlo.scalar import Value
@@ -49,7 +49,7 @@ def match(nest: Nest, target: Target) -> RowBlocks | None:
     )
     if not are_of_rows:
         return None
-    loops = Loops(nest, target)
+    loops = Loops(Recipe.of(nest), target)
     if not target.shortest_row <= column.extent <= _LONGEST_ROW * loops.lanes:
         return None
     loads = (x for region in nest.regions.of_fold.values() for x in region.loads)
@@ -58,7 +58,7 @@ def match(nest: Nest, target: Target) -> RowBlocks | None:
 
 
 def schedules(r: RowBlocks) -> Iterator[RowBlockSchedule]:
-    tasks = next(vector_loops.schedules(r.loops)).tasks
+    tasks = r.loops.tasks(r.loops.axes()[0])
     yield RowBlockSchedule(ceil_div(r.row.extent // _ROWS, tasks))
 
 

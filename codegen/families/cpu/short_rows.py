@@ -16,7 +16,7 @@ from jax_kiln.codegen.kernel.substitution import (
 )
 from jax_kiln.codegen.kernel.values import Fold, Load, only, stride, volume
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.schedule.tasks import tasks_for
+from jax_kiln.codegen.schedule.recipes import Recipe
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.dtypes import INDEX
 from jax_kiln.hlo.scalar import Value
@@ -66,7 +66,7 @@ def match(nest: Nest, target: Target) -> ShortRows | None:
 
 
 def schedules(s: ShortRows) -> Iterator[ShortRowSchedule]:
-    rows, tasks = 2 * s.target.lanes, tasks_for(Loops(s.nest, s.target).seconds(s.column), s.target)
+    rows, tasks = 2 * s.target.lanes, Loops(Recipe.of(s.nest), s.target).tasks(s.column)
     yield ShortRowSchedule(rows, ceil_div(s.row.extent // rows, tasks))
 
 

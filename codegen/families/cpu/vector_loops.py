@@ -1,6 +1,5 @@
 """Any nest, on a CPU: loops with vectors along one axis, cut into tasks along the outer ones."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -12,12 +11,9 @@ from jax_kiln.codegen.cost.vectors import (
     tile_side,
     transposable,
 )
-from jax_kiln.codegen.kernel.accumulators import with_several_totals
-from jax_kiln.codegen.kernel.interleaving import as_runs
 from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.regions import Region, is_arithmetic
-from jax_kiln.codegen.kernel.substitution import builder_of, replace_axes
-from jax_kiln.codegen.kernel.unrolling import unroll, unrolled_size
+from jax_kiln.codegen.kernel.unrolling import unrolled_size
 from jax_kiln.codegen.kernel.values import (
     Load,
     Primitive,
@@ -26,17 +22,17 @@ from jax_kiln.codegen.kernel.values import (
     mask_of,
     only,
     stride,
-    varying,
     volume,
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Block, Compute, ParallelSplit, Tiling
+from jax_kiln.codegen.loops.ir import Block
 from jax_kiln.codegen.loops.partial_sums import is_float_sum
+from jax_kiln.codegen.schedule.dependences import carried_axes
+from jax_kiln.codegen.schedule.recipes import Recipe
 from jax_kiln.codegen.schedule.tasks import tasks_for
 from jax_kiln.codegen.target import CYCLES_PER_SECOND, Target, VectorTarget
 from jax_kiln.hlo.scalar import Index, Value
 from jax_kiln.support.integers import ceil_div, power_of_two_below, round_up
-from jax_kiln.support.records import record
 
 _USUAL_THREADS = 4  # The real number must not choose vectors, which could change a sum's order.
 _LONG_RUN = 1 << 27  # Operations.
@@ -56,23 +52,16 @@ _FEWEST_SHARED = 2  # Operations.
 _TOTALS = 4  # Additions that can be under way at once.
 _LONGEST_OVERLAPPED_SUM = 16  # The processor starts on the next sum before a shorter one ends.
 _FEWEST_SPLIT_TERMS = 4096
+_WORTH_TRYING = 2  # Times the instructions of the best axis, for the autotuner.
 _WORTH_STAGING = 10  # Operations that recomputing a value must take for storing it to be better.
 
 
-@record
-class VectorSchedule:
-    axis: Value | None
-    width: int
-    transposed: Value | None
-    """An axis that is cut into squares with `axis`, for the loads that are contiguous along it."""
-    tasks: int
-
-
 class Loops(VectorCosts):
-    """A nest, and the choices that follow from the axis of its vectors."""
+    """A nest after the first steps of its recipe, and what follows from the axis of its vectors."""
 
-    def __init__(self, nest: Nest, target: VectorTarget, whole: Value | None = None) -> None:
-        super().__init__(nest, target, whole)
+    def __init__(self, recipe: Recipe, target: VectorTarget, whole: Value | None = None) -> None:
+        super().__init__(recipe.nest, target, whole)
+        self.recipe = recipe
         self.cost = functools.cache(self.instructions)
         self.stages = functools.cache(self._stages)
 
@@ -151,9 +140,9 @@ class Loops(VectorCosts):
         most = 2 if is_deep else power_of_two_below(room)
         return min(self._unrolled(axis, folds[fold], most) for fold in carrying)
 
-    def with_more_totals(self, schedule: VectorSchedule) -> "Loops":
+    def with_more_totals(self, axis: Value | None, width: int) -> "Loops":
         """Splits the light sums down columns whose block has too few vectors to hide latency."""
-        regions, axis = self.regions, schedule.axis
+        regions = self.regions
         if axis is None or self.scans or self.by_lane(axis):
             return self
         sums = [
@@ -165,12 +154,12 @@ class Loops(VectorCosts):
             if sum(region.operations.values()) <= 2
             if all(stride(x.offset, axis) in (0, 1) for x in region.loads)
         ]
-        count = _TOTALS * self.width(axis) // schedule.width
+        count = _TOTALS * self.width(axis) // width
         if not sums or count < 2 or regions.trips(-1) < _FEWEST_SPLIT_TERMS:
             return self
-        return Loops(with_several_totals(self.nest, sums, count), self.target)
+        return Loops(self.recipe.split_sums(sums, count), self.target)
 
-    def fold_blocks(self) -> Iterator[tuple[Value, Block]]:
+    def fold_blocks(self) -> Iterator[tuple[Reduce, Block]]:
         for fold, region in self.regions.of_fold.items():
             is_long = self.regions.trips(mask_of(fold.axes)) >= 16 * self.lanes
             most = 4 if is_long and self._accumulators(fold) <= 2 else 1
@@ -225,22 +214,32 @@ class Loops(VectorCosts):
             self.cost(axis) / CYCLES_PER_SECOND / 1.5, memory_seconds(self.target, written) / 2
         )
 
-    def shares(self, order: Index, schedule: VectorSchedule) -> Iterator[ParallelSplit]:
-        nest, wanted = self.nest, schedule.tasks
-        whole = mask_of(nest.serial) | mask_of(scan.axes[0] for scan in self.scans)
+    def axes(self) -> list[Value | None]:
+        """Those that are worth trying for the vectors, best first."""
+        candidates = [axis for axis in reversed(self.nest.grid) if axis not in self.nest.serial]
+        best, *others = sorted((*candidates, None), key=self.shared_cost)
+        most = _WORTH_TRYING * self.shared_cost(best)
+        return [best, *(x for x in others if x and self.shared_cost(x) <= most)]
+
+    def tasks(self, axis: Value | None) -> int:
+        return tasks_for(self.seconds(axis), self.target)
+
+    def in_tasks(self, recipe: Recipe, wanted: int) -> Recipe:
+        """Shares out the outermost loops, until there are about `wanted` tasks."""
+        nest, (vectorised, lanes, _) = self.nest, recipe.vector or (None, 1, 0)
+        whole = mask_of(carried_axes(nest))
         for fold in self.regions.main.folds:  # Tasks that shared a row would each reduce all of it.
             if fold.free or self.regions.trips(mask_of(fold.axes)) > _LONGEST_REPEATED_FOLD:
                 whole |= mask_of(nest.grid) & ~fold.free
-        for axis in order if wanted >= 2 else ():
-            if axis.free & whole:
-                return
-            width = schedule.width if axis is schedule.axis else 1
-            steps = axis.extent // width  # A last, partial step stays with its neighbour.
-            chunk = ceil_div(steps, wanted)
-            yield (share := ParallelSplit(axis, ceil_div(steps, chunk), chunk * width))
-            wanted //= share.parts
-            if chunk > 1 or wanted < 2 or axis is schedule.axis:
-                return
+        for axis in recipe.tiling.order:
+            if wanted < 2 or axis.free & whole:
+                break
+            width = lanes if axis is vectorised else 1
+            chunk = ceil_div(axis.extent // width, wanted)
+            recipe = recipe.parallelise(axis, chunk * width)
+            is_last = chunk > 1 or axis is vectorised
+            wanted = 1 if is_last else wanted // axis.extent
+        return recipe
 
 
 def _gather_depth(region: Region, axis: Value) -> int:
@@ -262,23 +261,9 @@ def _depth_in_row(value: Value, row: Value) -> int:
     return sum(map(is_arithmetic, seen)) + _WORTH_STAGING * is_slow
 
 
-def _in_squares(nest: Nest, axis: Value, side: int) -> tuple[Nest, Value, Value]:
-    """The nest with `axis` cut into blocks, and the axes across and within them."""
-    b = builder_of(axis)
-    block, row = b.new_axis(ceil_div(axis.extent, side)), b.new_axis(side)
-    position = b.cap(block * side, axis.extent - side) + row
-    tiled = replace_axes(nest, {axis: (position, (block, row))})
-    if nest.may_be_in_place and axis.extent % side:
-        is_new = b.within(position - block * side, side)
-        stores = [s._replace(mask=s.mask & is_new if s.mask else is_new) for s in tiled.stores]
-        tiled = Nest(tiled.grid, stores)
-    return tiled, block, row
-
-
 def _try_unroll(loops: Loops, kept: Sequence[Value]) -> Loops:
     """Unrolls all axes but the `kept` ones, unless that needs too many scalar loads."""
-    (unrolled,) = unroll(loops.nest, kept) or [loops.nest]
-    flat = Loops(as_runs(unrolled), loops.target)
+    flat = Loops(loops.recipe.unroll(kept).join_stores(), loops.target)
     if not flat.nest.grid:
         return flat
     axis = min(reversed(flat.nest.grid), key=flat.cost)
@@ -315,7 +300,7 @@ def _without_short_axes(loops: Loops) -> Loops:
         is_odd = all(x.extent % 2 and x not in nest.serial for x in short)
         is_inner = set(long[-len(nest.serial) :]) == set(nest.serial)
         is_small = is_inner and unrolled_size(nest, long) <= _MOST_UNROLLED
-        return Loops(unroll(nest, long)[0], loops.target) if is_odd and is_small else loops
+        return Loops(loops.recipe.unroll(long), loops.target) if is_odd and is_small else loops
     if _repeats_work(loops, short) and unrolled_size(nest, long) <= 3 * _MOST_UNROLLED:
         return _try_unroll(loops, long)
     axis = min(reversed(nest.grid), key=loops.cost, default=None)
@@ -347,14 +332,14 @@ def _with_whole_rows(loops: Loops) -> Loops | None:
         return None
     if unrolled_size(nest, kept) > _MOST_UNROLLED:
         return None
-    return Loops(unroll(nest, kept)[0], loops.target, row)
+    return Loops(loops.recipe.unroll(kept), loops.target, row)
 
 
 def match(nest: Nest, target: Target) -> Loops | None:
     """Whole rows suit a batch of tiny products, and rows that two vectors would overlap in."""
     if not isinstance(target, VectorTarget):
         return None
-    usual = _without_short_axes(loops := Loops(as_runs(nest), target))
+    usual = _without_short_axes(loops := Loops(Recipe.of(nest).join_stores(), target))
     if loops.scans or nest.serial or nest.regions.trips(-1) < _FEWEST_UNROLLED_POINTS:
         return usual
     axis = min((*reversed(usual.nest.grid), None), key=usual.cost)
@@ -368,45 +353,53 @@ def match(nest: Nest, target: Target) -> Loops | None:
     return usual
 
 
-def schedules(loops: Loops) -> Iterator[VectorSchedule]:
-    candidates = [axis for axis in reversed(loops.nest.grid) if axis not in loops.nest.serial]
-    for axis in sorted((*candidates, None), key=loops.shared_cost)[: max(len(candidates), 1)]:
-        tile_axis = loops.tile_axis(axis)
-        tasks = tasks_for(loops.seconds(axis), loops.target)
-        yield VectorSchedule(axis, loops.grid_width(axis, tile_axis), tile_axis, tasks)
+def _in_squares(loops: Loops, axis: Value, across: Value, side: int) -> Recipe:
+    """For a transpose: vectors along `axis`, whose loads are contiguous `across` it."""
+    recipe = loops.recipe.split(across, side)
+    *block, row = (x for x in recipe.nest.grid if x not in loops.nest.grid)
+    outer = (x for x in loops.order(axis) if x not in (across, axis))
+    return recipe.reorder((*outer, *block, axis, row)).vectorise(axis, side).transpose(row)
 
 
-def build(loops: Loops, schedule: VectorSchedule, p: ProgramBuilder) -> None:
-    axis, order = schedule.axis, loops.order(schedule.axis)
-    by_lane = tuple(loops.by_lane(axis))
-    nest = (loops := loops.with_more_totals(schedule)).nest
-    transposed: list[tuple[Value, Value]] = []
-    if axis and schedule.transposed:
-        nest, block, row = _in_squares(nest, schedule.transposed, schedule.width)
-        outer = [x for x in varying((*order, block)) if x not in (schedule.transposed, axis)]
-        order = (*outer, axis, row)
-        loads = (x for x in nest.regions.main.loads if tile_side(x.dtype) == schedule.width)
-        transposed = [(x, row) for x in loads if transposable(x, row, axis)]
-    tiling = Tiling(
-        order,
-        (Block(axis, schedule.width),) if axis else (),
-        tuple(loops.shares(order, schedule)),
-        tuple(loops.fold_blocks()),
-        () if by_lane else tuple(loops.staged(axis, schedule.width)),
-        tuple(transposed),
-        by_lane,
-        loops.stages(axis) if schedule.width * 8 <= (axis.extent if axis else 0) else (),
-    )
-    p.add(Compute(nest, tiling))
+def _in_vectors(loops: Loops, axis: Value | None, width: int) -> Recipe:
+    """All of a recipe but its tasks."""
+    order, by_lane = loops.order(axis), loops.by_lane(axis)
+    loops = loops.with_more_totals(axis, width)
+    recipe = loops.recipe.reorder(order)
+    recipe = recipe.vectorise(axis, width) if axis else recipe
+    for fold, (own, lanes, _) in loops.fold_blocks():
+        recipe = recipe.vectorise_fold(fold, own, lanes)
+    for fold in by_lane:
+        recipe = recipe.reduce_by_lane(fold)
+    for value, row in () if by_lane else loops.staged(axis, width):
+        recipe = recipe.stage(value, row)
+    stages = loops.stages(axis) if axis and width * 8 <= axis.extent else ()
+    return recipe.fission(stages) if stages else recipe
+
+
+def _recipe(loops: Loops, axis: Value | None) -> Recipe:
+    width = loops.grid_width(axis, across := loops.tile_axis(axis))
+    if axis and across:
+        return _in_squares(loops, axis, across, width)
+    return _in_vectors(loops, axis, width)
+
+
+def schedules(loops: Loops) -> Iterator[Recipe]:
+    return (loops.in_tasks(_recipe(loops, axis), loops.tasks(axis)) for axis in loops.axes())
+
+
+def build(loops: Loops, schedule: Recipe, p: ProgramBuilder) -> None:
+    p.add(schedule.statement)
 
 
 def add_nest(
     p: ProgramBuilder, nest: Nest, target: VectorTarget, lanes: Value | None = None
 ) -> None:
     """For another family: one of its nests, on one thread. Vectors run along `lanes`, if given."""
-    loops = Loops(nest, target)
-    schedule = dataclasses.replace(next(schedules(loops)), tasks=1)
+    loops = Loops(Recipe.of(nest), target)
     if lanes:  # With one step for them all, a variable is always read and written whole.
         width = lanes.extent if lanes.extent <= 4 * target.lanes else loops.grid_width(lanes, None)
-        schedule = VectorSchedule(lanes, width, None, 1)
-    build(loops, schedule, p)
+        recipes = iter([_in_vectors(loops, lanes, width)])
+    else:
+        recipes = (_recipe(loops, axis) for axis in loops.axes())
+    p.add(p.choices.take(recipes).statement)

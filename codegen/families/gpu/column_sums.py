@@ -20,7 +20,8 @@ from jax_kiln.codegen.kernel.values import (
     volume,
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Block, Compute, Tiling
+from jax_kiln.codegen.loops.ir import Block
+from jax_kiln.codegen.schedule.recipes import in_one_tile
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.ops.movement import unflatten_index
 from jax_kiln.hlo.scalar import Index, Value
@@ -84,9 +85,7 @@ def build(c: ColumnSums, schedule: ColumnSchedule, p: ProgramBuilder) -> None:
     b, block = builder_of(c.column), Block(c.column, power_of_two_above(c.column.extent))
 
     def add(stores: list[Store]) -> None:
-        nest = Nest((c.column,), stores)
-        folds = tuple((fold, block) for fold in nest.regions.of_fold)
-        p.add(Compute(nest, Tiling(nest.grid, (block,), fold_blocks=folds)))
+        p.add(in_one_tile(Nest((c.column,), stores), {c.column: block}))
 
     starts, steps, totals = list[Store](), list[Store](), dict[Value, Value]()
     for fold in c.sums:

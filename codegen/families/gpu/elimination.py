@@ -20,7 +20,8 @@ from jax_kiln.codegen.kernel.values import (
     volume,
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Barrier, Block, Compute, Tiling
+from jax_kiln.codegen.loops.ir import Barrier, Block
+from jax_kiln.codegen.schedule.recipes import in_one_tile
 from jax_kiln.codegen.schedule.thread_blocks import BlockWriter
 from jax_kiln.codegen.target import Target
 from jax_kiln.hlo.dtypes import S32, DType
@@ -72,12 +73,7 @@ class _Task:
     def store(self, stores: list[Store]) -> None:
         free = mask_of(x for store in stores for x in store.inputs())
         nest = Nest(tuple(axis for axis in self.blocks if axis.free & free), stores)
-        folds = ((x, self.blocks[x.axes[0]]) for x in nest.regions.of_fold if self._is_own(x.axes))
-        blocks = tuple(self.blocks[axis] for axis in nest.grid)
-        self.p.add(Compute(nest, Tiling(nest.grid, blocks, fold_blocks=tuple(folds))))
-
-    def _is_own(self, axes: tuple[Value, ...]) -> bool:
-        return len(axes) == 1 and axes[0] in self.blocks
+        self.p.add(in_one_tile(nest, self.blocks))
 
     def assign(self, *pairs: tuple[Load, Value]) -> None:
         self.store([Store(tile.buffer, tile.offset, (value,)) for tile, value in pairs])

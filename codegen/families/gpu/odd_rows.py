@@ -19,7 +19,8 @@ from jax_kiln.codegen.kernel.values import (
     volume,
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Block, Compute, Tiling
+from jax_kiln.codegen.loops.ir import Block
+from jax_kiln.codegen.schedule.recipes import in_one_tile
 from jax_kiln.codegen.schedule.thread_blocks import BlockWriter, Side, stores_in_block
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.dtypes import S32, S64
@@ -125,10 +126,8 @@ def build(o: OddRows, schedule: PeeledSchedule, p: ProgramBuilder) -> None:
         sizes = {t.edge: power_of_two_above(t.edge.extent), t.body: schedule.block}
         blocks = {axis: Block(axis, size) for axis, size in sizes.items()}
         nest = Nest((*blocks,) if t.of_edge else (), t.of_body + t.of_edge)
-        folds = tuple((fold, blocks[fold.axes[0]]) for fold in nest.regions.of_fold)
-        tiling = Tiling(nest.grid, tuple(map(blocks.__getitem__, nest.grid)), fold_blocks=folds)
         with p.parallel(o.rows):
-            p.add(Compute(nest, tiling))
+            p.add(in_one_tile(nest, blocks))
         return
     w, chunk = BlockWriter(p), t.b.new_axis(ceil_div(t.body.extent, schedule.block))
     side = Side.of((t.body,), chunk, schedule.block)

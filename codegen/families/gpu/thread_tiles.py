@@ -1,5 +1,6 @@
 """Any nest, on a GPU: each block of threads takes one tile of the grid."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,14 +11,14 @@ from jax_kiln.codegen.kernel.values import (
     Argsort,
     Load,
     Reduce,
-    Scan,
     mask_of,
     only,
     stride,
     volume,
 )
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Block, Compute, ParallelSplit, Tiling, tensor_size
+from jax_kiln.codegen.loops.ir import Block, tensor_size
+from jax_kiln.codegen.schedule.recipes import Recipe
 from jax_kiln.codegen.target import Target, TileTarget
 from jax_kiln.hlo.scalar import Value
 from jax_kiln.support.integers import ceil_div, power_of_two_above
@@ -40,7 +41,7 @@ class Tiles(NamedTuple):
 
 @record
 class TileSchedule:
-    tiling: Tiling
+    recipe: Recipe
     warps: int
 
 
@@ -64,7 +65,8 @@ class _Planner:
     def __init__(self, nest: Nest, target: TileTarget) -> None:
         self.nest, self.regions, self.target = nest, nest.regions, target
         self.sizes: dict[Value, int] = {}
-        self.looped = [] if atomic_update(nest) else list(nest.serial)
+        self.start = Recipe.of(nest).atomic() if atomic_update(nest) else Recipe.of(nest)
+        self.looped = [] if self.start.is_atomic else list(nest.serial)
         loads = [load.offset for load in only(Load, nest.values)]
         self.offsets = [store.offset for store in nest.stores] + loads
         largest = max(only(Load, nest.values), key=lambda x: x.offset.high, default=None)
@@ -129,7 +131,7 @@ class _Planner:
             if is_contiguous and is_row:
                 self.sizes[axis] = size  # The rows of a softmax: one block does all of each.
                 self.looped.append(axis)
-        for scan in only(Scan, regions.main.values):
+        for scan in regions.scans:
             (axis,) = scan.axes
             needs_columns = contiguous(grid, self.offsets)[:1] != [axis]
             self.sizes[axis] = _block_size(axis.extent, 32 if needs_columns else 2048)
@@ -163,15 +165,18 @@ class _Planner:
         elements = max(extra, default=1) * math.prod(block.size for block in blocks.values())
         copies = ceil_div(max((len(regions.siblings[x]) for x in fold_blocks), default=1), 8)
         spans = {axis: self.sizes.get(axis, 1) for axis in grid if axis not in self.looped}
-        shares = tuple(
-            ParallelSplit(axis, ceil_div(axis.extent, n), n) for axis, n in spans.items()
-        )
+        recipe = self.start
+        for block in blocks.values():
+            recipe = recipe.tile(block)
+        for fold, block in fold_blocks.items():
+            recipe = recipe.tile_fold(fold, block)
+        for axis, span in spans.items():
+            recipe = recipe.parallelise(axis, span)
         # A block with a multiprocessor to itself has only its own warps to hide their waits.
-        is_alone = math.prod(share.parts for share in shares) <= self.target.multiprocessors
+        is_alone = math.prod(x.parts for x in recipe.tiling.shares) <= self.target.multiprocessors
         warps = max(elements * copies // (128 if is_alone else 512), 4)
         warps = power_of_two_above(min(warps, max(elements // 32, 1), self._most_warps()))
-        tiling = Tiling(grid, tuple(blocks.values()), shares, tuple(fold_blocks.items()))
-        return TileSchedule(tiling, warps)
+        return TileSchedule(recipe, warps)
 
 
 def match(nest: Nest, target: Target) -> Tiles | None:
@@ -185,7 +190,7 @@ def schedules(tiles: Tiles) -> Iterator[TileSchedule]:
 
 def build(tiles: Tiles, schedule: TileSchedule, p: ProgramBuilder) -> None:
     p.program.warps = schedule.warps
-    p.add(Compute(tiles.nest, schedule.tiling))
+    p.add(schedule.recipe.statement)
 
 
 def add_nest(p: ProgramBuilder, nest: Nest, rows: Block) -> None:
@@ -194,9 +199,8 @@ def add_nest(p: ProgramBuilder, nest: Nest, rows: Block) -> None:
     def whole(axis: Value) -> Block:
         return rows if axis is rows.axis else Block(axis, tensor_size(axis.extent), 1)
 
-    def along(fold: Reduce) -> Block:
+    recipe = functools.reduce(Recipe.tile, map(whole, nest.grid), Recipe.of(nest))
+    for fold in (x for x in nest.regions.of_fold if not x.is_ordered):
         block = whole(fold.axes[-1])
-        return block._replace(size=min(block.size, _ELEMENTS_PER_TILE))
-
-    folds = tuple((fold, along(fold)) for fold in nest.regions.of_fold)
-    p.add(Compute(nest, Tiling(nest.grid, tuple(map(whole, nest.grid)), fold_blocks=folds)))
+        recipe = recipe.tile_fold(fold, block._replace(size=min(block.size, _ELEMENTS_PER_TILE)))
+    p.add(recipe.statement)

@@ -62,9 +62,8 @@ class TileWriter:
             product = Product(nest, total, b, a, (), (column,), (self.row,), (depth,), precision)
             packed = Packed(product, self.target, may_divide=False)
             # In one block of the depth, a score has the same bits whichever factor has the rows.
-            schedule = dataclasses.replace(
-                next(packed_product.schedules(packed)), block_depth=depth.extent
-            )
+            schedule = self.p.choices.take(packed_product.schedules(packed))
+            schedule = dataclasses.replace(schedule, block_depth=depth.extent)
             # A tile that divides the height needs no second microkernel for the rest.
             heights = range(schedule.rows, _FEWEST_SUMS // schedule.vectors - 1, -1) if adds else ()
             rows = next((n for n in heights if column.extent % n == 0), schedule.rows)

@@ -9,10 +9,12 @@ from jax_kiln.codegen.families.shared.grid.tasks import TaskBuilder
 from jax_kiln.codegen.kernel.axes import simplify_axes
 from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute_nest
-from jax_kiln.codegen.kernel.values import Load, Scan, only
+from jax_kiln.codegen.kernel.values import Load
 from jax_kiln.codegen.loops.builder import ProgramBuilder
-from jax_kiln.codegen.loops.ir import Barrier, Block, Compute, Matmul, Statement, Tiling, walk
+from jax_kiln.codegen.loops.ir import Barrier, Block, Compute, Matmul, Statement, walk
+from jax_kiln.codegen.schedule.dependences import scanned_axes
 from jax_kiln.codegen.schedule.products import find_product
+from jax_kiln.codegen.schedule.recipes import Recipe, in_one_tile
 from jax_kiln.codegen.schedule.statements import relocated, touches, with_nests
 from jax_kiln.codegen.target import TileTarget
 from jax_kiln.hlo.dtypes import PRED
@@ -38,22 +40,26 @@ def _multiplied(p: ProgramBuilder, nest: Nest, tile: RegisterNest) -> Nest:
 def _at_once(p: ProgramBuilder, nest: Nest, tile: RegisterNest, registers: Registers) -> None:
     nest = _multiplied(p, nest, tile) if tile.product else nest
     blocks = {x: Block(x, registers.block_size(x), n) for x, n in tile.dimensions.items()}
-    folds = tuple((fold, blocks[fold.axes[0]]) for fold in nest.regions.of_fold)
-    p.add(Compute(nest, Tiling(nest.grid, tuple(blocks[x] for x in nest.grid), fold_blocks=folds)))
+    p.add(in_one_tile(nest, blocks))
 
 
 def _in_loops(p: ProgramBuilder, nest: Nest, target: TileTarget) -> None:
     """With the tiles that it would have had alone, one after another."""
     nest, target = simplify_axes(nest), dataclasses.replace(target, multiprocessors=1)
     if product := tensor_product.match(nest, target):
-        schedule = next(tensor_product.schedules(product))
-        tensor_product.build(product, dataclasses.replace(schedule, stages=_STAGES), p)
+        schedule = p.choices.take(tensor_product.schedules(product))
+        # It is one task's work, so it has no say in how many blocks the whole grid gets.
+        schedule = dataclasses.replace(schedule, stages=_STAGES, persistent_blocks=0)
+        tensor_product.build(product, schedule, p)
         return
-    tiling = next(thread_tiles.schedules(thread_tiles.Tiles(nest, target))).tiling
-    scanned = [scan.axes[0] for scan in only(Scan, nest.regions.main.values)]
-    order = tuple(sorted(tiling.order, key=lambda x: (x in scanned, x in nest.serial)))
-    blocks = tuple(x for x in tiling.blocks if x.axis in scanned or x.axis not in nest.serial)
-    p.add(Compute(nest, dataclasses.replace(tiling, order=order, blocks=blocks, shares=())))
+    alone = p.choices.take(thread_tiles.schedules(thread_tiles.Tiles(nest, target))).recipe.tiling
+    order = sorted(nest.grid, key=lambda x: (x in scanned_axes(nest), x in nest.serial))
+    recipe = Recipe.of(nest).reorder(tuple(order))
+    for block in (x for x in alone.blocks if x.axis not in nest.serial):
+        recipe = recipe.tile(block)
+    for fold, block in alone.fold_blocks:
+        recipe = recipe.tile_fold(fold, block)
+    p.add(recipe.statement)
 
 
 def write(
@@ -63,7 +69,7 @@ def write(
     workspaces: Sequence[int],
     task: Value,
 ) -> list[Statement]:
-    p, tiles = TaskBuilder(outer.program), iter(registers.tiles)
+    p, tiles = TaskBuilder(outer), iter(registers.tiles)
     shares = zip(workspaces, registers.spills, strict=True)
     places = {dtype: (number, task * size) for number, (dtype, size) in shares}
     homes = {}

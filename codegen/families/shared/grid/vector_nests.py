@@ -20,8 +20,8 @@ _FEWEST_REUSED_BYTES = 1024  # Smaller buffers may become registers.
 class _Reusing(TaskBuilder):
     """A family's local buffers are free again once its nest is over."""
 
-    def __init__(self, program: LoopProgram) -> None:
-        super().__init__(program)
+    def __init__(self, outer: ProgramBuilder) -> None:
+        super().__init__(outer)
         self._made: dict[Buffer, list[int]] = collections.defaultdict(list)
         self.taken: collections.Counter[Buffer] = collections.Counter()
 
@@ -63,7 +63,7 @@ def _reused(program: LoopProgram, body: list[Statement], kept: Collection[int]) 
 def write(
     outer: ProgramBuilder, body: list[Statement], scratch: Collection[int], target: VectorTarget
 ) -> list[Statement]:
-    p = _Reusing(outer.program)
+    p = _Reusing(outer)
 
     def statements(nest: Nest) -> list[Statement]:
         nest = simplify_axes(nest)
@@ -71,7 +71,7 @@ def write(
         with p.inside([]) as written:
             if packed := packed_product.match(nest, target):
                 packed = packed._replace(may_divide=False)
-                packed_product.build(packed, next(packed_product.schedules(packed)), p)
+                packed_product.build(packed, p.choices.take(packed_product.schedules(packed)), p)
             elif rows := row_sort.match(nest, target):
                 row_sort.build(rows, next(row_sort.schedules(rows)), p)
             elif transform := row_transform.match(nest, target):

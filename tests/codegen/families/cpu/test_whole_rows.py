@@ -1,5 +1,7 @@
 """Batches of tiny matrices, each of whose rows is one vector."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +40,7 @@ def schedules(module):
 def test_a_row_is_one_vector(case, run):
     _, side, dtype = CASES[case]
     (schedule,) = schedules(module_for(*CASES[case]))
-    assert f"width={side}," in schedule
+    assert re.search(rf"vectorise\(\w+, {side}\)", schedule)
     module, args = module_for(*CASES[case]), arguments(side, dtype)
     expected = reference(module, args)
     assert_same(run(module, args), expected)
@@ -46,5 +48,5 @@ def test_a_row_is_one_vector(case, run):
 
 def test_a_product_of_row_major_matrices_stays_row_major():
     module = module_for(lambda x, y: x @ y @ x.mT, 6, "f4")
-    assert ["width=6," in each for each in schedules(module)] == [True, True]
+    assert re.findall(r"vectorise\(\w+, (\d+)\)", str(schedules(module))) == ["6", "6"]
     assert not any(x.shape.layout for x in module.entry.instructions)

@@ -55,7 +55,7 @@ def read_request(compile_options: bytes) -> Request:
 
 
 @record
-class Recipe:
+class Blueprint:
     code: Code
     form: str
     compile_options: bytes = b""
@@ -63,11 +63,11 @@ class Recipe:
     """Once it has been compiled: what the files that its options name held then."""
 
     @staticmethod
-    def of(stored: Message) -> "Recipe":
+    def of(stored: Message) -> "Blueprint":
         tables = Tables(
             *(getattr(stored, x) if stored.HasField(x) else None for x in Tables._fields)
         )
-        return Recipe(stored.source, stored.source_format, stored.compile_options, tables)
+        return Blueprint(stored.source, stored.source_format, stored.compile_options, tables)
 
     @functools.cached_property
     def digests(self) -> Digests:
