@@ -52,5 +52,8 @@ def test_the_architectures_loop_program_is_real_output(tmp_path):
     subprocess.check_call([sys.executable, "-c", blocks(page, "python")], env=os.environ | settings)
     (dumped,) = tmp_path.glob("*jit_f/*.loops")
     # How many tasks are worth while depends on the caches.
-    lines = [x for x in dumped.read_text().splitlines() if not re.search(r"tasks=|share\(", x)]
-    assert len(lines) > 10 and set(lines) <= set(PAGES[page].splitlines())
+    real, shown = (
+        re.sub(r" +(parallelise|share)\(.*", "", text).splitlines()
+        for text in (dumped.read_text(), PAGES[page])
+    )
+    assert len(real) > 10 and set(real) <= set(shown)

@@ -32,6 +32,7 @@ SAMPLES = {
     "shared memory": ["tests/gpu/test_shared_memory.py", "tests/gpu/test_odd_rows.py",
                       "tests/codegen/families/gpu/test_elimination.py", "-k", "not qr"],
     "products": ["tests/gpu/test_products.py"],
+    "autotuning": ["tests/runtime/test_autotuning.py"],
     "strides": ["tests/gpu/test_strided_accesses.py"],
     "sizes": ["tests/gpu/test_sizes.py", "-k", "right"],
     "ragged all-to-all": ["tests/jax_plugin/test_ragged_all_to_all.py", "-k",

@@ -81,7 +81,7 @@ def test_every_way_inside_a_kernel_is_timed_and_right(tuned, function, way):
         module = module_of(function, x)
         binary = build(module, running_target(), Options(verify=True), tuner=tuner).binary
         assert_same(direct.run(binary, [x]), expected)
-        codes.add(tuple(binary.proto.objects))
+        codes.add((*binary.proto.objects, *(x.cubin for x in binary.proto.gpu_kernels)))
     assert len(codes) > 1
 
 
