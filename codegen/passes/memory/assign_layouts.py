@@ -5,7 +5,8 @@ transfers and updates in place require one.
 """
 
 import collections
-from collections.abc import Container, Sequence
+import math
+from collections.abc import Container, Iterator, Sequence
 
 from jax_kiln.codegen.analysis import dataflow
 from jax_kiln.codegen.analysis.dataflow import (
@@ -82,6 +83,18 @@ def _packed_images(x: Instruction, target: Target) -> list[Instruction]:
     return [x.operands[y["number"]] for y in images if y.opcode == "parameter"]
 
 
+def _joined_rows(x: Instruction) -> Iterator[tuple[Instruction, Shape]]:
+    """Its operands whose rows it reorders and joins into longer ones, with the layouts in which
+    they are those already. Otherwise each element's place takes a division, and a gather."""
+    for y in x.called[0].instructions if x.opcode == "fusion" else ():
+        if y.opcode != "reshape" or (moved := y.operands[0]).opcode != "transpose":
+            continue
+        (source,), order = moved.operands, moved["dimensions"]
+        keeps_rows = order[-1] == len(order) - 1 and math.prod(y.dims[-1:]) > moved.dims[-1]
+        if source.opcode == "parameter" and keeps_rows:
+            yield x.operands[source["number"]], source.shape.with_layout(order[::-1])
+
+
 def _stepped_dimensions(loop: Instruction) -> dict[int, set[int]]:
     """For each part of the state, the dimensions along which the body takes or puts thin slices."""
     body, stepped = loop.called[1], collections.defaultdict[int, set[int]](set)
@@ -132,6 +145,10 @@ class _Assigner:
                     preferred.setdefault(array, array.shape.without_layout())
             for array in map(array_of, _packed_images(each, self.target)):
                 preferred.setdefault(array, array.shape.without_layout())
+            for y, shape in _joined_rows(each) if self.target.shortest_row else ():
+                is_free = y.opcode == "fusion" and not overwritten_inputs(y)
+                if is_free and shape.dims[-1] >= self.target.shortest_row:
+                    preferred.setdefault(array_of(y), shape)
             for leaf, number in overwritten_inputs(each).items():
                 if Output(each, leaf) in preferred:
                     preferred[array_of(inputs[number])] = preferred[Output(each, leaf)]

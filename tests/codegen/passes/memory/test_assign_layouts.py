@@ -3,8 +3,10 @@ import jax.numpy as jnp
 import pytest
 
 from jax_kiln.codegen.cpu.target import cpu_target
+from jax_kiln.codegen.kernel.values import Quotient, only
 from tests import helpers
 from tests.codegen.passes.pipelines import copies_in, loop_over, optimized, ready_for
+from tests.codegen.plans import plans_of
 
 
 def test_arrays_with_short_rows_are_stored_with_a_long_dimension_innermost():
@@ -48,3 +50,16 @@ def test_calls_that_only_read_a_matrix_share_its_copy():
     compiled = jax.jit(solve).lower(factor, x).compile()
     assert compiled.as_text().count("f32[300,300]{0,1} fusion") == 1
     assert jnp.allclose(factor @ (factor.T @ compiled(factor, x)), x)
+
+
+def test_a_solves_chunks_are_stored_side_by_side_so_that_its_users_need_no_gathers():
+    def solve(factor, x):
+        return jax.scipy.linalg.solve_triangular(factor, x, lower=True) * x
+
+    factor = jnp.tri(100) + 100 * jnp.eye(100)
+    x = jnp.arange(1, 1e4 + 1).reshape(100, 100)
+    module = helpers.lowered_for_cpu(solve, factor, x)
+    *_, user = plans_of(module, "avx2")
+    assert "eliminate" in {y.opcode for y in module.instructions()}
+    assert not only(Quotient, user.program.values())
+    assert jnp.allclose(factor @ (jax.jit(solve)(factor, x) / x), x)
