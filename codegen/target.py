@@ -133,8 +133,8 @@ class VectorTarget(Target):
     l1_bytes: int
     shared_cache_bytes: int
     """Of the last level, as far as it is much faster than memory."""
-    table_bytes: int = 0
-    """Up to this size, permuting registers looks up a table sooner than a gather does."""
+    has_two_register_permutes: bool = False
+    """With those, a short table is looked up sooner in registers than by a gather."""
     has_mask_registers: bool = False
     """Whether storing some lanes of a vector is as quick as storing all."""
     core: Core

@@ -20,7 +20,7 @@ from jax_kiln.support.integers import ceil_div, power_of_two_below
 
 CACHE_LINE = 64
 WIDEST_SHUFFLED_STRIDE = 7
-FEWEST_LOOKED_UP = 4  # Lanes.
+_FEWEST_LOOKED_UP = 4  # Lanes.
 _LIBRARY_CALL = 60  # Instructions, for each lane.
 _ROW_OVERHEAD = 4  # Instructions for each total of a row, when a block of rows ends together.
 _FEWEST_ROWS = 64  # Fewer do not pay for the longer code.
@@ -57,14 +57,20 @@ def is_contiguous(store: Store, axis: Value) -> bool:
     return stride(store.offset, axis) in (0, len(store.values))
 
 
+def longest_table(dtype: DType, width: int) -> int:
+    """For a lookup in registers. Each of those costs about as much as a gather's lane does."""
+    lanes = tile_side(dtype)
+    return min(width, lanes) * lanes if dtype.itemsize >= 4 and width >= _FEWEST_LOOKED_UP else 0
+
+
 def table_registers(load: Load, axis: Value, width: int, target: VectorTarget) -> int:
     """How many hold all that a gather along `axis` can reach. 0 if too many would."""
     if load.mask or load.buffer < 0 or stride(load.offset, axis) is not None:
         return 0
     varying = ((x, n) for x, n in terms(load.offset)[0].items() if x.free & axis.free)
-    nbytes = (1 + sum(abs(n) * x.high for x, n in varying)) * load.dtype.itemsize
-    fits = load.dtype.itemsize >= 4 and nbytes <= target.table_bytes
-    return ceil_div(nbytes, CACHE_LINE) if fits and width >= FEWEST_LOOKED_UP else 0
+    length = 1 + sum(abs(n) * x.high for x, n in varying)
+    fits = target.has_two_register_permutes and length <= longest_table(load.dtype, width)
+    return ceil_div(length, tile_side(load.dtype)) if fits else 0
 
 
 class VectorCosts:

@@ -62,7 +62,7 @@ def extreme(f: Function, opcode: str, dtype: DType, args: Sequence[str], width: 
 def look_up(
     f: Function, dtype: DType, table: str, size: int, places: str, index_type: str, width: int
 ) -> str:
-    """Gathers from a table of up to four registers, by permuting two at a time."""
+    """Gathers from a table by permuting two registers at a time. Higher bits choose among those."""
     whole, lanes = integer(8 * dtype.itemsize, signed=True), 64 // dtype.itemsize
     scalar = scalar_type(whole)
     type_name, flags = vector(scalar, lanes), vector("i1", lanes)
@@ -81,11 +81,15 @@ def look_up(
     name = f"llvm.x86.avx512.vpermi2var.{'d' if dtype.itemsize == 4 else 'q'}.512"
 
     def one(at: str) -> str:
-        low, *high = (f.call(type_name, name, x, f"{type_name} {at}", y) for x, y in pairs)
-        if not high:
-            return low
-        is_low = f.emit(f"icmp slt {type_name} {at}, {literal(2 * lanes, scalar, lanes)}")
-        return f.select(is_low, type_name, low, high[0], lanes)
+        found = [f.call(type_name, name, x, f"{type_name} {at}", y) for x, y in pairs]
+        bit = 2 * lanes
+        while len(found) > 1:
+            tested = f.emit(f"and {type_name} {at}, {literal(bit, scalar, lanes)}")
+            is_low = f.emit(f"icmp eq {type_name} {tested}, zeroinitializer")
+            halves = zip(found[::2], found[1::2], strict=False)
+            chosen = [f.select(is_low, type_name, low, high, lanes) for low, high in halves]
+            found, bit = chosen + found[2 * len(chosen) :], 2 * bit
+        return found[0]
 
     if index_type != scalar:
         resize = "sext" if scalar == "i64" else "trunc"

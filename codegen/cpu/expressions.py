@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax_kiln.codegen.cost.vectors import FEWEST_LOOKED_UP
+from jax_kiln.codegen.cost.vectors import longest_table
 from jax_kiln.codegen.cpu.arithmetic import emit_operation
 from jax_kiln.codegen.cpu.memory import Lanes, Memory, Register
 from jax_kiln.codegen.kernel.builder import ValueBuilder
@@ -61,7 +61,7 @@ class ExpressionEmitter:
     def __init__(self, memory: Memory, sizes: Mapping[int, int]) -> None:
         """`sizes` are the buffers', in elements."""
         self.f, self.memory, self.sizes = memory.f, memory, sizes
-        self.tables: dict[int, tuple[DType, int]] = {}
+        self.tables: dict[int, DType] = {}
         """The buffers that may be looked up in registers: their types, and how many fit."""
         self.buffers: dict[int, str] = {}
 
@@ -121,27 +121,24 @@ class ExpressionEmitter:
         names = [self.spread(x, width) for x in self.needs(value)]
         return Register(self._primitive(value, names, width), width)
 
-    def _table_for(self, load: Load) -> tuple[Value, int] | None:
-        """The start and length of what a gather can reach, if registers hold that: its whole
-        buffer, or one row of it."""
-        dtype, longest = self.tables.get(load.buffer, (None, 0))
+    def _table_for(self, load: Load, width: int) -> tuple[Value, int] | None:
+        """The start and length of what a gather can reach, if registers hold that: one row of its
+        buffer, or else all of it."""
         size, b = self.sizes[load.buffer], builder_of(load)
-        if dtype is not load.dtype:
+        if self.tables.get(load.buffer) is not load.dtype:
             return None
-        if size <= longest:
-            return b.index(0), size
         coefficients, constant = terms(load.offset)
         start = b.affine(
             {x: n for x, n in coefficients.items() if self.value(x).width == 1}, constant
         )
         within = load.offset - start
         is_inside = min(start.low, within.low) >= 0 and start.high + within.high < size
-        return (start, within.high + 1) if is_inside and within.high < longest else None
+        start, length = (start, within.high + 1) if is_inside else (b.index(0), size)
+        return (start, length) if length <= longest_table(load.dtype, width) else None
 
     def _load(self, load: Load, index: Lanes, mask: Register | None = None) -> Register:
         buffer, size = self.buffer(load.buffer), self.sizes[load.buffer]
-        is_gather = index.offsets and index.width >= FEWEST_LOOKED_UP and not mask
-        if is_gather and (table := self._table_for(load)):
+        if index.offsets and not mask and (table := self._table_for(load, index.width)):
             start, length = table
             first = self.f.advance(buffer, scalar_type(load.dtype), self.value(start).base)
             return self.memory.look_up(first, load.dtype, length, self.value(load.offset - start))

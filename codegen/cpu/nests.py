@@ -19,7 +19,7 @@ from jax_kiln.codegen.kernel.ir import Nest, Store
 from jax_kiln.codegen.kernel.regions import Region
 from jax_kiln.codegen.kernel.substitution import builder_of, substitute
 from jax_kiln.codegen.kernel.values import Dot, Load, Reduce, Scan, in_order, mask_of, stride
-from jax_kiln.codegen.llvm.writer import Loop, Scope, scalar_type, vector
+from jax_kiln.codegen.llvm.writer import USUALLY, Loop, Scope, scalar_type, vector
 from jax_kiln.codegen.loops.ir import Block, Tiling
 from jax_kiln.codegen.loops.partial_sums import Level, is_float_sum, levels_of
 from jax_kiln.hlo.dtypes import INDEX, DType
@@ -181,7 +181,7 @@ class NestEmitter(ExpressionEmitter):
     def _only_where(self, mask: Value, nest: Nest) -> Iterator[None]:
         """For the rest of the open loop's body. Indices that pass the mask need no clamping."""
         scope = self.f.scope
-        with self.f.when(self.spread(mask, 1)):
+        with self.f.when(self.spread(mask, 1), USUALLY):
             for clamped, given in in_range_under(mask, nest.values):
                 if scope.home(given.free) is scope:
                     scope.values[clamped] = self.value(given)

@@ -6,7 +6,7 @@ tasks itself.
 
 from jax_kiln.codegen.host.entry_point import CONTEXT, check_cancelled, context_field
 from jax_kiln.codegen.host.steps import Sharing
-from jax_kiln.codegen.llvm.writer import Function, Unit
+from jax_kiln.codegen.llvm.writer import RARELY, Function, Unit
 
 
 def in_turn(unit: Unit) -> str:
@@ -59,7 +59,7 @@ def _task(unit: Unit, body: str, trips: int, sharing: Sharing) -> str:
         f.do(f"store i32 {f.emit(f'add i32 {moved}, {counter.start}')}, ptr {place}")
     with f.loop(first, end):
         flag = f.emit(f"load atomic i32, ptr {context_field(f, 'cancelled')} monotonic, align 4")
-        with f.when(f.emit(f"icmp ne i32 {flag}, 0"), is_rare=True):
+        with f.when(f.emit(f"icmp ne i32 {flag}, 0"), RARELY):
             f.do("ret void")
             f.start_block(f.label("never"))
         f.emit(f"call i32 @{body}({args})")  # It fails only if it is cancelled.

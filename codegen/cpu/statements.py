@@ -11,7 +11,7 @@ from jax_kiln.codegen.cpu.nests import NestEmitter
 from jax_kiln.codegen.cpu.sort import emit_sort
 from jax_kiln.codegen.host.buffers import padded
 from jax_kiln.codegen.kernel.values import needs_wide_indices
-from jax_kiln.codegen.llvm.writer import Unit
+from jax_kiln.codegen.llvm.writer import RARELY, Unit
 from jax_kiln.codegen.loops.counting import shares_a_launch, task_count
 from jax_kiln.codegen.loops.ir import (
     Compute,
@@ -54,9 +54,8 @@ class _Translator:
         index_type = "i64" if needs_wide_indices(program.values()) else "i32"
         self.e = NestEmitter(Memory(self.f, index_type, target.has_mask_registers), sizes)
         # A local was probably just written piece by piece, and loading it whole would stall.
-        for number, buffer in enumerate(program.buffers):
-            if buffer.dtype.itemsize >= 4:
-                self.e.tables[number] = buffer.dtype, target.table_bytes // buffer.dtype.itemsize
+        if target.has_two_register_permutes:
+            self.e.tables = {number: each.dtype for number, each in enumerate(program.buffers)}
         calls = (Matmul, Sort, Transform)
         only_computes = not any(isinstance(each, calls) for each in walk(program.body))
         for number, local in enumerate(program.locals):
@@ -81,7 +80,7 @@ class _Translator:
         f = self.f
         # Unlike an atomic load, a volatile one becomes part of the comparison.
         flag = f.emit(f"load volatile i32, ptr {self.e.buffer(len(self.program.buffers))}")
-        with f.when(f.emit(f"icmp ne i32 {flag}, 0"), is_rare=True):
+        with f.when(f.emit(f"icmp ne i32 {flag}, 0"), RARELY):
             f.do("ret void")
             f.start_block(f.label("never"))
 

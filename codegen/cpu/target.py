@@ -144,6 +144,6 @@ def cpu_target(name: str = "native") -> CpuTarget:
         l1_bytes=l1_bytes,
         shared_cache_bytes=min(l3_bytes, _LARGEST_FAST_CACHE),
         has_mask_registers=has_avx512,
-        table_bytes=256 if has_avx512 else 0,
+        has_two_register_permutes=has_avx512,
         core=core_of(processor, lanes),
     )

@@ -11,7 +11,8 @@ from jax_kiln.codegen.llvm.machine_code import HAS_VARIABLES, WALKS_POINTERS, su
 from jax_kiln.codegen.loops import scopes
 from jax_kiln.hlo.dtypes import F32, F64, PRED, DType
 
-_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+USUALLY = ', !prof !{!"branch_weights", i32 2000, i32 1}'
 
 
 def scalar_type(dtype: DType) -> str:
@@ -233,10 +234,10 @@ class Function:
         outer.block = inner.block
 
     @contextlib.contextmanager
-    def when(self, condition: str, is_rare: bool = False) -> Iterator[None]:
-        """Values made inside are not visible after it."""
+    def when(self, condition: str, odds: str = "") -> Iterator[None]:
+        """Values made inside are not visible after it. The `odds` are `RARELY` or `USUALLY`."""
         then, after, known = self.label("then"), self.label("after"), self.scope.known
-        self.do(f"br i1 {condition}, label %{then}, label %{after}{_RARELY * is_rare}")
+        self.do(f"br i1 {condition}, label %{then}, label %{after}{odds}")
         self.start_block(then)
         self.scope.known = {}
         yield
@@ -254,7 +255,7 @@ class Function:
     ) -> list[str]:
         """`usual`, or what `compute` emits behind a branch that is taken when `condition` holds."""
         before = self.scope.block
-        with self.when(condition, is_rare):
+        with self.when(condition, RARELY * is_rare):
             others, inside = compute(), self.scope.block
         pairs = zip(usual, others, strict=True)
         return [self.emit(f"phi {type_name} [{x}, %{before}], [{y}, %{inside}]") for x, y in pairs]

@@ -12,7 +12,10 @@ from tests.helpers import compile_and_run, lowered_for_cpu
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32, np.float64, np.complex64])
-@pytest.mark.parametrize("size, count", [(2, 5), (15, 40), (17, 9), (32, 100), (33, 70), (64, 999)])
+@pytest.mark.parametrize(
+    "size, count",
+    [(2, 5), (15, 40), (17, 9), (33, 70), (48, 99), (64, 999), (85, 999), (161, 2000), (256, 3000)],
+)
 def test_every_entry_is_found(size, count, dtype):
     rng = np.random.default_rng(size)
     table = (rng.permutation(size) * (1 + 2j if dtype is np.complex64 else -3)).astype(dtype)
@@ -22,7 +25,7 @@ def test_every_entry_is_found(size, count, dtype):
     np.testing.assert_array_equal(found, table[places.clip(0, size - 1)])
 
 
-@pytest.mark.parametrize("size, instruction", [(64, "vperm"), (65, "vgather")])
+@pytest.mark.parametrize("size, instruction", [(256, "vperm"), (257, "vgather")])
 def test_avx512_permutes_a_small_table(size, instruction):
     args = shaped("float32", size), shaped("int32", 4096)
     _, programs = planned(lambda x, at: x[at], *args, cpu="avx512")

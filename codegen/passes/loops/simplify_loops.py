@@ -33,6 +33,12 @@ def _is_filled_in(x: Instruction) -> bool:
     return x.opcode == "iota" or splat_value(x) is not None
 
 
+def _has_fixed_indices(x: Instruction) -> bool:
+    """As for `x[rows, 0]`. A kernel that sees the pieces need not load or check the fixed ones."""
+    is_stack = x.opcode == "concatenate" and x.dtype.is_integer and x.dims[-1] == len(x.operands)
+    return is_stack and any(splat_value(each) is not None for each in x.operands)
+
+
 def is_movable(x: Instruction, is_sure_to_run: bool) -> bool:
     """Work that might fail or never end moves only out of a loop that would have done it."""
     if x.after or x.has_side_effect:
@@ -77,7 +83,7 @@ def _worth_hoisting(loop: Instruction, is_sure_to_run: bool, target: Target) -> 
             is_small = nbytes <= max(input_bytes[each], 4096)
             is_slow = seconds[each] > _LEAST_GAIN * memory_seconds(target, nbytes)
             is_wanted = is_small or (nbytes <= room and (is_slow or each.opcode == "copy"))
-            is_free = each.opcode in _FREE or _is_filled_in(each)
+            is_free = each.opcode in _FREE or _is_filled_in(each) or _has_fixed_indices(each)
             if not is_free and each.shape.is_array and is_wanted:
                 hoisted.append(each)
                 room -= 0 if is_small else nbytes

@@ -1,7 +1,12 @@
+import jax
+import numpy as np
+
 from jax_kiln.codegen.cpu.target import cpu_target
 from jax_kiln.codegen.passes.loops.simplify_loops import simplify_loops
 from jax_kiln.codegen.passes.simplify.simplify import simplify
-from tests.helpers import apply_pass, opcodes, parse
+from tests.codegen.plans import planned
+from tests.helpers import apply_pass, module_of, opcodes, parse, reference
+from tests.oracle import assert_same
 
 STATE = "(s32[], f32[8], f32[8], f32[8])"
 
@@ -60,3 +65,13 @@ def test_other_steps_are_not_counted_and_work_on_the_state_stays_inside():
     entry = simplified(7, step=2, work="abs(x)")
     (loop,) = (each for each in entry.instructions if each.opcode == "while")
     assert "trips" not in loop.attrs and "abs" in opcodes(loop.called[1])
+
+
+def test_a_fixed_column_is_not_stored_beside_the_rows_that_a_loop_looks_up():
+    def work(x, rows):
+        return jax.lax.fori_loop(0, 3, lambda _, x: x.at[rows, 0].add(x[rows, 1]), x)
+
+    args = np.arange(20, dtype=np.float32).reshape(10, 2), np.arange(300, dtype=np.int32) % 23 - 11
+    module, _ = planned(work, *args)
+    assert all(x.shape.size <= 300 for x in module.host_instructions() if x.shape.is_array)
+    assert_same([jax.jit(work)(*args)], reference(module_of(work, *args), args))
