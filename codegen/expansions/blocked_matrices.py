@@ -69,10 +69,13 @@ def solve_in_chunks(
     b: Builder, lower: Instruction, rhs: Instruction, is_unit: bool, width: int
 ) -> Instruction:
     """Forward substitution in one kernel, which takes `width` right-hand sides at a time."""
-    batch, n, count = rhs.dims
+    (batch, n, count), unit = rhs.dims, "-unit" * is_unit
+    if width == 1:
+        vectors = b.make("eliminate", [transposed(b, rhs), lower], method=f"substitute{unit}")
+        return transposed(b, vectors)
     whole = b.pad(rhs, 2, 0, -count % width)
     chunks = b.transpose(b.reshape(whole, (batch, n, whole.dims[2] // width, width)), (0, 2, 1, 3))
-    solved = b.make("eliminate", [chunks, lower], method="solve-unit" if is_unit else "solve")
+    solved = b.make("eliminate", [chunks, lower], method=f"solve{unit}")
     return b.slice(b.reshape(b.transpose(solved, (0, 2, 1, 3)), whole.dims), 2, 0, count)
 
 

@@ -8,7 +8,7 @@ from jax_kiln.codegen.expansions.blocked_matrices import lower_or, transposed
 from jax_kiln.codegen.expansions.linear_algebra import (
     as_batch,
     expand_triangular_solve,
-    suits_microkernel,
+    suits_one_kernel,
 )
 from jax_kiln.codegen.target import Target, TileTarget, VectorTarget
 from jax_kiln.hlo.builder import Builder
@@ -68,7 +68,7 @@ def _lu(b: Builder, factors: Instruction, pivots: Instruction) -> list[Instructi
 
 
 def _solved(
-    b: Builder, x: Instruction, flags: dict[str, str], target: Target
+    b: Builder, x: Instruction, flags: dict[str, str], target: Target, is_repeated: bool
 ) -> Instruction | None:
     attrs = {
         "left_side": flags["side"] == "L",
@@ -76,9 +76,10 @@ def _solved(
         "unit_diagonal": flags["diag"] == "U",
         "transpose": flags["trans_x"] != "N",
         "conjugate": False,
+        "is_repeated": is_repeated,
     }
     solve = Instruction("triangular-solve", x.shape, x.operands, attrs)
-    is_generated = isinstance(target, TileTarget) or suits_microkernel(solve, target)
+    is_generated = isinstance(target, TileTarget) or suits_one_kernel(solve, target)
     return expand_triangular_solve(b, solve, target) if is_generated else None
 
 
@@ -87,7 +88,8 @@ def _shaped(b: Builder, x: Instruction, results: Sequence[Instruction]) -> Instr
     return b.nested(x.shape, (b.reshape(y, shape.dims) for y, shape in pairs))
 
 
-def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+def expand(b: Builder, x: Instruction, target: Target, is_repeated: bool) -> Instruction | None:
+    """A call that `is_repeated` by a loop pays for a compile at any size."""
     if not (named := small_matrices.routine_of(x)):
         return None
     (routine, flags), a, is_on_gpu = named, x.operands[0], isinstance(target, TileTarget)
@@ -101,7 +103,7 @@ def expand(b: Builder, x: Instruction, target: Target) -> Instruction | None:
     if small := small_matrices.expand(b, x, target):
         return small
     if routine == "trsm":
-        return _solved(b, x, flags, target) if len(x.operands) == 2 else None
+        return _solved(b, x, flags, target, is_repeated) if len(x.operands) == 2 else None
     if not is_on_gpu:
         return None
     if routine == "potrf":

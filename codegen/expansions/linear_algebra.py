@@ -11,10 +11,9 @@ from jax_kiln.hlo.builder import Builder
 from jax_kiln.hlo.dtypes import F32, F64
 from jax_kiln.hlo.ir import Instruction
 
-_SOLVED_IN_BLOCKS = range(16, 16385)  # Rows.
+_SOLVED_IN_BLOCKS = range(8, 16385)  # Rows.
 _MOST_IN_ONE_KERNEL = 2048
-_FEWEST_COLUMNS = 6
-_LONG_SIDE = 1024  # Copying such a matrix for LAPACK takes longer than solving with idle lanes.
+_FEWEST_COLUMNS = 3  # For lanes across them. Fewer are solved one by one.
 _FEWEST_STEPS = 1 << 19  # A smaller solve would not pay for its compile.
 
 
@@ -22,16 +21,16 @@ def _suits_blocks(a: Instruction, target: Target) -> bool:
     return isinstance(target, TileTarget) and a.dtype in (F32, F64) and a.dims[-1] > 1
 
 
-def suits_microkernel(solve: Instruction, target: Target) -> bool:
-    """Whether a CPU solves it in blocks, with vectors across the right-hand sides."""
+def suits_one_kernel(solve: Instruction, target: Target) -> bool:
+    """Whether a CPU solves it in blocks. A small one must have the attribute `is_repeated`."""
     a, rhs = solve.operands
     if not isinstance(target, VectorTarget) or {a.dtype, rhs.dtype} not in ({F32}, {F64}):
         return False
     *batch, n = a.dims[:-1]
-    rows, columns = rhs.dims[-2:][:: 1 if solve["left_side"] else -1]
+    rows = rhs.dims[-2 if solve["left_side"] else -1]
     if a.dims[-1] != n or (*batch, n) != (*rhs.dims[:-2], rows) or n not in _SOLVED_IN_BLOCKS:
         return False
-    return (columns >= _FEWEST_COLUMNS or n >= _LONG_SIDE) and n * rhs.shape.size >= _FEWEST_STEPS
+    return solve.attrs.get("is_repeated") or n * rhs.shape.size >= _FEWEST_STEPS
 
 
 def as_batch(b: Builder, x: Instruction) -> Instruction:
@@ -77,7 +76,7 @@ def _solve_in_blocks(
 def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instruction:
     """Everything is first turned into a lower triangle on the left."""
     a, rhs = x.operands
-    in_chunks = suits_microkernel(x, target)
+    in_chunks = suits_one_kernel(x, target)
     a = b.barrier(a) if in_chunks else _conjugated(b, a) if x["conjugate"] else a
     is_flipped = x["transpose"] == x["left_side"]
     a = transposed(b, a) if is_flipped else a
@@ -96,8 +95,8 @@ def expand_triangular_solve(b: Builder, x: Instruction, target: Target) -> Instr
         return [a, _by_step(b, rows, n, rest, solved, b.apply("subtract", rest, share))]
 
     if in_chunks and isinstance(target, VectorTarget):
-        lanes = target.lanes_of(a.dtype)
-        width = lanes if rhs.dims[-1] <= lanes else 2 * lanes
+        lanes, columns = target.lanes_of(a.dtype), rhs.dims[-1]
+        width = 1 if columns < _FEWEST_COLUMNS else lanes if columns <= lanes else 2 * lanes
         result = _solve_in_blocks(b, x["unit_diagonal"], width, as_batch(b, a), as_batch(b, rhs))
     elif _suits_blocks(a, target):
         result = blocked_matrices.solve(b, as_batch(b, a), as_batch(b, rhs), x["unit_diagonal"])

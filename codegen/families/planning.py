@@ -50,6 +50,7 @@ class Family(Protocol):
 FAMILIES: list[tuple[str, type[Target], type[Value]]] = [
     ("cpu.blocked_cholesky", VectorTarget, Elimination),
     ("cpu.blocked_solve", VectorTarget, Elimination),
+    ("cpu.vector_solve", VectorTarget, Elimination),
     ("gpu.elimination", Target, Elimination),
     ("shared.attention", Target, Dot),
     ("cpu.row_merge", VectorTarget, Merge),

@@ -106,9 +106,10 @@ def _cholesky(a: Array) -> list[Array]:
 
 
 def _solve(x: Array, lower: Array, is_unit: bool) -> list[Array]:
+    columns = np.atleast_3d(x)
     for s in range(len(lower)):
-        x[:, s] /= 1 if is_unit else lower[s, s]
-        x[:, s + 1 :] -= lower[s + 1 :, s, None] * x[:, s, None]
+        columns[:, s] /= 1 if is_unit else lower[s, s]
+        columns[:, s + 1 :] -= lower[s + 1 :, s, None] * columns[:, s, None]
     return [x]
 
 
@@ -134,16 +135,20 @@ def _qr(a: Array, first_row: int) -> list[Array]:
     return [a]
 
 
+_SOLVES = "solve", "solve-unit", "substitute", "substitute-unit"
+
+
 @define("eliminate", Category.WHOLE)
 class Eliminate(Op):
     """kiln's own: elimination by columns, on a batch of matrices that each fit in a GPU's tile.
-    A CPU does only "cholesky" and the solves, of matrices or chunks that fit in its cache.
+    A CPU does neither "lu" nor "qr", and only a CPU does "substitute".
 
     The attribute `method` is one of these:
 
     - "cholesky": the lower factor of symmetric matrices, [batch, n, n], from their lower triangles.
     - "solve" and "solve-unit": forward substitution of [batch, chunks, n, columns], by the lower
       triangles of the second operand, [batch, n, n]. "solve-unit" takes their diagonals to be 1.
+    - "substitute" and "substitute-unit": the same, of single vectors, [batch, count, n].
     - "lu": the factors of panels, [batch, m, n], whose diagonal starts at the row that the second
       operand says. Further results are where each row came from, and each column's pivot row.
     - "qr": for such panels, R and Householder's vectors, as LAPACK stores them.
@@ -151,12 +156,11 @@ class Eliminate(Op):
 
     def infer(self, instruction: Instruction) -> Shape:
         (x, *others), method = instruction.operands, instruction["method"]
-        require(
-            method in ("cholesky", "solve", "solve-unit", "lu", "qr"), "there is no such method"
-        )
+        require(method in ("cholesky", "lu", "qr", *_SOLVES), "there is no such method")
         require(x.dtype in (F32, F64), f"it is not defined on {x.dtype}")
-        require(x.shape.rank == 3 + ("solve" in method) and min(x.dims[-2:]) > 1, "wrong shape")
-        batch, *_, m, n = x.dims
+        require(x.shape.rank == 3 + ("solve" in method), "wrong rank")
+        batch, *_, m, n = (*x.dims, x.dims[-1]) if "substitute" in method else x.dims
+        require(min(m, n) > 1, "wrong shape")
         wanted = {"cholesky": [], "lu": [Shape(S32)], "qr": [Shape(S32)]}.get(
             method, [Shape(x.dtype, (batch, m, m))]
         )
@@ -174,22 +178,22 @@ class Eliminate(Op):
         elif method in ("lu", "qr"):
             results = [(_lu if method == "lu" else _qr)(a, int(args[1])) for a in batch]
         else:
-            results = [_solve(*x, method == "solve-unit") for x in zip(batch, args[1], strict=True)]
+            results = [_solve(*x, "unit" in method) for x in zip(batch, args[1], strict=True)]
         pairs = zip(zip(*results, strict=True), instruction.shape.leaves(), strict=True)
         return one_or_many([np.array(each, shape.dtype.numpy) for each, shape in pairs])
 
     def flops(self, instruction: Instruction) -> int:
         """Each step updates the whole tile."""
         x = instruction.operands[0]
-        return 2 * x.shape.size * x.dims[-1 if instruction["method"] in ("lu", "qr") else -2]
+        return 2 * x.shape.size * x.dims[-2 if "solve" in instruction["method"] else -1]
 
     def write(self, b: KernelBuilder, instruction: Instruction) -> None:
         (x, *others), method = instruction.operands, instruction["method"]
         batch, *_, i, j = grid = b.axes(x.dims)
-        axes: Index = (i, j)
-        if "solve" in method:
-            axes += b.axes([i.extent], beside=grid)
-        given = [b.read(y, (batch, i, axes[-1]) if y.dims else ()) for y in others]
+        axes: Index = (j,) if "substitute" in method else (i, j)
+        if method in _SOLVES:
+            axes += b.axes([axes[0].extent], beside=grid)
+        given = [b.read(y, (batch, axes[0], axes[-1]) if y.dims else ()) for y in others]
         results = b.eliminate(method, axes, [b.read(x, grid), *given])
         places = [grid, (batch, i), (batch, j)][: len(instruction.shape.leaves())]
         b.write(grid, [Write(leaf, at, results[leaf]) for leaf, at in enumerate(places)])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from jax_kiln.codegen.cost.vectors import tile_side
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, rewrite_all
-from jax_kiln.hlo.ir import Instruction, Module
+from jax_kiln.hlo.ir import Computation, Instruction, Module
 from jax_kiln.support import lazy
 
 Expansion = Callable[[Builder, Instruction, Target], Instruction | None]
@@ -45,12 +45,14 @@ def _concatenate(b: Builder, x: Instruction, target: Target) -> Instruction | No
     return b.reshape(b.transpose(rows, (*range(1, dim + 1), 0)), x.dims)
 
 
-def _library_call(b: Builder, x: Instruction, target: Target) -> Instruction | None:
+def _library_call(
+    b: Builder, x: Instruction, target: Target, is_repeated: bool
+) -> Instruction | None:
     from jax_kiln.codegen.expansions import lapack, sparse
 
     if x["target"] == sparse.TARGET and isinstance(target, VectorTarget):
         return sparse.expand(b, x)
-    return lapack.expand(b, x, target)
+    return lapack.expand(b, x, target, is_repeated)
 
 
 _EXPANSIONS: dict[str, Expansion] = {
@@ -60,7 +62,6 @@ _EXPANSIONS: dict[str, Expansion] = {
     "cholesky": _in("linear_algebra.expand_cholesky"),
     "concatenate": _concatenate,
     "convolution": _in("products.expand_convolution"),
-    "custom-call": _library_call,
     "dot": _in("products.expand_dot"),
     "fft": _in("fft.expand"),
     "power": _in("powers.expand_power"),
@@ -90,14 +91,26 @@ def _first_used_results(module: Module) -> dict[Instruction, int]:
     return found
 
 
+def _repeated_calls(module: Module) -> set[Instruction]:
+    """The custom calls that are in a loop, however deep."""
+    inside = set[Computation]()
+    for computation in reversed(module.host_computations()):
+        for x in computation.instructions:
+            if x.opcode == "while" or computation in inside:
+                inside.update(x.called)
+    return {x for each in inside for x in each.instructions if x.opcode == "custom-call"}
+
+
 def expand_ops(module: Module, target: Target) -> bool:
-    first_used = _first_used_results(module)
+    first_used, repeated = _first_used_results(module), _repeated_calls(module)
 
     def expand(b: Builder, x: Instruction) -> Instruction | None:
         for unused, in_part in _WITH_UNUSED_RESULTS:
             if first_used.get(x, 0) >= unused and (results := in_part(b, x, target)):
                 return results
+        if x.opcode == "custom-call":
+            return _library_call(b, x, target, x in repeated)
         expansion = _EXPANSIONS.get(x.opcode)
         return expansion(b, x, target) if expansion else None
 
-    return rewrite_all(module, expand, _EXPANSIONS)
+    return rewrite_all(module, expand, {*_EXPANSIONS, "custom-call"})

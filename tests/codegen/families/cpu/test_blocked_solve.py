@@ -35,14 +35,17 @@ def check_solve(run, batch, n, columns, dtype, **flags):
 
 
 @pytest.mark.parametrize("values", list(itertools.product([False, True], repeat=4)))
-def test_every_form(values):
+@pytest.mark.parametrize("columns", [1, 21])
+def test_every_form(values, columns):
     flags = dict(zip(FLAGS, values, strict=True))
-    check_solve(lambda *args: run_with_lanes(*args, 8), (2,), 37, 21, np.float32, **flags)
+    check_solve(lambda *args: run_with_lanes(*args, 8), (2,), 37, columns, np.float32, **flags)
 
 
 @pytest.mark.parametrize("lanes", [4, 16])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("shape", [((), 16, 6), ((3, 2), 25, 40), ((), 130, 300)])
+@pytest.mark.parametrize(
+    "shape", [((), 8, 3), ((3, 2), 25, 40), ((), 130, 300), ((), 8, 1), ((5,), 9, 2), ((), 130, 1)]
+)
 def test_sizes(shape, dtype, lanes):
     flags = dict(zip(FLAGS, (True, True, False, False), strict=True))
     check_solve(lambda *args: run_with_lanes(*args, lanes), *shape, dtype, **flags)
@@ -52,30 +55,52 @@ def test_sizes(shape, dtype, lanes):
 @pytest.mark.parametrize("columns", [1, 20])
 def test_a_large_matrix_goes_by_halves(monkeypatch, values, columns):
     monkeypatch.setattr(linear_algebra, "_MOST_IN_ONE_KERNEL", 128)
-    monkeypatch.setattr(linear_algebra, "_LONG_SIDE", 128)
     flags = dict(zip(FLAGS, values, strict=True))
     check_solve(lambda *args: run_with_lanes(*args, 8), (2,), 301, columns, np.float32, **flags)
 
 
-def test_its_loop_program():
+@pytest.mark.parametrize("columns", [2, 9])
+def test_its_loop_program(columns):
     flags = dict(zip(FLAGS, (True, False, False, False), strict=True))
-    check_solve(lambda *x: run_interpreted(*x, cpu_target("avx2")), (), 19, 9, np.float32, **flags)
+    check_solve(
+        lambda *x: run_interpreted(*x, cpu_target("avx2")), (), 19, columns, np.float32, **flags
+    )
 
 
-def test_a_zero_pivot_spoils_only_the_rows_from_there_on():
-    a, rhs = np.tri(40, dtype=np.float32), np.tri(40, 20, dtype=np.float32).cumsum(0)
+@pytest.mark.parametrize("columns", [1, 20])
+def test_a_zero_pivot_spoils_only_the_rows_from_there_on(columns):
+    a, rhs = np.tri(40, dtype=np.float32), np.tri(40, columns, dtype=np.float32).cumsum(0)
     a[29, 29] = 0
     module = lowered_for_cpu(
         lambda *args: lax.linalg.triangular_solve(*args, left_side=True, lower=True), a, rhs
     )
     (x,) = run_with_lanes(module, [a, rhs], 8)
-    assert (x[:29] == np.tri(29, 20)).all() and not np.isfinite(x[29:]).any()
+    assert (x[:29] == np.tri(29, columns)).all() and not np.isfinite(x[29:]).any()
 
 
-def test_its_right_sides_may_be_a_short_sum():
-    parts = np.random.default_rng(0).integers(-9, 9, (3, 20, 30)).astype(np.float32)
+@pytest.mark.parametrize("columns", [1, 30])
+def test_its_right_sides_may_be_a_short_sum(columns):
+    parts = np.random.default_rng(0).integers(-9, 9, (3, 20, columns)).astype(np.float32)
     args = [np.tri(20, dtype=np.float32), parts.cumsum(1)]
     module = lowered_for_cpu(
         lambda a, x: lax.linalg.triangular_solve(a, x.sum(0), left_side=True, lower=True), *args
     )
     np.testing.assert_array_equal(run_with_lanes(module, args, 8)[0], parts.sum(0))
+
+
+@pytest.mark.parametrize("is_in_a_loop", [False, True])
+def test_a_small_solve_is_worth_a_compile_only_in_a_loop(monkeypatch, is_in_a_loop):
+    monkeypatch.setattr(linear_algebra, "_FEWEST_STEPS", 1 << 19)
+
+    def solve(a, x):
+        def step(x):
+            return lax.linalg.triangular_solve(a, x, left_side=True, lower=True)
+
+        if not is_in_a_loop:
+            return step(step(x))
+        return lax.fori_loop(0, 3, lambda n, x: lax.cond(n > 0, step, lambda x: x, x), x)
+
+    a, x = np.tri(30, dtype=np.float32), np.arange(30, dtype=np.float32)[:, None]
+    module = lowered_for_cpu(solve, a, x)
+    np.testing.assert_array_equal(run_with_lanes(module, [a, a @ a @ x], 8)[0], x)
+    assert ("custom-call" in {each.opcode for each in module.instructions()}) != is_in_a_loop
