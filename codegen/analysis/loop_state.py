@@ -1,8 +1,11 @@
 """What a `while` does with its state: which parts are invariant, and how often it runs."""
 
+import collections
+import math
+
 from jax_kiln.codegen.analysis.splats import splat_value
 from jax_kiln.hlo.dtypes import S32
-from jax_kiln.hlo.ir import Computation, Instruction
+from jax_kiln.hlo.ir import CONTROL_FLOW, Computation, Instruction, Module
 from jax_kiln.hlo.shape import Shape, with_size
 
 
@@ -36,6 +39,17 @@ def trips_of(loop: Instruction) -> int | None:
         limit = splat_value(state[bound])
     start, step = _counter(loop, counter) or (0, 0)
     return max(int(limit) - start, 0) if limit is not None and step == 1 else None
+
+
+def runs_of(module: Module) -> dict[Computation, float]:
+    """How often the entry and each body of its control flow run at most, in one run of it."""
+    runs = collections.defaultdict[Computation, float](float, {module.entry: 1})
+    for computation in reversed(module.host_computations()):
+        for x in (x for x in computation.instructions if x.opcode in CONTROL_FLOW):
+            trips = x.attrs.get("trips") or trips_of(x) if x.opcode == "while" else 1
+            for callee in x.called:
+                runs[callee] += runs[computation] * (math.inf if trips is None else max(trips, 1))
+    return runs
 
 
 def _counter(loop: Instruction, number: int) -> tuple[int, int] | None:

@@ -6,6 +6,7 @@ That takes under half as long. The choice follows from the program alone, never 
 import collections
 import math
 
+from jax_kiln.codegen.analysis.loop_state import runs_of
 from jax_kiln.codegen.cost.timer import Timer
 from jax_kiln.codegen.families.table import KernelTable
 from jax_kiln.hlo.ir import Module
@@ -18,16 +19,10 @@ _UNNOTICED_SECONDS = 0.1e-6  # Beside what a call from JAX takes.
 
 def _runs_of_kernels(module: Module, kernels: KernelTable) -> dict[bytes, float]:
     """At most, in one run of the program."""
-    runs = collections.defaultdict[object, float](float, {module.entry: 1})
     launches = collections.defaultdict[bytes, float](float)
-    for computation in reversed(module.host_computations()):
-        for x in computation.instructions:
-            if x.opcode == "fusion":
-                launches[kernels.digest(x)] += runs[computation]
-            else:
-                trips = max(x.attrs.get("trips", math.inf), 1) if x.opcode == "while" else 1
-                for callee in x.called:
-                    runs[callee] += runs[computation] * trips
+    for computation, runs in runs_of(module).items():
+        for x in (x for x in computation.instructions if x.opcode == "fusion"):
+            launches[kernels.digest(x)] += runs
     return launches
 
 

@@ -89,7 +89,7 @@ def _shaped(b: Builder, x: Instruction, results: Sequence[Instruction]) -> Instr
 
 
 def expand(b: Builder, x: Instruction, target: Target, is_repeated: bool) -> Instruction | None:
-    """A call that `is_repeated` by a loop pays for a compile at any size."""
+    """A solve that `is_repeated` many times is generated at any size."""
     if not (named := small_matrices.routine_of(x)):
         return None
     (routine, flags), a, is_on_gpu = named, x.operands[0], isinstance(target, TileTarget)

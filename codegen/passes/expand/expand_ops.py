@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable
 
+from jax_kiln.codegen.analysis.loop_state import runs_of
 from jax_kiln.codegen.cost.vectors import tile_side
 from jax_kiln.codegen.target import Target, VectorTarget
 from jax_kiln.hlo.builder import Builder, rewrite_all
-from jax_kiln.hlo.ir import Computation, Instruction, Module
+from jax_kiln.hlo.ir import Instruction, Module
 from jax_kiln.support import lazy
 
 Expansion = Callable[[Builder, Instruction, Target], Instruction | None]
 
 _FEWEST_TRANSPOSED = 256  # Elements of a column.
+_FEWEST_REPEATS = 200
 
 
 def _in(path: str) -> Expansion:
@@ -92,12 +94,9 @@ def _first_used_results(module: Module) -> dict[Instruction, int]:
 
 
 def _repeated_calls(module: Module) -> set[Instruction]:
-    """The custom calls that are in a loop, however deep."""
-    inside = set[Computation]()
-    for computation in reversed(module.host_computations()):
-        for x in computation.instructions:
-            if x.opcode == "while" or computation in inside:
-                inside.update(x.called)
+    """The custom calls that loops may run so often that a kernel would pay for its compile."""
+    runs = runs_of(module)
+    inside = (each for each in runs if runs[each] >= _FEWEST_REPEATS)
     return {x for each in inside for x in each.instructions if x.opcode == "custom-call"}
 
 

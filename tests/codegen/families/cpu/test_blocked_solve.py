@@ -88,19 +88,17 @@ def test_its_right_sides_may_be_a_short_sum(columns):
     np.testing.assert_array_equal(run_with_lanes(module, args, 8)[0], parts.sum(0))
 
 
-@pytest.mark.parametrize("is_in_a_loop", [False, True])
-def test_a_small_solve_is_worth_a_compile_only_in_a_loop(monkeypatch, is_in_a_loop):
+@pytest.mark.parametrize("trips, is_generated", [(3, False), (1000, True)])
+def test_a_small_solve_is_worth_a_compile_only_in_a_long_loop(monkeypatch, trips, is_generated):
     monkeypatch.setattr(linear_algebra, "_FEWEST_STEPS", 1 << 19)
 
     def solve(a, x):
         def step(x):
             return lax.linalg.triangular_solve(a, x, left_side=True, lower=True)
 
-        if not is_in_a_loop:
-            return step(step(x))
-        return lax.fori_loop(0, 3, lambda n, x: lax.cond(n > 0, step, lambda x: x, x), x)
+        return lax.fori_loop(0, trips, lambda n, x: lax.cond(n < 2, step, lambda x: x, x), x)
 
     a, x = np.tri(30, dtype=np.float32), np.arange(30, dtype=np.float32)[:, None]
     module = lowered_for_cpu(solve, a, x)
     np.testing.assert_array_equal(run_with_lanes(module, [a, a @ a @ x], 8)[0], x)
-    assert ("custom-call" in {each.opcode for each in module.instructions()}) != is_in_a_loop
+    assert ("custom-call" in {each.opcode for each in module.instructions()}) != is_generated
