@@ -62,7 +62,7 @@ class ExpressionEmitter:
         """`sizes` are the buffers', in elements."""
         self.f, self.memory, self.sizes = memory.f, memory, sizes
         self.tables: dict[int, DType] = {}
-        """The buffers that may be looked up in registers: their types, and how many fit."""
+        """The buffers that may be looked up in registers, with their types."""
         self.buffers: dict[int, str] = {}
 
     def buffer(self, number: int) -> str:

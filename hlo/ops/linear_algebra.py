@@ -141,7 +141,8 @@ _SOLVES = "solve", "solve-unit", "substitute", "substitute-unit"
 @define("eliminate", Category.WHOLE)
 class Eliminate(Op):
     """kiln's own: elimination by columns, on a batch of matrices that each fit in a GPU's tile.
-    A CPU does neither "lu" nor "qr", and only a CPU does "substitute".
+    A CPU does only "cholesky" and the solves, of matrices or chunks that fit in its cache.
+    Only a CPU does "substitute".
 
     The attribute `method` is one of these:
 

@@ -14,7 +14,18 @@ from tests.helpers import compile_and_run, lowered_for_cpu
 @pytest.mark.parametrize("dtype", [np.float32, np.int32, np.float64, np.complex64])
 @pytest.mark.parametrize(
     "size, count",
-    [(2, 5), (15, 40), (17, 9), (33, 70), (48, 99), (64, 999), (85, 999), (161, 2000), (256, 3000)],
+    [
+        (2, 5),
+        (15, 40),
+        (17, 9),
+        (32, 100),
+        (33, 70),
+        (48, 99),
+        (64, 999),
+        (85, 999),
+        (161, 2000),
+        (256, 3000),
+    ],
 )
 def test_every_entry_is_found(size, count, dtype):
     rng = np.random.default_rng(size)

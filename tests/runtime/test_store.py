@@ -153,7 +153,7 @@ def test_a_new_size_needs_no_llvm_and_has_the_bits_of_a_fresh_compile(
     counts, monkeypatch, function
 ):
     monkeypatch.setenv("KILN_NUM_THREADS", "1")  # Or one may be shared out, and the other not.
-    # Rows 32 apart waste as many lanes, so both get the same vectors on every processor.
+    # Rows 32 apart waste as many lanes, so both get the same vectors with AVX2 too.
     first, second = (np.resize(X, (rows, 48)) for rows in (174, 206))
     counts.run(function, first)
     results = counts.run(function, second)

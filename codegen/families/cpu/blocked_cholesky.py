@@ -6,7 +6,7 @@ microkernel sums what the rows above take from them, and a small triangular solv
 
 from collections.abc import Iterator
 
-from jax_kiln.codegen.cost.vectors import CACHE_LINE
+from jax_kiln.codegen.cost.vectors import padded_row
 from jax_kiln.codegen.families.cpu.eliminations import Batch, Problem, each_problem
 from jax_kiln.codegen.kernel.ir import Nest
 from jax_kiln.codegen.kernel.values import Elimination, Load, only, volume
@@ -51,8 +51,8 @@ class _Factor:
     def __init__(self, t: Problem, rows: int) -> None:
         self.t, self.b, self.rows, p, dtype = t, t.b, rows, t.p, t.dtype
         self.width = _VECTORS * t.target.lanes_of(dtype)
-        self.size, line = round_up(t.size, self.width), CACHE_LINE // dtype.itemsize
-        self.pitch = (ceil_div(self.size, line) | 1) * line  # An odd one spreads over the cache.
+        self.size = round_up(t.size, self.width)
+        self.pitch = padded_row(self.size, dtype.itemsize)
         self._factor = p.local(dtype, (self.size + 1) * self.pitch)
         self._taken, self._corner = p.local(dtype, rows * self.width), p.local(dtype, rows * rows)
         self._roots = p.local(dtype, self.size)

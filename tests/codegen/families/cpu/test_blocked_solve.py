@@ -44,7 +44,16 @@ def test_every_form(values, columns):
 @pytest.mark.parametrize("lanes", [4, 16])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    "shape", [((), 8, 3), ((3, 2), 25, 40), ((), 130, 300), ((), 8, 1), ((5,), 9, 2), ((), 130, 1)]
+    "shape",
+    [
+        ((), 8, 3),
+        ((), 16, 6),
+        ((3, 2), 25, 40),
+        ((), 130, 300),
+        ((), 8, 1),
+        ((5,), 9, 2),
+        ((), 130, 1),
+    ],
 )
 def test_sizes(shape, dtype, lanes):
     flags = dict(zip(FLAGS, (True, True, False, False), strict=True))
